@@ -1,0 +1,1 @@
+"""Train neural ODEs as fast as a memory budget allows."""

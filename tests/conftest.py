@@ -1,0 +1,27 @@
+import os
+
+import jax
+import pytest
+
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_num_cpu_devices", 2)
+
+
+@pytest.fixture(autouse=True)
+def private_plan_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("NODE_TRAIN_CACHE", str(tmp_path / "plan-cache"))
+
+
+@pytest.fixture
+def float64():
+    jax.config.update("jax_enable_x64", True)
+    yield
+    jax.config.update("jax_enable_x64", False)
+
+
+@pytest.fixture
+def data_dir():
+    folder = os.environ.get("NODE_TRAIN_DATA")
+    if not folder:
+        pytest.skip("set NODE_TRAIN_DATA to the folder of benchmark data (docs/results.md)")
+    return folder
