@@ -1,0 +1,80 @@
+"""Reaction-diffusion on a periodic grid: a known stiff term plus a learned one."""
+
+import math
+from typing import Any, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+
+_Grid = Float[Array, "height width channels"]
+
+
+@final
+class _ReactionDiffusion(eqx.Module):
+    hidden: eqx.nn.Linear
+    output: eqx.nn.Linear
+    diffusion: float = eqx.field(static=True)
+
+    def __call__(self, t: ArrayLike, y: Float[Array, "*shape"], args: Any) -> _Grid:
+        reaction = self.nonstiff(t, y, args)
+        neighbours = sum(jnp.roll(y, shift, axis) for shift in (1, -1) for axis in (0, 1))
+        return self.diffusion * (neighbours - 4 * y) + reaction
+
+    def nonstiff(self, t: ArrayLike, y: Float[Array, "*shape"], args: Any) -> _Grid:
+        """The reaction alone."""
+        self._check_shape(y.shape)
+        hidden = jnp.tanh(jax.vmap(self.hidden)(y.reshape(-1, y.shape[-1])))
+        return jax.vmap(self.output)(hidden).reshape(y.shape)
+
+    def resolvent(self, h: ArrayLike, y: _Grid) -> _Grid:
+        """Solve `z - h * diffusion * laplacian(z) = y`, which is diagonal in Fourier space."""
+        height, width, _ = y.shape
+        rows = 4 * np.sin(np.pi * np.fft.fftfreq(height)) ** 2
+        columns = 4 * np.sin(np.pi * np.fft.rfftfreq(width)) ** 2
+        decay = jnp.asarray(rows, y.dtype)[:, None] + jnp.asarray(columns, y.dtype)[None, :]
+        gain = 1 / (1 + jnp.asarray(h, y.dtype) * self.diffusion * decay)
+        spectrum = jnp.fft.rfft2(y, axes=(0, 1)) * gain[..., None]
+        return jnp.fft.irfft2(spectrum, s=(height, width), axes=(0, 1))
+
+    def sparsity(
+        self, shape: tuple[int, ...]
+    ) -> tuple[Int[np.ndarray, " entries"], Int[np.ndarray, " entries"]]:
+        """Rows and columns of the Jacobian's nonzeros, for a state flattened in C order."""
+        self._check_shape(shape)
+        size = math.prod(shape)
+        index = np.arange(size).reshape(shape)
+        reads = [np.roll(index, shift, axis) for shift in (1, -1) for axis in (0, 1)]
+        reads += [np.roll(index, shift, 2) for shift in range(shape[2])]
+        # On a grid narrower than three cells, neighbours coincide.
+        return np.divmod(np.unique(index[None] * size + np.stack(reads)), size)
+
+    def _check_shape(self, shape: tuple[int, ...]) -> None:
+        channels = self.hidden.in_features
+        if len(shape) != 3 or shape[2] != channels:
+            raise ValueError(
+                f"reaction_diffusion({channels}) needs a state of shape (height, width, "
+                f"{channels}), but got {shape}. Put channels last, and use jax.vmap for a batch."
+            )
+
+
+def reaction_diffusion(
+    channels: int, *, key: PRNGKeyArray, diffusion: float | int = 20.0, width: int = 8
+) -> _ReactionDiffusion:
+    """A fixed multiple of the periodic 5-point Laplacian plus a learned pointwise tanh MLP.
+
+    The state has shape `(H, W, channels)`, on a grid of any size with unit spacing. `width` is
+    that of the MLP's one hidden layer. `diffusion` is not trained.
+    """
+    if channels < 1 or width < 1:
+        raise ValueError(f"channels and width must be at least 1, but got {channels} and {width}.")
+    if not 0 <= diffusion < math.inf:
+        raise ValueError(f"diffusion must be finite and not negative, but got {diffusion}.")
+    hidden_key, output_key = jax.random.split(key)
+    return _ReactionDiffusion(
+        eqx.nn.Linear(channels, width, key=hidden_key),
+        eqx.nn.Linear(width, channels, key=output_key),
+        float(diffusion),
+    )
