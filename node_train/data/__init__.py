@@ -1,0 +1,6 @@
+"""Readers for users' files. Bad input raises ValueError naming the file, the place and a remedy."""
+
+from node_train.data.npz import read_arrays
+from node_train.data.table import read_table
+
+__all__ = ["read_arrays", "read_table"]

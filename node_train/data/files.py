@@ -1,0 +1,25 @@
+"""What every reader checks before it opens a file."""
+
+from pathlib import Path
+
+GIB = 2**30
+MAX_TEXT_BYTES = 1 * GIB
+MAX_NPZ_BYTES = 4 * GIB
+
+
+def existing(path: str | Path, limit_bytes: int) -> Path:
+    path = Path(path).expanduser()
+    if not path.exists():
+        raise FileNotFoundError(f"There is no file {path} (looked for {path.absolute()}).")
+    if not path.is_file():
+        raise ValueError(f"{path} is not an ordinary file. Give the path of the data file itself.")
+    check_size(path, path.stat().st_size, limit_bytes)
+    return path
+
+
+def check_size(path: Path, size_bytes: int, limit_bytes: int) -> None:
+    if size_bytes > limit_bytes:
+        raise ValueError(
+            f"{path} holds {size_bytes / GIB:.2f} GiB, over the limit of {limit_bytes / GIB:g} "
+            "GiB. Thin the data out, or pass batches to nt.fit from a loader of your own."
+        )

@@ -1,0 +1,252 @@
+"""CSV and TSV files as people save them."""
+
+import csv
+import dataclasses
+import io
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Float, Int
+
+from node_train.data import files, numbers
+from node_train.data.header import COMMENT, SEARCHED_LINES, Header, find_header, position, split
+
+# Short rows are filled up to the header's width, so the file's size alone does not bound memory.
+MAX_CELLS = 200_000_000
+
+
+def read_table(
+    path: str | Path, columns: Sequence[str] | None = None, *, decimal: str | None = None
+) -> tuple[tuple[str, ...], Float[np.ndarray, "rows columns"]]:
+    """The names and values of a table's columns (by default all), none of which may have gaps."""
+    table = open_table(path, column_names(columns), decimal=decimal)
+    names = tuple(table.cells)
+    values = [table.numbers(name) for name in names]
+    for name, column in zip(names, values, strict=True):
+        table.refuse(np.isnan(column), name, "the value is missing. Fill it in or delete the row.")
+    return names, np.stack(values, axis=1)
+
+
+def column_names(names: object) -> tuple[str, ...]:
+    """Names from a config, which may give one without brackets, or a number for a name."""
+    if names is None:
+        return ()
+    if isinstance(names, str) or not isinstance(names, Sequence):
+        return (str(names),)
+    return tuple(map(str, names))
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """Chosen columns of a file, without its blank rows and comments."""
+
+    path: Path
+    header: Header
+    decimal: str
+    cells: dict[str, pd.Series]  # of numbers, or of stripped strings
+    rows: Int[np.ndarray, " rows"]  # as an editor counts them
+    # Blank rows between others that a row of missing values would look the same as.
+    hollow_rows: Int[np.ndarray, " hollow"]
+
+    def where(self, index: int, name: str) -> str:
+        return f"{self.path}, row {self.rows[index]}, column {name!r}"
+
+    def refuse(self, bad: Bool[np.ndarray, " rows"], name: str, problem: str) -> None:
+        """Raises for the first bad cell, if any. `{cell}` in `problem` stands for its content."""
+        if bad.any():
+            index = int(bad.argmax())
+            cell = repr(str(self.cells[name].iloc[index])[:60])
+            raise ValueError(f"{self.where(index, name)}: {problem.replace('{cell}', cell)}")
+
+    def numbers(self, name: str) -> Float[np.ndarray, " rows"]:
+        """A column's values, with NaN for missing ones."""
+        cells = self.cells[name]
+        if is_numeric(cells):
+            values = cells.to_numpy(float)
+        else:
+            values, bad = numbers.parse(cells, self.decimal)
+            problem = "{cell} is not a number. Correct it, or leave it empty if it is missing."
+            other = numbers.OTHER_MARK[self.decimal]
+            if bad.any() and numbers.shows_mark([cells.iloc[bad.argmax()]], other):
+                problem = (
+                    f"{{cell}} has the decimal mark {other!r}, but the file is read with "
+                    f"{self.decimal!r}. Use one mark throughout, and name it: {_set(other)}."
+                )
+            self.refuse(bad, name, problem)
+        self.refuse(np.isinf(values), name, "{cell} is not a finite number. Correct or remove it.")
+        return values
+
+
+def is_numeric(cells: pd.Series) -> bool:
+    return cells.dtype.kind in "iuf"
+
+
+def open_table(
+    path: str | Path, names: Sequence[str], *, text: Sequence[str] = (), decimal: str | None = None
+) -> Table:
+    """Reads the columns `names` (all, if there are none). Those also in `text` stay strings."""
+    decimal = {"point": ".", "comma": ","}.get(str(decimal), decimal)
+    if decimal not in (None, ".", ","):
+        raise ValueError(f"data.decimal is {decimal!r}. It must be point or comma.")
+    path = files.existing(path, files.MAX_TEXT_BYTES)
+    header, columns, body = _cut(path, names, text)
+    usual = "," if header.separator == ";" else "."
+    table = _parse(path, header, columns, body, text, decimal or usual)
+    if decimal is None and _has_other_mark(table, [name for name in columns if name not in text]):
+        return _parse(path, header, columns, body, text, numbers.OTHER_MARK[usual])
+    return table
+
+
+def _cut(
+    path: Path, names: Sequence[str], text: Sequence[str]
+) -> tuple[Header, dict[str, int], bytes]:
+    """The header, the columns' positions, and the lines below it with comments blanked."""
+    try:
+        content = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        row = error.object.count(b"\n", 0, error.start) + 1
+        raise _not_text(path, row) from None
+    # pandas would end the cell there without a word.
+    if (null := content.find("\0")) >= 0:
+        raise _not_text(path, content.count("\n", 0, null) + 1)
+    try:
+        header = find_header(path, content.split("\n", SEARCHED_LINES)[:SEARCHED_LINES], names)
+    except csv.Error as error:
+        raise ValueError(f"{path} is not a table ({error}). Save it as CSV.") from None
+    columns: dict[str, int] = {}
+    for name in names or filter(None, header.names):
+        if (index := position(path, header, name)) in columns.values():
+            raise ValueError(f"{path}: column {name!r} is asked for twice. Name it only once.")
+        columns[name] = index
+    body = "\n" + "".join(content.split("\n", header.row)[header.row :])
+
+    def blank(comment: re.Match[str]) -> str:
+        cells = split(comment[0][1:1000], header.separator)
+        first = next((name for name in text if columns[name] == 0), None)
+        if first and len(cells) == len(header.names) > 1 and re.match(r"#\w", cells[0]):
+            row = header.row + body.count("\n", 0, comment.start()) + 1
+            raise ValueError(
+                f"{path}, row {row}, column {first!r}: {cells[0]!r} could be a value or the start "
+                "of a comment. Put a value in double quotes, or a space after a comment's #."
+            )
+        return "\n"
+
+    return header, columns, re.sub(rf"\n{COMMENT}.*", blank, body)[1:].encode()
+
+
+def _parse(
+    path: Path,
+    header: Header,
+    columns: dict[str, int],
+    body: bytes,
+    text: Sequence[str],
+    decimal: str,
+) -> Table:
+    width = len(header.names)
+    frame = _frame(path, header, body, [columns[name] for name in text], decimal)
+    filled = frame.notna().to_numpy()
+    rows = np.arange(len(frame)) + header.row + 1
+    used = filled.any(axis=1)
+    if not used.any():
+        raise ValueError(f"{path} has no rows of data below its header in row {header.row}.")
+    if (long := filled[:, width:].any(axis=1)).any():
+        raise _too_long(path, header, rows[long.argmax()])
+    if header.separator == " " and (short := used & ~filled[:, width - 1]).any():
+        raise ValueError(
+            f"{path}, row {rows[short.argmax()]}: it has fewer than {width} cells, and spaces do "
+            "not show which are missing. Write NA for each missing value."
+        )
+    between = ~used & (rows > rows[used][0]) & (rows < rows[used][-1])
+    if width > 1 and between.any():
+        lines = body.split(b"\n")
+        between[between] = [header.separator.encode() in lines[i] for i in np.flatnonzero(between)]
+    cells = {}
+    for name, index in columns.items():
+        column = frame[index].loc[used]
+        if not is_numeric(column):
+            column = column.astype(object).fillna("").astype(str).str.strip()
+        cells[name] = column
+    return Table(path, header, decimal, cells, rows[used], rows[between])
+
+
+def _frame(
+    path: Path, header: Header, body: bytes, text: Sequence[int], decimal: str
+) -> pd.DataFrame:
+    """One row for each row of the file, so that errors can name it."""
+    # Room for trailing separators. pandas drops or shifts cells if the first rows are too long.
+    separator = header.separator
+    first = body.split(b"\n", SEARCHED_LINES)[:SEARCHED_LINES]
+    width = len(header.names) + 1
+    if separator == " ":
+        width = max(width, *(len(line.split()) for line in first))
+    else:
+        width = max(width, *(line.count(separator.encode()) + 1 for line in first))
+    if (cells := width * (body.count(b"\n") + 1)) > MAX_CELLS:
+        raise ValueError(
+            f"{path} has {cells:,} cells, over the limit of {MAX_CELLS:,}. "
+            "Remove the rows and columns that are not needed."
+        )
+    try:
+        return pd.read_csv(
+            io.BytesIO(body),
+            sep=r"\s+" if separator == " " else separator,
+            header=None,
+            names=range(width),
+            dtype=dict.fromkeys(text, object),
+            decimal=decimal,
+            skipinitialspace=True,
+            skip_blank_lines=False,
+            keep_default_na=False,
+            na_values=[""],
+            low_memory=False,
+        )
+    except pd.errors.ParserError as error:
+        if line := re.search(r"fields in line (\d+)", str(error)):
+            raise _too_long(path, header, header.row + int(line[1])) from None
+        if line := re.search(r"string starting at row (\d+)", str(error)):
+            raise ValueError(
+                f"{path}, row {header.row + int(line[1]) + 1}: a double quote is never closed. "
+                "Close or remove it."
+            ) from None
+        raise ValueError(f"{path} is not a table ({error}). Save it as CSV.") from None
+
+
+def _has_other_mark(table: Table, names: Sequence[str]) -> bool:
+    """Whether the decimal mark is not the one that usually goes with the file's separator."""
+    other = numbers.OTHER_MARK[table.decimal]
+    parsed = [table.cells[name] for name in names if is_numeric(table.cells[name])]
+    unparsed = {name: table.cells[name] for name in names if not is_numeric(table.cells[name])}
+    if not unparsed or any((np.modf(cells.to_numpy(float))[0] ** 2 > 0).any() for cells in parsed):
+        return False
+    if any(numbers.shows_mark(cells, table.decimal) for cells in unparsed.values()):
+        return False
+    if any(numbers.shows_mark(cells, other) for cells in unparsed.values()):
+        return True
+    for name, cells in unparsed.items():
+        table.refuse(
+            cells.str.fullmatch(numbers.grouped_by(other)).to_numpy(bool),
+            name,
+            f"the {other!r} in {{cell}} could mark decimals or thousands. "
+            f"Set {_set(other)} for decimals, or {_set(table.decimal)} for thousands.",
+        )
+    return False
+
+
+def _set(mark: str) -> str:
+    return f"data.decimal={'point' if mark == '.' else 'comma'}"
+
+
+def _not_text(path: Path, row: int) -> ValueError:
+    return ValueError(f"{path}, row {row}: this is not UTF-8 text. Save the file as CSV UTF-8.")
+
+
+def _too_long(path: Path, header: Header, row: int) -> ValueError:
+    width = len(header.names)
+    return ValueError(
+        f"{path}, row {row}, column {width + 1}: the row has more cells than the {width} names in "
+        f"row {header.row}. Name every column, and put quotes around cells that contain "
+        f"{header.separator!r}."
+    )
