@@ -1,0 +1,93 @@
+"""Measured series in memory, and the keys that say where they are in a file."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from node_train.data.table import column_names
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """The `data` keys of a config."""
+
+    path: str
+    observed: tuple[str, ...]
+    time: str | None = None
+    dt: float | None = None
+    inputs: tuple[str, ...] = ()
+    id: str | None = None
+    time_format: str | None = None
+    decimal: str | None = None
+
+    @classmethod
+    def from_keys(cls, keys: Mapping[str, Any]) -> Self:
+        known = [field.name for field in dataclasses.fields(cls)]
+        if unknown := sorted(set(keys) - set(known)):
+            raise ValueError(f"There is no key data.{unknown[0]}. There are: {', '.join(known)}.")
+        given = {key: value for key, value in keys.items() if value is not None}
+        if "path" not in given:
+            raise ValueError("Name the file to read: data.path=FILE.")
+        values: dict[str, Any] = {k: v if k == "dt" else str(v) for k, v in given.items()}
+        values |= {key: column_names(given.get(key)) for key in ("observed", "inputs")}
+        return cls(**values)
+
+    def __post_init__(self) -> None:
+        if not self.observed:
+            raise ValueError("Name the measured columns to fit: 'data.observed=[A,B]'.")
+        if (self.time is None) == (self.dt is None):
+            raise ValueError(
+                "Give exactly one of data.time=COLUMN and, for evenly spaced rows without a time "
+                "column, data.dt=SPACING. Set the other to null."
+            )
+        if self.dt is not None and not (
+            isinstance(self.dt, int | float) and 0 < self.dt < math.inf
+        ):
+            raise ValueError(f"data.dt is {self.dt!r}. It must be a number above zero.")
+        if twice := [name for name in self.columns if self.columns.count(name) > 1]:
+            raise ValueError(f"Column {twice[0]!r} is named twice in the data keys. Keep one.")
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        named = (self.id, self.time, *self.observed, *self.inputs)
+        return tuple(name for name in named if name is not None)
+
+
+@dataclasses.dataclass(frozen=True)
+class Records:
+    """Series end to end, each in order of time. NaN marks a missing value."""
+
+    ids: tuple[str, ...]
+    bounds: Int[np.ndarray, " series+1"]  # series i is rows bounds[i]:bounds[i + 1]
+    times: Float[np.ndarray, " rows"]  # dates are days since 1970, in UTC
+    observed: Float[np.ndarray, "rows observed"]
+    inputs: Float[np.ndarray, "rows inputs"]
+    observed_names: tuple[str, ...]
+    input_names: tuple[str, ...]
+    dates: np.ndarray | None = None  # `times` as datetime64, if the file had dates
+
+    @property
+    def lengths(self) -> Int[np.ndarray, " series"]:
+        return np.diff(self.bounds)
+
+    @property
+    def series(self) -> Int[np.ndarray, " rows"]:
+        """Which series each row belongs to."""
+        return np.repeat(np.arange(len(self.ids)), self.lengths)
+
+    def select(self, keep: np.ndarray) -> Self:
+        """The rows where `keep` is true, without the series that are left empty."""
+        lengths = np.bincount(self.series[keep], minlength=len(self.ids))
+        return dataclasses.replace(
+            self,
+            ids=tuple(name for name, length in zip(self.ids, lengths, strict=True) if length),
+            bounds=np.append(0, np.cumsum(lengths[lengths > 0])),
+            times=self.times[keep],
+            observed=self.observed[keep],
+            inputs=self.inputs[keep],
+            dates=None if self.dates is None else self.dates[keep],
+        )

@@ -1,0 +1,192 @@
+"""Measured series from a CSV, TSV or NPZ file."""
+
+import logging
+import unicodedata
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float, Int
+
+from node_train.data import npz
+from node_train.data.records import Records, Source
+from node_train.data.table import open_table
+from node_train.data.times import read_times
+
+Columns = dict[str, Float[np.ndarray, " rows"]]
+
+
+class _Rows(NamedTuple):
+    """A file's rows, in the file's order."""
+
+    ids: np.ndarray | None
+    times: np.ndarray | None
+    observed: Columns
+    inputs: Columns
+    place: Callable[[int], str]
+
+
+def read_series(source: Source) -> Records:
+    is_npz = Path(source.path).suffix.lower() == ".npz"
+    rows = _from_npz(source) if is_npz else _from_table(source)
+    observed = np.stack(list(rows.observed.values()), axis=1)
+    inputs = np.array(list(rows.inputs.values())).reshape(len(rows.inputs), len(observed)).T
+    ids, series = _number_series(rows.ids, len(observed))
+    bounds = np.append(0, np.cumsum(np.bincount(series)))
+    dates = None
+    if rows.times is None:
+        order = np.argsort(series, kind="stable")
+        times = (np.arange(len(order)) - bounds[series[order]]) * float(source.dt or 0)
+    else:
+        order = np.lexsort((rows.times, series))
+        times = rows.times[order]
+        if times.dtype.kind == "M":
+            dates, times = times, (times - np.datetime64(0, "s")) / np.timedelta64(1, "D")
+        if (repeats := (np.diff(times) == 0) & (np.diff(series[order]) == 0)).any():
+            first, second = order[repeats.argmax() :][:2]
+            hint = "" if source.id else ", or name the column that tells series apart: data.id=NAME"
+            raise ValueError(
+                f"{source.path}, {rows.place(second)}, column {source.time!r}: the time "
+                f"{rows.times[second]} is also in {rows.place(first)}. Remove one of them{hint}."
+            )
+    for name, values in rows.inputs.items():
+        if (empty := np.bincount(series, ~np.isnan(values)) == 0).any():
+            start = int(order[bounds[empty.argmax()]])
+            raise ValueError(
+                f"{source.path}, {rows.place(start)}, column {name!r}: "
+                "this input has no value in the series that starts here. Give it at least one."
+            )
+    names = tuple(rows.observed), tuple(rows.inputs)
+    return Records(ids, bounds, times, observed[order], inputs[order], *names, dates)
+
+
+def _number_series(
+    ids: np.ndarray | None, rows: int
+) -> tuple[tuple[str, ...], Int[np.ndarray, " rows"]]:
+    """Numbers series in the order of their names, so that the order of rows changes nothing."""
+    if ids is None:
+        return ("",), np.zeros(rows, int)
+    codes, spellings = pd.factorize(ids)
+    normal = [unicodedata.normalize("NFKC", str(name)) for name in spellings]
+    names, merged = np.unique(np.array(normal, object), return_inverse=True)
+    # Aa and aa can be two genotypes, so a likely slip is pointed out and not corrected.
+    seen: dict[str, str] = {}
+    for name in names:
+        if (like := seen.setdefault(name.casefold().rstrip("."), name)) != name:
+            logging.getLogger(__name__).warning("%r and %r are read as two series.", like, name)
+            break
+    order = np.argsort(np.asarray(pd.to_numeric(names, errors="coerce"), float), kind="stable")
+    return tuple(map(str, names[order])), np.argsort(order)[merged[codes]]
+
+
+def _from_table(source: Source) -> _Rows:
+    text = [source.id] if source.id else []
+    if source.time and source.time_format not in (None, "number"):
+        text.append(source.time)
+    table = open_table(source.path, source.columns, text=text, decimal=source.decimal)
+    only_observed = len(table.header.names) == len(source.observed)
+    if only_observed and len(table.hollow_rows):
+        raise ValueError(
+            f"{table.path}, row {table.hollow_rows[0]}, column {source.observed[0]!r}: with no "
+            "time column, an empty row could be a missing sample or nothing at all. "
+            "Write NA in it, or delete it."
+        )
+    ids = None
+    if source.id:
+        ids = table.cells[source.id].to_numpy(object)
+        table.refuse(ids == "", source.id, "the series has no name. Name it in every row.")
+    return _Rows(
+        ids,
+        read_times(table, source.time, source.time_format) if source.time else None,
+        {name: table.numbers(name) for name in source.observed},
+        {name: table.numbers(name) for name in source.inputs},
+        lambda index: f"row {table.rows[index]}",
+    )
+
+
+def _from_npz(source: Source) -> _Rows:
+    path = source.path
+    arrays = npz.load(path, source.columns)
+    ids = arrays.pop(source.id) if source.id else None
+    times = arrays.pop(source.time) if source.time else None
+    for name, array in arrays.items():
+        npz.check_numbers(path, name, array, missing=True)
+    if times is not None and times.dtype.kind != "M":
+        npz.check_numbers(path, str(source.time), times, missing=True)
+        times = times.astype(float)
+    shape = _leading_shape(source, arrays, times)
+    size = int(np.prod(shape))
+
+    def check(name: str | None, array: np.ndarray, fits: bool) -> None:
+        if not fits:
+            raise ValueError(
+                f"{path}, array {name!r}: its shape {array.shape} does not go with "
+                f"{'[series, times]' if len(shape) == 2 else '[rows]'} = {list(shape)}."
+            )
+
+    def columns(names: tuple[str, ...]) -> Columns:
+        found = {}
+        for name in names:
+            array = arrays[name]
+            check(name, array, shape in (array.shape, array.shape[:-1]))
+            flat = array.reshape(size, -1).astype(float)
+            for i, column in enumerate(flat.T):
+                found[name if flat.shape[1] == 1 else f"{name}[{i}]"] = column
+        return found
+
+    observed, inputs = columns(source.observed), columns(source.inputs)
+    if ids is not None:
+        check(source.id, ids, ids.shape == shape[:1])
+        ids = ids.astype(str).astype(object)
+    if len(shape) == 2:
+        ids = np.repeat(np.arange(shape[0]) if ids is None else ids, shape[1])
+
+    def place(index: int) -> str:
+        return f"index {list(map(int, np.unravel_index(index, shape)))}"
+
+    kept = np.arange(size)
+    if times is not None:
+        check(source.time, times, times.shape in (shape, shape[-1:]))
+        times = np.broadcast_to(times, shape).ravel()
+        # Series of different lengths are padded with NaN times.
+        padding = np.isnan(times)
+        measured = np.any([~np.isnan(column) for column in observed.values()], axis=0)
+        if (lost := padding & (measured | padding.all())).any():
+            raise ValueError(
+                f"{path}, {place(int(lost.argmax()))}, array {source.time!r}: the time is "
+                "missing. Fill it in, or make the observations there NaN too."
+            )
+        kept = kept[~padding]
+    return _Rows(
+        None if ids is None else ids[kept],
+        None if times is None else times[kept],
+        {name: column[kept] for name, column in observed.items()},
+        {name: column[kept] for name, column in inputs.items()},
+        lambda index: place(int(kept[index])),
+    )
+
+
+def _leading_shape(
+    source: Source, arrays: dict[str, np.ndarray], times: np.ndarray | None
+) -> tuple[int, ...]:
+    """[rows] or [series, times]: what comes before an array's optional axis of channels."""
+    for name, array in arrays.items():
+        if array.ndim not in (1, 2, 3):
+            raise ValueError(
+                f"{source.path}, array {name!r}: its shape is {array.shape}. "
+                "Save it as [rows] or [series, times, channels]."
+            )
+    for array in arrays.values():
+        if array.ndim != 2:
+            return array.shape[:2]
+    name, array = next(iter(arrays.items()))
+    if times is not None and times.ndim == 2 and times.shape[1] > 1:
+        return times.shape
+    if times is not None and array.shape.count(times.size) == 1:
+        return array.shape[:1] if array.shape[0] == times.size else array.shape
+    raise ValueError(
+        f"{source.path}, array {name!r}: the times do not show whether its shape {array.shape} "
+        "is [series, times] or [rows, channels]. Save it as [series, times, channels]."
+    )
