@@ -1,6 +1,7 @@
 """Measured series in memory, and the keys that say where they are in a file."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any, Self
@@ -71,10 +72,14 @@ class Records:
     dates: np.ndarray | None = None  # `times` as datetime64, if the file had dates
 
     @property
+    def dated(self) -> bool:
+        return self.dates is not None
+
+    @property
     def lengths(self) -> Int[np.ndarray, " series"]:
         return np.diff(self.bounds)
 
-    @property
+    @functools.cached_property
     def series(self) -> Int[np.ndarray, " rows"]:
         """Which series each row belongs to."""
         return np.repeat(np.arange(len(self.ids)), self.lengths)

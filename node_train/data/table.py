@@ -149,7 +149,12 @@ def _parse(
     frame = _frame(path, header, body, [columns[name] for name in text], decimal)
     filled = frame.notna().to_numpy()
     rows = np.arange(len(frame)) + header.row + 1
-    used = filled.any(axis=1)
+    used, hollow = filled.any(axis=1), np.zeros(len(frame), bool)
+    # A row of NA is a sample and a blank row is not, but pandas returns the same for both.
+    if not used.all() and len(lines := body.splitlines()) == len(frame):
+        for i in np.flatnonzero(~used):
+            used[i] = bool(lines[i].strip(b' \t"' + header.separator.encode()))
+            hollow[i] = width == 1 or header.separator.encode() in lines[i]
     if not used.any():
         raise ValueError(f"{path} has no rows of data below its header in row {header.row}.")
     if (long := filled[:, width:].any(axis=1)).any():
@@ -159,17 +164,15 @@ def _parse(
             f"{path}, row {rows[short.argmax()]}: it has fewer than {width} cells, and spaces do "
             "not show which are missing. Write NA for each missing value."
         )
-    between = ~used & (rows > rows[used][0]) & (rows < rows[used][-1])
-    if width > 1 and between.any():
-        lines = body.split(b"\n")
-        between[between] = [header.separator.encode() in lines[i] for i in np.flatnonzero(between)]
+    hollow &= ~used & (rows > rows[used][0]) & (rows < rows[used][-1])
     cells = {}
     for name, index in columns.items():
         column = frame[index].loc[used]
         if not is_numeric(column):
-            column = column.astype(object).fillna("").astype(str).str.strip()
+            strings = column.to_numpy(object, na_value="")
+            column = pd.Series([str(cell).strip() for cell in strings], dtype=object)
         cells[name] = column
-    return Table(path, header, decimal, cells, rows[used], rows[between])
+    return Table(path, header, decimal, cells, rows[used], rows[hollow])
 
 
 def _frame(
@@ -189,6 +192,9 @@ def _frame(
             f"{path} has {cells:,} cells, over the limit of {MAX_CELLS:,}. "
             "Remove the rows and columns that are not needed."
         )
+    # Other spellings of a missing value take the slower way through `numbers.parse`.
+    numeric = set(range(len(header.names))) - set(text) if separator != " " else set()
+    missing = {i: ["", "NA", "NaN", "nan"] if i in numeric else [""] for i in range(width)}
     try:
         return pd.read_csv(
             io.BytesIO(body),
@@ -200,7 +206,7 @@ def _frame(
             skipinitialspace=True,
             skip_blank_lines=False,
             keep_default_na=False,
-            na_values=[""],
+            na_values=missing,
             low_memory=False,
         )
     except pd.errors.ParserError as error:

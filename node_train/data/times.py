@@ -47,7 +47,7 @@ def read_times(table: Table, name: str, time_format: str | None) -> np.ndarray:
                 "the order of day, month and year in {cell} is ambiguous. "
                 f"Set \"data.time_format='{best}'\" or \"data.time_format='{form}'\".",
             )
-    if best in ("ISO8601", "mixed"):
+    if best in ("ISO8601", "mixed") and _may_have_zones(cells):
         zoned = cells.str.contains(_ZONE).to_numpy(bool)
         table.refuse(
             zoned != zoned[0], name, "some times have a zone and some do not. Give all or none one."
@@ -58,6 +58,11 @@ def read_times(table: Table, name: str, time_format: str | None) -> np.ndarray:
 def _holds_numbers(cells: pd.Series, decimal: str) -> bool:
     # By majority, so that a slip in the first row is reported as the slip that it is.
     return is_numeric(cells) or bool(numbers.parse(cells.iloc[:50], decimal)[1].mean() <= 0.5)
+
+
+def _may_have_zones(cells: pd.Series) -> bool:
+    # One search of the whole column, which is many times faster than one for each cell.
+    return bool(re.search(r":\d\d[\d.]* ?[-+ZU]", "\n".join(cells.tolist())))
 
 
 def _could_be_dates(times: np.ndarray) -> bool:
@@ -88,7 +93,7 @@ def _dates(cells: pd.Series, form: str) -> pd.Series:
         cells = cells.where(cells.str.contains(r"\d{4}") & cells.str.contains("[A-Za-z]{3}"))
     cells = cells.mask(cells.isin(("now", "today")))
     try:
-        return pd.to_datetime(cells, format=form, errors="coerce", utc=True)
+        return pd.to_datetime(cells, format=form, errors="coerce", utc=True, cache=False)
     except (ValueError, re.error) as error:
         raise ValueError(
             f"Dates cannot be read as {form!r}: {error}. Set data.time_format."
