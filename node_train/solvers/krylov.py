@@ -38,7 +38,7 @@ class NewtonGMRES(eqx.Module):
         precondition: Map | None,
         y: Vector,
         h: Array,
-        steps: int,
+        steps: ArrayLike,
     ) -> tuple[Vector, Flag]:
         """A slope at which `residual` vanishes, as accurately as a step `h` from `y` needs."""
         rtol = jnp.maximum(self.rtol, 100 * jnp.finfo(y.dtype).eps)
@@ -88,8 +88,10 @@ class NewtonGMRES(eqx.Module):
             return jnp.where(solved, x, jnp.nan)
 
         def solve_transposed(vecmat: Map, vector: Vector) -> Vector:
-            inverse = precondition and (lambda v: jax.linear_transpose(precondition, v)(v)[0])
-            return solve(vecmat, vector, inverse)
+            if precondition is None:
+                return solve(vecmat, vector, None)
+            transposed = jax.linear_transpose(precondition, vector)
+            return solve(vecmat, vector, lambda v: transposed(v)[0])
 
         def tangent_solve(jvp: Map, vector: Vector) -> Vector:
             return jax.lax.custom_linear_solve(

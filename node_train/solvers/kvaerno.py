@@ -81,8 +81,8 @@ class KrylovKvaerno(AbstractStiffSolver, diffrax.AbstractImplicitSolver):
             )
         else:
             finder = NewtonGMRES(rtol, atol, optx.rms_norm, **limits)
-        self.root_finder = finder
-        self.root_find_max_steps = 10
+        self.root_finder = finder  # pyright: ignore[reportIncompatibleVariableOverride]
+        self.root_find_max_steps = 10  # pyright: ignore[reportIncompatibleVariableOverride]
 
     def order(self, terms: PyTree) -> int:
         return 3
@@ -136,7 +136,8 @@ class KrylovKvaerno(AbstractStiffSolver, diffrax.AbstractImplicitSolver):
         slopes = jnp.zeros((_STAGES, y.size), y.dtype).at[0].set(first)
         rows = (
             np.arange(1, _STAGES),
-            _TABLEAU.c,
+            # A copy: JAX remembers a NumPy array's precision even after x64 is switched.
+            _TABLEAU.c.copy(),
             _padded(_TABLEAU.a_lower),
             _padded(_TABLEAU.a_predictor),
         )
@@ -146,7 +147,6 @@ class KrylovKvaerno(AbstractStiffSolver, diffrax.AbstractImplicitSolver):
         error = jnp.where(ok, h * _combine(_TABLEAU.b_error, slopes), jnp.inf)
         dense = {"y0": y0, "y1": y1, "k0": unflatten(h * first), "k1": unflatten(h * slopes[-1])}
         # diffrax reports this only if the controller keeps the step, as a fixed step size does.
-        result = diffrax.RESULTS.where(
-            ok, diffrax.RESULTS.successful, diffrax.RESULTS.nonlinear_divergence
-        )
+        diverged: Any = diffrax.RESULTS.nonlinear_divergence
+        result = diffrax.RESULTS.where(ok, diffrax.RESULTS.successful, diverged)
         return y1, unflatten(error), dense, unflatten(slopes[-1]), result
