@@ -1,0 +1,69 @@
+"""Every use of diffrax's and Equinox's private API, so that an upgrade has one file to check."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import diffrax
+import equinox as eqx
+import equinox.internal as eqxi
+import jax
+import jax.numpy as jnp
+from diffrax._heuristics import is_unsafe_sde as is_unsafe_sde
+from jaxtyping import Array, Bool, Float, PyTree
+
+# Reductions that also reduce over `vmap`, which keeps a batch's loops in lockstep.
+any_in_batch: Callable[[Any], Bool[Array, ""]] = eqxi.unvmap_any
+max_in_batch: Callable[[Any], Array] = eqxi.unvmap_max
+
+
+def diffrax_loop(adjoint: diffrax.AbstractAdjoint, outer_loop: Callable, **problem: Any) -> Any:
+    """Run diffrax's own solve loop, with `outer_loop` iterating over the solver steps."""
+    for unused in ("throw", "passed_solver_state", "passed_controller_state"):
+        del problem[unused]
+    inner_loop = functools.partial(eqxi.while_loop, kind="checkpointed")
+    return adjoint._loop(inner_while_loop=inner_loop, outer_while_loop=outer_loop, **problem)
+
+
+def checkpointed_loop(cond: Callable, body: Callable, init: PyTree, **options: Any) -> PyTree:
+    """Equinox's loop. Its backward pass sees `buffers` as the forward pass left them."""
+    return eqxi.while_loop(cond, body, init, kind="checkpointed", **options)
+
+
+def is_ode(terms: PyTree) -> bool:
+    """Whether the terms that `diffeqsolve` hands to an adjoint are plain `ODETerm`s."""
+    parts = terms.terms if isinstance(terms, diffrax.MultiTerm) else (terms,)
+    return all(type(getattr(part, "term", None)) is diffrax.ODETerm for part in parts)
+
+
+def direction(terms: PyTree) -> Array:
+    """1 or -1: inside diffrax time always runs forward, and the terms undo that."""
+    return (terms.terms[0] if isinstance(terms, diffrax.MultiTerm) else terms).direction
+
+
+def snap_threshold(t1: Float[Array, "*clock"]) -> Float[Array, "*clock"]:
+    """diffrax stretches a step that ends after this time to `t1`."""
+    return jax.lax.fori_loop(0, 100, lambda _, t: eqxi.prevbefore(t), t1)
+
+
+def end_state(init_state: Any, saves: list[tuple[Array, PyTree]], **fields: Any) -> Any:
+    """The state that `diffeqsolve` expects back, with one `(ts, ys)` for each `SubSaveAt`."""
+    state_type = type(init_state)
+    blanks, structure = jax.tree.flatten(
+        init_state.save_state, is_leaf=lambda x: hasattr(x, "saveat_ts_index")
+    )
+    filled = [
+        type(blank)(saveat_ts_index=0, ts=ts, ys=ys, save_index=jnp.size(ts))
+        for blank, (ts, ys) in zip(blanks, saves, strict=True)
+    ]
+    return state_type(**vars(init_state) | fields | {"save_state": structure.unflatten(filled)})
+
+
+def with_fields(state: Any, **fields: Any) -> Any:
+    """A copy of diffrax's loop state with some fields replaced."""
+    return eqx.tree_at(
+        lambda s: [getattr(s, name) for name in fields],
+        state,
+        list(fields.values()),
+        is_leaf=lambda x: x is None,
+    )

@@ -1,0 +1,134 @@
+"""One explicit Runge-Kutta step and its transpose, over a batch whose times may differ."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import diffrax
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PyTree
+
+from .trees import add, allocate, combine, put, scale
+
+Time = Float[Array, "*clock"]
+
+
+def _each_stage(
+    stages: range, prepare: Callable, evaluate: Callable, like: PyTree, carry: PyTree, unroll: bool
+) -> tuple[list[PyTree], PyTree]:
+    """Run `evaluate(i, prepare(i, earlier results), carry)`, which gives a result and a carry."""
+    if unroll or len(stages) == 1:
+        results = []
+        for i in stages:
+            result, carry = evaluate(i, prepare(i, results), carry)
+            results.append(result)
+        return results, carry
+
+    def first(count: int, stacked: PyTree) -> list[PyTree]:
+        return [jax.tree.map(lambda x, n=n: x[n], stacked) for n in range(count)]
+
+    def body(n: Array, state: PyTree) -> PyTree:
+        stacked, carry = state
+        branches = [lambda n=n, i=i: prepare(i, first(n, stacked)) for n, i in enumerate(stages)]
+        result, carry = evaluate(stages.start + stages.step * n, jax.lax.switch(n, branches), carry)
+        return put(stacked, n, result), carry
+
+    count = jnp.int32(len(stages))
+    stacked, carry = jax.lax.fori_loop(jnp.int32(0), count, body, (allocate(len(stages), like), carry))
+    return first(len(stages), stacked), carry
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Scheme:
+    """A Butcher tableau, cut down to the stages that this solve needs."""
+
+    a: Float[np.ndarray, "stages stages"]
+    b: Float[np.ndarray, " stages"]
+    c: Float[np.ndarray, " stages"]
+    error: Float[np.ndarray, " stages"] | None
+    # Whether the last stage is reused as the next step's first.
+    fsal: bool
+    interpolation: Callable
+    # Written out in line, stages have less overhead, but the compiler interleaves them and holds
+    # all their activations at once.
+    unroll: bool = False
+
+    @classmethod
+    def of(cls, solver: Any, *, adaptive: bool, interpolated: bool, jumps: bool) -> "Scheme":
+        if isinstance(solver, diffrax.Euler):
+            return cls(
+                np.zeros((1, 1)), np.ones(1), np.zeros(1), None, False, solver.interpolation_cls
+            )
+        tableau = solver.tableau
+        last_is_idle = tableau.b_sol[-1] == 0 and not adaptive and not interpolated
+        stages = tableau.num_stages - int(last_is_idle)
+        a = np.zeros((stages, stages))
+        for i, row in enumerate(tableau.a_lower[: stages - 1], start=1):
+            a[i, :i] = row
+        return cls(
+            a=a,
+            b=tableau.b_sol[:stages],
+            c=np.array([tableau.c1, *tableau.c])[:stages],
+            error=tableau.b_error if adaptive else None,
+            fsal=bool(tableau.fsal and not jumps and not last_is_idle),
+            interpolation=solver.interpolation_cls,
+        )
+
+    @property
+    def evaluated(self) -> range:
+        """The stages at which a step calls the field."""
+        return range(int(self.fsal), len(self.b))
+
+    def stage_time(self, stage: int, t0: Time, t1: Time) -> Time:
+        return t1 if self.c[stage] == 1 else t0 + float(self.c[stage]) * (t1 - t0)
+
+    def step(
+        self, field: Callable, t0: Time, t1: Time, y: PyTree, f: PyTree, carry: PyTree
+    ) -> tuple[PyTree, list[PyTree], PyTree]:
+        """The next state and every stage's slope. `field(stage, (t, y), carry)` gives a slope."""
+        inherited = [f] if self.fsal else []
+
+        def stage_input(i: int, slopes: list[PyTree]) -> tuple[Time, PyTree]:
+            z = add(y, scale(t1 - t0, combine(self.a[i], inherited + slopes)))
+            return self.stage_time(i, t0, t1), z
+
+        slopes, carry = _each_stage(self.evaluated, stage_input, field, y, carry, self.unroll)
+        slopes = inherited + slopes
+        return add(y, scale(t1 - t0, combine(self.b, slopes))), slopes, carry
+
+    def transpose(
+        self,
+        pull: Callable,
+        t0: Time,
+        t1: Time,
+        y_bar: PyTree,
+        slope_bars: list[PyTree],
+        carry: PyTree,
+    ) -> tuple[PyTree, PyTree, PyTree]:
+        """Carry cotangents from the end of a step to its start: those of y and of f.
+
+        `pull(stage, (t, slope_bar), carry)` gives the cotangent of that stage's input.
+        """
+
+        def slope_bar(i: int, later: list[PyTree]) -> tuple[Time, PyTree]:
+            through_steps = combine([self.b[i], *self.a[:i:-1, i]], [y_bar, *later])
+            bar = add(slope_bars[i], scale(t1 - t0, through_steps))
+            return self.stage_time(i, t0, t1), scale(0, y_bar) if bar is None else bar
+
+        z_bars, carry = _each_stage(self.evaluated[::-1], slope_bar, pull, y_bar, carry, self.unroll)
+        return add(y_bar, *z_bars), slope_bar(0, z_bars)[1] if self.fsal else None, carry
+
+    def weights(self, t0: Time, t1: Time, t: Time) -> list[Time]:
+        """The `w` with y(t) = y(t0) + sum(w * slopes), from the solver's own interpolation."""
+        # Interpolation is linear, so applying it to unit slopes gives its weights.
+        unit = jnp.eye(len(self.b), dtype=t.dtype)
+        data = {"y0": jnp.zeros_like(unit[0]), "y1": jnp.asarray(self.b, t.dtype)}
+        if self.interpolation is not diffrax.LocalLinearInterpolation:
+            data["k"] = unit
+
+        def weights(t0: Time, t1: Time, t: Time) -> Array:
+            return (t1 - t0) * self.interpolation(t0=t0, t1=t1, **data).evaluate(t)
+
+        return list(jnp.unstack(jnp.vectorize(weights, signature="(),(),()->(s)")(t0, t1, t), axis=-1))

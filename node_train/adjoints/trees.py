@@ -1,0 +1,66 @@
+"""Arithmetic and storage for pytrees whose leaves start with a batch's axes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, PyTree
+
+
+def per_sample(scalar: Array, like: Array) -> Array:
+    """Line one number for each sample up with the leading axes of `like`."""
+    return jnp.reshape(scalar, jnp.shape(scalar) + (1,) * (like.ndim - jnp.ndim(scalar)))
+
+
+def select(where: Bool[Array, "*clock"], a: PyTree, b: PyTree) -> PyTree:
+    return jax.tree.map(lambda x, y: jnp.where(per_sample(where, x), x, y), a, b)
+
+
+def scale(weight: Any, tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: per_sample(jnp.asarray(weight, x.dtype), x) * x, tree)
+
+
+def add(*trees: PyTree) -> PyTree:
+    """The sum of those `trees` that are not None."""
+    present = [tree for tree in trees if tree is not None]
+    return jax.tree.map(lambda x, *rest: sum(rest, x), *present) if present else None
+
+
+def combine(weights: Sequence[Any] | np.ndarray, trees: Sequence[PyTree]) -> PyTree:
+    """A weighted sum that leaves out the tableau's zeros; None if nothing is left."""
+    pairs = zip(weights, trees, strict=False)
+    return add(*(scale(w, tree) for w, tree in pairs if isinstance(w, jax.Array) or w != 0))
+
+
+def at(store: PyTree, index: Array) -> PyTree:
+    return jax.tree.map(
+        lambda x: jax.lax.dynamic_index_in_dim(
+            x, index, keepdims=False, allow_negative_indices=False
+        ),
+        store,
+    )
+
+
+def put(store: PyTree, index: Array, value: PyTree) -> PyTree:
+    return jax.tree.map(
+        lambda x, v: jax.lax.dynamic_update_index_in_dim(
+            x, v, index, 0, allow_negative_indices=False
+        ),
+        store,
+        value,
+    )
+
+
+def allocate(count: int, like: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: jax.lax.empty((count, *x.shape), x.dtype), like)
+
+
+def size_bytes(tree: PyTree) -> int:
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def cotangents(like: PyTree, bars: PyTree) -> PyTree:
+    """`bars`, with zeros for the outputs that nothing used."""
+    return jax.tree.map(lambda x, bar: jnp.zeros_like(x) if bar is None else bar, like, bars)

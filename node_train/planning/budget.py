@@ -1,0 +1,83 @@
+"""What a budget means in bytes, and the error for a step that cannot meet it."""
+
+import math
+import numbers
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+Budget = int | str
+
+_UNITS = {"": 1, "b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", start=1)
+    for suffix, base in (("b", 1000), ("ib", 1024))
+}
+_AUTO_SHARE = 0.9
+
+
+class BudgetError(MemoryError):
+    """The step cannot fit. `minimum_bytes` is a budget that does work."""
+
+    def __init__(self, message: str, minimum_bytes: int) -> None:
+        super().__init__(message, minimum_bytes)
+        self.minimum_bytes = minimum_bytes
+
+    def __str__(self) -> str:
+        return self.args[0]
+
+
+def format_bytes(count: float) -> str:
+    for unit in ("TiB", "GiB", "MiB", "KiB"):
+        if count >= _UNITS[unit.lower()]:
+            return f"{count / _UNITS[unit.lower()]:.1f} {unit}"
+    return f"{count:.0f} B"
+
+
+def parse_budget(budget: Budget, free_bytes: Callable[[], int]) -> int:
+    """The budget in bytes. `free_bytes` is asked only for a share or for "auto"."""
+    whole = isinstance(budget, numbers.Real) and float(budget).is_integer()
+    text = str(int(budget) if whole and not isinstance(budget, bool) else budget).strip().lower()
+    if text == "auto":
+        return int(_AUTO_SHARE * free_bytes())
+    if match := re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*([a-z%]*)", text):
+        amount, unit = float(match[1]), match[2]
+        if unit == "%" and 0 < amount <= 100:
+            return int(amount / 100 * free_bytes())
+        if unit in _UNITS and amount * _UNITS[unit] >= 1 and (unit or amount.is_integer()):
+            return round(amount * _UNITS[unit])
+    raise ValueError(
+        f"Cannot read the budget {budget!r}. Give a whole number of bytes, a size such as "
+        '"8GiB" or "500 MB", a share of free memory up to "100%", or "auto".'
+    )
+
+
+def margin_bytes(predicted_bytes: int, platform: str) -> int:
+    """Room for what the compiler does not count: library scratch space and fragmentation."""
+    share, floor = (0.02, 2**21) if platform == "cpu" else (0.05, 2**23)
+    return math.ceil(share * predicted_bytes) + floor
+
+
+def free_bytes(device: Any) -> int:
+    """What `device`'s allocator could still hand out; on CPU, the RAM available to us."""
+    if stats := device.memory_stats():
+        return stats["bytes_limit"] - stats["bytes_in_use"]
+    return min(psutil.virtual_memory().available, _container_room_bytes())
+
+
+def _container_room_bytes(root: Path = Path("/sys/fs/cgroup")) -> int:
+    """In a container or a Slurm job, the machine's free RAM is not all ours."""
+    membership = Path("/proc/self/cgroup")
+    found = membership.exists() and re.search(r"^0::/(.*)$", membership.read_text(), re.MULTILINE)
+    group = Path(found[1] if found else "")
+    room = 2**62
+    for folder in (root / part for part in (group, *group.parents)):
+        limit = folder / "memory.max"
+        if limit.exists() and (text := limit.read_text().strip()).isdigit():
+            # File cache is given back under pressure, so only anonymous memory counts as used.
+            stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+            room = min(room, int(text) - int(stat["anon"]))
+    return room

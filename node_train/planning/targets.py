@@ -1,0 +1,129 @@
+"""Descriptions of GPUs, so that a step can be compiled for a card that this machine lacks."""
+
+import contextlib
+import dataclasses
+import functools
+import importlib.util
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import jax
+from jax.experimental import topologies
+
+# JAX's allocator takes this share of a card unless told otherwise.
+_POOL_SHARE = 0.75
+
+_DESCRIPTION = """\
+gpu_device_info {{
+  threads_per_block_limit: 1024 threads_per_warp: 32 shared_memory_per_block: 49152
+  shared_memory_per_block_optin: {shared} shared_memory_per_core: {shared_per_core}
+  threads_per_core_limit: 2048 core_count: {cores} fpus_per_core: {fpus}
+  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+  memory_bandwidth: {bandwidth} l2_cache_size: {l2} clock_rate_ghz: {ghz}
+  device_memory_size: {memory}
+  cuda_compute_capability {{ major: {major} minor: {minor} }}
+  registers_per_core_limit: 65536 registers_per_block_limit: 65536
+}}
+platform_name: "CUDA"
+dnn_version_info {{ major: 9 minor: 10 patch: 0 }}
+device_description_str: "{name}"
+"""
+_H100 = {
+    "name": "NVIDIA H100 80GB HBM3",
+    "memory": 84_942_979_072,
+    "bandwidth": 3_352_320_000_000,
+    "major": 9,
+    "minor": 0,
+    "cores": 132,
+    "fpus": 128,
+    "shared": 232_448,
+    "l2": 52_428_800,
+    "ghz": 1.98,
+}
+_CARDS = {
+    "h100": _H100,
+    "h200": _H100 | {"name": "NVIDIA H200", "memory": 141 * 10**9, "bandwidth": 4800 * 10**9},
+    "a100": _H100
+    | {
+        "name": "NVIDIA A100 80GB",
+        "memory": 80 * 10**9,
+        "bandwidth": 2039 * 10**9,
+        "major": 8,
+        "cores": 108,
+        "fpus": 64,
+        "shared": 166_912,
+        "l2": 41_943_040,
+        "ghz": 1.41,
+    },
+}
+
+
+def _describe(figures: dict[str, Any]) -> str:
+    return _DESCRIPTION.format(shared_per_core=figures["shared"] + 1024, **figures)
+
+
+def capture(device: Any) -> str:
+    """Describe a real card. Speed figures that JAX does not report are those of the nearest card."""
+    major, minor = map(int, device.compute_capability.split("."))
+    return _describe(
+        _CARDS["h100" if major >= 9 else "a100"]
+        | {
+            "name": device.device_kind,
+            "memory": int(device.memory_stats()["bytes_limit"] / _POOL_SHARE),
+            "major": major,
+            "minor": minor,
+            "cores": device.core_count,
+            "shared": device.shared_memory_per_block_optin,
+        }
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Card:
+    name: str
+    pool_bytes: int
+    device: Any
+
+    def place(self, arrays: list[Any]) -> list[jax.ShapeDtypeStruct]:
+        sharding = jax.sharding.SingleDeviceSharding(self.device)
+        return [jax.ShapeDtypeStruct(x.shape, jax.typeof(x).dtype, sharding=sharding) for x in arrays]
+
+
+@functools.cache
+def load(target: str) -> Card:
+    """The card that `target` names, or that the file at that path describes."""
+    if target.lower() in _CARDS:
+        text = _describe(_CARDS[target.lower()])
+    else:
+        text = Path(target).read_text(encoding="utf-8-sig") if Path(target).is_file() else ""
+    name = re.search(r'device_description_str:\s*"(.*)"', text)
+    memory = re.search(r"device_memory_size:\s*(\d+)", text)
+    if not (name and memory):
+        raise ValueError(
+            f"Unknown target {target!r}. Give {', '.join(_CARDS)}, or the path of a target.txt "
+            "that `node-train plan` wrote on your own card."
+        )
+    if not any(importlib.util.find_spec(f"jax_cuda{major}_plugin") for major in (12, 13)):
+        raise ValueError(
+            "Planning for another card needs the CUDA compiler. Install the `targets` extra: "
+            'pip install ".[targets]"'
+        )
+    topology = topologies.get_topology_desc(platform="cuda", target_config=text, topology="1x1x1")
+    return Card(name[1], int(_POOL_SHARE * int(memory[1])), topology.devices[0])
+
+
+@contextlib.contextmanager
+def without_host_checks() -> Iterator[None]:
+    """Leave out Equinox's run-time errors, whose callbacks cannot be lowered for an absent card.
+
+    The public switch is an environment variable that is read on import, which is too early.
+    """
+    with mock.patch("equinox._errors.EQX_ON_ERROR", "off"):
+        jax.clear_caches()
+        try:
+            yield
+        finally:
+            jax.clear_caches()

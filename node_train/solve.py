@@ -1,0 +1,86 @@
+"""`nt.solve`: `diffrax.diffeqsolve` with good defaults and a memory budget."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import diffrax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import ArrayLike, PyTree
+
+from .adjoints import CheckpointAdjoint
+from .planning.budget import Budget
+from .planning.single import solve_within
+
+_MAX_STEPS = 4096
+
+
+def solve(
+    field: Callable | diffrax.AbstractTerm,
+    y0: PyTree[ArrayLike],
+    ts: Any,
+    *,
+    args: PyTree = None,
+    dt: float | None = None,
+    rtol: float = 1e-4,
+    atol: float = 1e-6,
+    batched: bool = False,
+    budget: Budget | None = None,
+    adjoint: diffrax.AbstractAdjoint | None = None,
+    **options: Any,
+) -> diffrax.Solution:
+    """Solve dy/dt = field(t, y, args) from `y0` at `ts[0]`, saving the state at each of `ts`.
+
+    Args:
+        field: A callable, or any diffrax term.
+        y0: The initial state, a pytree.
+        ts: At least two times, in increasing or decreasing order.
+        args: Passed to the field.
+        dt: A fixed step. Without it, steps adapt to `rtol` and `atol`.
+        rtol: Relative tolerance.
+        atol: Absolute tolerance.
+        batched: Whether `y0`, and `ts` if it has two axes, start with a batch axis. Use this and
+            not `vmap` with a budget, which has to know the batch.
+        budget: Memory for this solve and its gradient. The checkpoint count is chosen to fit.
+        adjoint: In place of a budget, the adjoint that `nt.plan` or `nt.fit` hands you.
+        options: Any other argument of `diffeqsolve`, such as `solver` (default Tsit5), `saveat`,
+            `max_steps` or `throw`.
+    """
+    if budget is not None and adjoint is not None:
+        raise ValueError("Give budget= or adjoint=, not both: an adjoint is already sized.")
+    if dt is not None and isinstance(dt, int | float) and not dt > 0:
+        raise ValueError(f"dt must be positive, not {dt}. The order of ts gives the direction.")
+    if not eqx.is_array(ts):
+        traced = any(isinstance(t, jax.core.Tracer) for t in jax.tree.leaves(ts))
+        ts = jnp.asarray(ts) if traced else np.asarray(ts)
+    if np.ndim(ts) not in ((1, 2) if batched else (1,)) or np.shape(ts)[-1] < 2:
+        raise ValueError(f"ts must list at least two times, but has shape {np.shape(ts)}.")
+    if batched and len({np.shape(x)[:1] or None for x in jax.tree.leaves(y0)} | {None}) != 2:
+        raise ValueError("With batched=True, all arrays in y0 must start with the same batch axis.")
+
+    defaults: dict[str, Any] = {"solver": diffrax.Tsit5(), "max_steps": _MAX_STEPS}
+    if dt is None:
+        defaults["stepsize_controller"] = diffrax.PIDController(rtol, atol)
+    elif not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((ts, dt))):
+        defaults["max_steps"] = math.ceil(float(np.ptp(np.asarray(ts), axis=-1).max() / dt)) + 1
+    terms = diffrax.ODETerm(field) if callable(field) else field
+    y0 = jax.tree.map(jnp.asarray, y0)
+    ts = jnp.asarray(ts)
+    ts = ts if jnp.issubdtype(ts.dtype, jnp.floating) else ts.astype(float)
+
+    def run(adjoint: diffrax.AbstractAdjoint) -> diffrax.Solution:
+        def one(y0: PyTree, ts: Any) -> diffrax.Solution:
+            dt0 = None if dt is None else jnp.where(ts[-1] < ts[0], -dt, dt).astype(ts.dtype)
+            times = {"t0": ts[0], "t1": ts[-1], "dt0": dt0, "saveat": diffrax.SaveAt(ts=ts)}
+            return diffrax.diffeqsolve(
+                terms, y0=y0, args=args, adjoint=adjoint, **defaults | times | options
+            )
+
+        if batched:
+            return eqx.filter_vmap(one, in_axes=(0, 0 if ts.ndim == 2 else None))(y0, ts)
+        return one(y0, ts)
+
+    return run(adjoint or CheckpointAdjoint()) if budget is None else solve_within(run, budget)

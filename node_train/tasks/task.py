@@ -1,0 +1,49 @@
+"""What a task hands to `nt.fit`."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import jax
+import numpy as np
+from jaxtyping import PyTree
+
+from ..training import Evaluation
+from ..training.feed import Batches, sample_count
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Task:
+    """The arguments of `nt.fit` that depend on the problem."""
+
+    model: PyTree
+    loss: Callable
+    batches: Batches
+    validation: Evaluation | None = None
+    test: Evaluation | None = None
+
+
+def shuffled(data: PyTree[np.ndarray], batch_size: int, seed: int) -> Callable[[int], PyTree]:
+    """Each step's batch, from a new order in each epoch. A batch may straddle two epochs."""
+    count = sample_count(data) or 0
+
+    @functools.lru_cache(maxsize=2)
+    def order(epoch: int) -> np.ndarray:
+        return np.random.default_rng([seed, epoch]).permutation(count)
+
+    def batch(step: int) -> PyTree:
+        epochs, places = np.divmod(np.arange((step - 1) * batch_size, step * batch_size), count)
+        rows = np.concatenate([order(e)[places[epochs == e]] for e in range(epochs[0], epochs[-1] + 1)])
+        return jax.tree.map(lambda x: x[rows], data)
+
+    return batch
+
+
+def split(data: PyTree[np.ndarray], share: float) -> tuple[PyTree, PyTree]:
+    """Hold out a share of the samples: the same ones whatever the seed of training."""
+    count = sample_count(data) or 0
+    held = round(share * count)
+    if not 0 < held < count:
+        raise ValueError(f"Cannot hold out {share:.0%} of {count} samples. Give more data or change the share.")
+    order = np.random.default_rng(0).permutation(count)
+    return jax.tree.map(lambda x: x[order[held:]], data), jax.tree.map(lambda x: x[order[:held]], data)

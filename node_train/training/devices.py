@@ -1,0 +1,64 @@
+"""Where a run's arrays live: on one device, or on a mesh that may span hosts."""
+
+from collections.abc import Callable
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jaxtyping import PyTree
+
+from ..planning.program import default_device
+
+AXIS = "samples"
+# Inputs are laid out as (updates in this call, samples, ...).
+_BY_SAMPLE = PartitionSpec(None, AXIS)
+
+
+class Devices:
+    def __init__(self, count: int | None) -> None:
+        self.hosts, self.is_writer = jax.process_count(), jax.process_index() == 0
+        available = jax.devices()
+        self.count = count or (len(available) if self.hosts > 1 else 1)
+        if self.count > len(available):
+            raise ValueError(f"devices={count}, but JAX sees only {len(available)}: {available}.")
+        if self.hosts > 1 and self.count != len(available):
+            raise ValueError(f"Several hosts use all {len(available)} devices; leave devices unset.")
+        self.local = jax.local_devices()[: self.count]
+        if self.count == 1:
+            self.local = [default_device()]
+        self.first = self.local[0]
+        self._mesh = Mesh(available[: self.count], (AXIS,)) if self.count > 1 else None
+
+    def _put(self, tree: PyTree, spec: PartitionSpec) -> PyTree:
+        if self._mesh is None:
+            return jax.device_put(tree, SingleDeviceSharding(self.first))
+        sharding = NamedSharding(self._mesh, spec)
+        return jax.make_array_from_process_local_data(sharding, tree)
+
+    def replicate(self, tree: PyTree) -> PyTree:
+        return self._put(tree, PartitionSpec())
+
+    def share_out(self, tree: PyTree[np.ndarray]) -> PyTree:
+        """Spread this host's samples over its devices."""
+        return self._put(tree, _BY_SAMPLE)
+
+    def local_copy(self, tree: PyTree) -> PyTree:
+        """This host's view of replicated arrays, on its first device."""
+        return jax.tree.map(lambda x: x.addressable_data(0), tree)
+
+    def each(self, fn: Callable, replicated: int) -> Callable:
+        """Run `fn` on every device's samples. Its first arguments and its results are replicated.
+
+        With `shard_map` each device runs its own adaptive loop. Sharded automatically, the devices
+        would synchronise at every solver step.
+        """
+        if self._mesh is None:
+            return fn
+        specs = (*[PartitionSpec()] * replicated, _BY_SAMPLE, _BY_SAMPLE)
+        return jax.shard_map(
+            fn, mesh=self._mesh, in_specs=specs, out_specs=PartitionSpec(), check_vma=False
+        )
+
+    def reduce(self, collective: Callable, tree: PyTree) -> PyTree:
+        """Inside `each`, combine over devices with `jax.lax.pmean` or the like."""
+        return tree if self._mesh is None else collective(tree, AXIS)

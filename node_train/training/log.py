@@ -1,0 +1,123 @@
+"""The cost log: a line for each update, events, the progress display and the medians."""
+
+import array
+import collections
+import json
+import statistics
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from ..planning.budget import format_bytes
+from .folder import FORMAT_VERSION, plain, read_lines, write_atomically
+from .options import FitOptions
+
+_PLAIN_INTERVAL_S = 10.0
+_BAR_INTERVAL_S = 0.2
+
+
+class Log:
+    def __init__(self, run_dir: Path | None, options: FitOptions, steps: int, shown: bool) -> None:
+        self._run_dir, self._options, self._steps, self._shown = run_dir, options, steps, shown
+        self._files: dict[str, Any] = {}
+        self._early: list[dict[str, Any]] = []
+        self._series: dict[str, array.array] = collections.defaultdict(lambda: array.array("d"))
+        self._bar = self._board = None
+        self._shown_at = 0.0
+        if options.tensorboard and run_dir:
+            try:
+                import tensorboardX
+            except ImportError:
+                raise ValueError('tensorboard=true needs: pip install ".[tensorboard]"') from None
+            self._board_type = tensorboardX.SummaryWriter
+
+    def open(self, done: int) -> None:
+        """Start writing, after dropping whatever an earlier attempt logged past step `done`."""
+        if self._run_dir:
+            for name in ("steps", "events"):
+                path, kept = self._run_dir / f"{name}.jsonl", []
+                for record in read_lines(path):
+                    if record["step"] <= done:
+                        kept.append(json.dumps(record) + "\n")
+                        if name == "steps":
+                            self._tally(record)
+                write_atomically(path, "".join(kept).encode())
+                self._files[name] = open(path, "a", buffering=1, encoding="utf-8")  # noqa: SIM115
+            for record in self._early:
+                self._write("events", record)
+            if self._options.tensorboard:
+                folder = str(self._run_dir / "tensorboard")
+                self._board = self._board_type(folder, purge_step=done + 1)
+        if self._shown and sys.stderr.isatty():
+            self._bar = tqdm(total=self._steps, initial=done, unit="step", dynamic_ncols=True)
+
+    def close(self) -> None:
+        for opened in (self._bar, self._board, *self._files.values()):
+            if opened is not None:
+                opened.close()
+
+    def _write(self, name: str, record: dict[str, Any]) -> None:
+        if name in self._files:
+            self._files[name].write(json.dumps({"version": FORMAT_VERSION, **record}) + "\n")
+
+    def say(self, message: str) -> None:
+        if self._shown:
+            tqdm.write(message, file=sys.stderr)
+
+    def event(self, step: int, kind: str, message: str | None = None, **facts: Any) -> None:
+        record = plain({"step": step, "kind": kind, "message": message, **facts})
+        if self._files:
+            self._write("events", record)
+        elif self._run_dir:
+            self._early.append(record)
+        if message and (self._shown or kind == "warning"):
+            label = "Warning: " if kind == "warning" else ""
+            tqdm.write(f"step {step}: {label}{message}", file=sys.stderr)
+
+    def _tally(self, record: dict[str, Any]) -> None:
+        if not (record["warmup"] or record["skipped"]):
+            self._series["step_s"].append(record["step_s"])
+            self._series["data_s"].append(record["data_s"])
+            if record["forward_s"]:
+                self._series["forward_s"].append(record["forward_s"])
+                self._series["ratio"].append(record["step_s"] / record["forward_s"])
+
+    def step(self, record: dict[str, Any], budget_bytes: int) -> None:
+        self._write("steps", record)
+        self._tally(record)
+        if self._board:
+            for name in ("loss", "step_s", "data_s", "solver_steps_mean", "peak_bytes"):
+                if record[name] is not None:
+                    self._board.add_scalar(name, record[name], record["step"])
+        interval_s = _PLAIN_INTERVAL_S if self._bar is None else _BAR_INTERVAL_S
+        due = time.monotonic() - self._shown_at > interval_s or record["step"] == self._steps
+        if self._shown and due:
+            self._shown_at = time.monotonic()
+            self._show(record, budget_bytes)
+
+    def _show(self, record: dict[str, Any], budget_bytes: int) -> None:
+        loss = "skipped" if record["skipped"] else f"loss {record['loss']:.4g}"
+        peak = format_bytes(record["peak_bytes"]) if record["peak_bytes"] else "unmeasured"
+        text = f"{loss}, {record['step_s'] * 1e3:.3g} ms, peak {peak} of {format_bytes(budget_bytes)}"
+        if self._bar is None:
+            self.say(f"step {record['step']}/{self._steps}: {text}")
+        else:
+            self._bar.set_postfix_str(text, refresh=False)
+            self._bar.update(record["step"] - self._bar.n)
+
+    def medians(self) -> dict[str, float | None]:
+        """Over the updates that were neither warm-up nor skipped."""
+        middle = {name: statistics.median(values) for name, values in self._series.items()}
+        times = self._series.get("step_s", ())
+        low, _, high = statistics.quantiles(times, method="inclusive") if len(times) > 1 else [None] * 3
+        return {
+            "median_step_s": middle.get("step_s"),
+            "step_s_p25": low,
+            "step_s_p75": high,
+            "median_data_s": middle.get("data_s"),
+            "forward_s": middle.get("forward_s"),
+            "gradient_to_forward": middle.get("ratio"),
+        }

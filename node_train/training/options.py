@@ -1,0 +1,52 @@
+"""The settings of `nt.fit` that most runs leave alone."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..planning.planner import pinned
+
+
+def require_count(name: str, value: Any, least: int = 1) -> None:
+    if type(value) is not int or value < least:
+        raise ValueError(f"{name} must be a whole number from {least}, not {value!r}.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FitOptions:
+    """Each is also a config key of `node-train train`. docs/training.md describes them."""
+
+    strategy: str = "auto"
+    checkpoints: int | None = None
+    splits: int | None = None
+    updates_per_call: int | None = None
+    devices: int | None = None
+    seed: int = 0
+    resume: bool = False
+    snapshot_every: int = 500
+    keep_snapshots: int = 3
+    validate_every: int = 100
+    patience: int | None = None
+    max_steps_ceiling: int | None = None
+    max_failures: int = 20
+    profile_steps: Sequence[int] | None = None
+    tensorboard: bool = False
+    progress: bool = True
+    config: Mapping[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        pinned(self.strategy, self.checkpoints)
+        require_count("seed", self.seed, least=0)
+        for name in ("snapshot_every", "keep_snapshots", "validate_every", "max_failures"):
+            require_count(name, getattr(self, name))
+        for name in ("splits", "updates_per_call", "devices", "patience", "max_steps_ceiling"):
+            if getattr(self, name) is not None:
+                require_count(name, getattr(self, name))
+        for name in ("resume", "tensorboard", "progress"):
+            if not isinstance(getattr(self, name), bool):
+                raise ValueError(f"{name} must be true or false, not {getattr(self, name)!r}.")
+        span = self.profile_steps
+        if span is not None and not (
+            isinstance(span, tuple | list) and len(span) == 2 and 1 <= span[0] <= span[1]
+        ):
+            raise ValueError(f"profile_steps must be [first, last], such as [10, 12], not {span}.")

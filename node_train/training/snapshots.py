@@ -1,0 +1,164 @@
+"""Models and training state on disk: named tensors in safetensors files, with a checksum."""
+
+import hashlib
+import json
+import os
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+import safetensors.numpy
+from jaxtyping import PyTree
+
+from . import structure
+from .folder import FORMAT_VERSION, require_known_version, write_atomically
+
+MODEL_FILE = "model.safetensors"
+Tensors = dict[str, np.ndarray]
+
+
+class DamagedError(ValueError):
+    pass
+
+
+def _is_key(leaf: Any) -> bool:
+    return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def named_tensors(tree: PyTree) -> Tensors:
+    # safetensors writes the bytes as they lie, so they must be in C order.
+    return {
+        structure.tensor_name(path): np.asarray(jax.random.key_data(x) if _is_key(x) else x, order="C")
+        for path, x in jax.tree.leaves_with_path(tree)
+        if eqx.is_array(x)
+    }
+
+
+def _checksum(tensors: Tensors, facts: str) -> str:
+    digest = hashlib.sha256(facts.encode())
+    for name in sorted(tensors):
+        digest.update(f"{name}{tensors[name].dtype}{tensors[name].shape}".encode())
+        digest.update(tensors[name].reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
+
+
+def write(path: Path, tree: PyTree, facts: Mapping[str, Any]) -> None:
+    tensors, text = named_tensors(tree), json.dumps({"version": FORMAT_VERSION, **facts})
+    metadata = {"node_train": text, "sha256": _checksum(tensors, text)}
+    write_atomically(path, safetensors.numpy.save(tensors, metadata))
+
+
+def read(path: Path) -> tuple[Tensors, dict[str, Any]]:
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            metadata = file.metadata() or {}
+    except safetensors.SafetensorError as error:
+        raise DamagedError(f"{path} is damaged ({error}).") from None
+    if metadata.get("sha256") != _checksum(tensors, metadata.get("node_train", "")):
+        raise DamagedError(f"{path} is damaged (its checksum does not match).")
+    facts = json.loads(metadata["node_train"])
+    require_known_version(facts["version"], path)
+    return tensors, facts
+
+
+def fill(like: PyTree, tensors: Tensors) -> PyTree:
+    """`like` with the stored arrays in place of its own, which must match them exactly."""
+    old, new = (
+        {name: f"{x.dtype}{list(x.shape)}" for name, x in group.items()}
+        for group in (tensors, named_tensors(like))
+    )
+    require_same(
+        [
+            f"{name} was {old.get(name, 'absent')} and is now {new.get(name, 'absent')}"
+            for name in sorted(old | new)
+            if old.get(name) != new.get(name)
+        ]
+    )
+
+    def stored(path: Any, leaf: Any) -> Any:
+        if not eqx.is_array(leaf):
+            return leaf
+        array = jnp.asarray(tensors[structure.tensor_name(path)])
+        return jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf)) if _is_key(leaf) else array
+
+    return jax.tree.map_with_path(stored, like)
+
+
+def require_same(changes: list[str]) -> None:
+    if changes:
+        more = f", and {len(changes) - 3} more" if len(changes) > 3 else ""
+        raise ValueError(
+            f"This is not what the run stored: {'; '.join(changes[:3])}{more}. Use the same "
+            "settings as before, or another run_dir."
+        )
+
+
+def write_model(run_dir: Path, model: PyTree, step: int) -> None:
+    keys = [
+        structure.tensor_name(path)
+        for path, x in jax.tree.leaves_with_path(model)
+        if eqx.is_array(x) and _is_key(x)
+    ]
+    facts = {"step": step, "structure": structure.describe(model), "random_keys": keys}
+    write(run_dir / MODEL_FILE, model, facts)
+
+
+def load(run_dir: str | os.PathLike, *, like: PyTree = None) -> PyTree:
+    """The model that a run trained: the best on validation, or else the latest.
+
+    A model with parts that cannot be imported by name, such as a class defined in a function,
+    needs `like`: a model built in the same way, whose arrays are replaced.
+    """
+    path = Path(run_dir) / MODEL_FILE
+    if not path.is_file():
+        raise FileNotFoundError(f"{path} does not exist. Give the run_dir of a training run.")
+    tensors, facts = read(path)
+    if like is not None:
+        return fill(like, tensors)
+    if not jax.config.jax_enable_x64 and any(x.dtype == np.float64 for x in tensors.values()):  # pyright: ignore
+        warnings.warn(
+            'This float64 model is rounded to float32. Call jax.config.update("jax_enable_x64", '
+            "True) first to keep its precision.",
+            stacklevel=2,
+        )
+    arrays = {name: jnp.asarray(x) for name, x in tensors.items()}
+    arrays |= {name: jax.random.wrap_key_data(arrays[name]) for name in facts["random_keys"]}
+    try:
+        return structure.rebuild(facts["structure"], arrays)
+    except structure.UndescribedError as error:
+        raise ValueError(
+            f"The model contains {error}, which cannot be imported here. Build the model as for "
+            "training, and call nt.load(run_dir, like=model)."
+        ) from None
+
+
+def _snapshots(run_dir: Path) -> list[Path]:
+    """Oldest first."""
+    return sorted((run_dir / "snapshots").glob("step-*.safetensors"))
+
+
+def write_snapshot(run_dir: Path, tree: PyTree, facts: Mapping[str, Any], keep: int) -> None:
+    path = run_dir / "snapshots" / f"step-{facts['step']:09d}.safetensors"
+    path.parent.mkdir(exist_ok=True)
+    write(path, tree, facts)
+    for stale in [*[p for p in _snapshots(run_dir) if p <= path][:-keep], *path.parent.glob("*.partial")]:
+        stale.unlink()
+
+
+def latest_snapshot(run_dir: Path, warn: Callable[[str], None]) -> tuple[Tensors, dict] | None:
+    paths = _snapshots(run_dir)
+    for path in reversed(paths):
+        try:
+            return read(path)
+        except DamagedError as error:
+            warn(f"{error} Trying the snapshot before it.")
+    if paths:
+        raise DamagedError(f"Every snapshot in {run_dir} is damaged. Start in another run_dir.")
+    return None
