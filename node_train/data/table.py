@@ -149,7 +149,7 @@ def _parse(
     frame = _frame(path, header, body, [columns[name] for name in text], decimal)
     filled = frame.notna().to_numpy()
     rows = np.arange(len(frame)) + header.row + 1
-    used, hollow = filled.any(axis=1), np.zeros(len(frame), bool)
+    used, hollow = np.array(filled.any(axis=1)), np.zeros(len(frame), bool)
     # A row of NA is a sample and a blank row is not, but pandas returns the same for both.
     if not used.all() and len(lines := body.splitlines()) == len(frame):
         for i in np.flatnonzero(~used):

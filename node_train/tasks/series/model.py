@@ -1,0 +1,108 @@
+"""A field with all that it takes to simulate a user's series."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import diffrax
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from node_train.tasks.integrator import Integrator
+from node_train.tasks.series.initial import Inferred, Learned, State
+from node_train.tasks.series.scaling import Scaling
+from node_train.tasks.series.windows import Window
+from node_train.zoo.known import KnownField
+
+
+class SeriesModel(eqx.Module):
+    """The state is the scaled observed columns, followed by the hidden states."""
+
+    field: Callable[..., Array]
+    initial: Inferred | Learned
+    integrator: Integrator
+    scaling: Scaling
+    data: dict[str, Any]  # the data keys of training, without the path
+    observed: tuple[str, ...]
+    inputs: tuple[str, ...]
+    dated: bool
+    hold: bool
+    window: int
+    warmup: int
+    validation: float
+    test: float
+
+    def start(self, opening: Window) -> State:
+        def simulate(state: State) -> Float[Array, "rows observed"]:
+            return self.states(state, opening, diffrax.ForwardMode())[:, : len(self.observed)]
+
+        return self.initial(opening, simulate)
+
+    def states(
+        self, state: State, window: Window, adjoint: diffrax.AbstractAdjoint | None = None
+    ) -> Float[Array, "rows state"]:
+        """The state at each row, all NaN if the solve fails."""
+        solution = self.solve(state, window, adjoint)
+        return jnp.where(solution.result == diffrax.RESULTS.successful, saved(solution), jnp.nan)
+
+    def solve(
+        self, state: State, window: Window, adjoint: diffrax.AbstractAdjoint | None
+    ) -> diffrax.Solution:
+        integrator, options = self.integrator, {}
+        if integrator.dt is not None:
+            integrator = dataclasses.replace(integrator, dt=integrator.dt / self.scaling.time_unit)
+        elif self.inputs:
+            options["stepsize_controller"] = self._stops(window)
+        return integrator(self._rate, state, window.times, window, adjoint, **options)
+
+    def _stops(self, window: Window) -> diffrax.ClipStepSizeController:
+        """Ends a solver step wherever an input changes, or a short pulse could be stepped over."""
+        controller = diffrax.PIDController(rtol=self.integrator.rtol, atol=self.integrator.atol)
+        changes = (jnp.diff(window.inputs, axis=0) != 0).any(axis=1)
+        if not self.hold:
+            changes |= jnp.append(changes[1:], False)
+        times = window.times[1:]
+        stops = jnp.append(jnp.where(changes & (times < window.times[-1]), times, jnp.inf), jnp.inf)
+        if self.hold:
+            return diffrax.ClipStepSizeController(controller, jump_ts=stops)
+        return diffrax.ClipStepSizeController(controller, step_ts=stops)
+
+    def _input(self, t: Float[Array, ""], window: Window) -> Float[Array, " inputs"]:
+        times, inputs = window.times, window.inputs
+        # A fixed step that should start on a row can be rounded to just before it.
+        slack = 1e-3 * (self.integrator.dt or 0) / self.scaling.time_unit
+        row = jnp.sum((times[1:] <= t + slack) & (times[1:] < times[-1]))
+        if self.hold:
+            return inputs[row]
+        gap = times[row + 1] - times[row]
+        share = (t - times[row]) / jnp.where(gap > 0, gap, 1)
+        return inputs[row] + share * (inputs[row + 1] - inputs[row])
+
+    def _rate(self, t: Float[Array, ""], state: State, window: Window) -> State:
+        scaling = self.scaling
+        u = self._input(t, window) if self.inputs else None
+        time = window.origin + t * (scaling.time_unit / scaling.time_spread)
+        if not isinstance(self.field, KnownField):
+            return self.field(time, state, u)
+        # Known equations and their constants are in the user's units.
+        centre, spread = map(jnp.array, state_scales(scaling, len(state)))
+        y = centre + spread * state
+        if scaling.log:
+            y = jnp.exp(y)
+        if u is not None:
+            u = jnp.array(scaling.input_centre) + jnp.array(scaling.input_spread) * u
+        rate = self.field(scaling.time_centre + scaling.time_spread * time, y, u)
+        return (rate / y if scaling.log else rate) * (scaling.time_unit / spread)
+
+
+def state_scales(scaling: Scaling, size: int) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """Centres and spreads of the state. Hidden states borrow those of the first observed column."""
+    hidden = size - len(scaling.centre)
+    centre, spread = scaling.centre, scaling.spread
+    return centre + centre[:1] * hidden, spread + spread[:1] * hidden
+
+
+def saved(solution: diffrax.Solution) -> Float[Array, "rows state"]:
+    assert solution.ys is not None
+    return solution.ys
