@@ -108,7 +108,9 @@ class Outputs:
                 y = add(y0, combine(weights, slopes))
                 params_part, y_bar = jax.vjp(lambda p, y: fn(p, t, y), params, y)[1](y_bar)
                 params_bar = add(params_bar, params_part)
-            slope_bars = [add(bar, scale(w, y_bar)) for bar, w in zip(slope_bars, weights, strict=True)]
+            slope_bars = [
+                add(bar, scale(w, y_bar)) for bar, w in zip(slope_bars, weights, strict=True)
+            ]
             return cursor - now, (add(y0_bar, y_bar), slope_bars, params_bar)
 
         return jax.lax.while_loop(

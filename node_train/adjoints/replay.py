@@ -93,7 +93,9 @@ def _run(problem: Problem, keep: Keep, layout: sweeps.Layout, batch: Batch, inpu
     def _(perturbed: Any, inputs: Inputs) -> tuple:
         if any(jax.tree.leaves((perturbed.clock, perturbed.controller_params))):
             raise UnsupportedError("a gradient with respect to times")
-        end, memory = sweeps.forward(Stepper(problem, batch, inputs, keep, perturbed.params), layout)
+        end, memory = sweeps.forward(
+            Stepper(problem, batch, inputs, keep, perturbed.params), layout
+        )
         return _ending(end, batch), (memory, [cursor for cursor, _ in end.saved])
 
     @solve.def_bwd

@@ -76,7 +76,16 @@ class Reversible(diffrax.AbstractSolver):
         fresh = self.solver.init(terms, t0, t1, x, args)
         return _minus(self.solver.step(terms, t0, t1, x, args, fresh, False)[0], x)
 
-    def step(self, terms: PyTree, t0: Any, t1: Any, y0: PyTree, args: PyTree, solver_state: PyTree, made_jump: Any) -> tuple:
+    def step(
+        self,
+        terms: PyTree,
+        t0: Any,
+        t1: Any,
+        y0: PyTree,
+        args: PyTree,
+        solver_state: PyTree,
+        made_jump: Any,
+    ) -> tuple:
         increment = functools.partial(self.increment, terms, args)
         y1, z1 = _advance(increment, self.coupling, t0, t1, (y0, solver_state))
         return y1, None, {"y0": y0, "y1": y1}, z1, diffrax.RESULTS.successful
@@ -174,7 +183,15 @@ def _(perturbed: tuple, inputs: tuple, increment: Callable, coupling: float, _: 
 
 
 @_solve.def_bwd
-def _(kept: tuple, bars: tuple, perturbed: tuple, inputs: tuple, increment: Callable, coupling: float, tolerance: float) -> tuple:
+def _(
+    kept: tuple,
+    bars: tuple,
+    perturbed: tuple,
+    inputs: tuple,
+    increment: Callable,
+    coupling: float,
+    tolerance: float,
+) -> tuple:
     (last, cursors), (all_params, y0, grid) = kept, inputs
     params, frozen = eqx.partition(all_params, perturbed[0])
     zero = jax.tree.map(jnp.zeros_like, y0)

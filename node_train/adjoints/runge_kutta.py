@@ -36,7 +36,9 @@ def _each_stage(
         return put(stacked, n, result), carry
 
     count = jnp.int32(len(stages))
-    stacked, carry = jax.lax.fori_loop(jnp.int32(0), count, body, (allocate(len(stages), like), carry))
+    stacked, carry = jax.lax.fori_loop(
+        jnp.int32(0), count, body, (allocate(len(stages), like), carry)
+    )
     return first(len(stages), stacked), carry
 
 
@@ -117,7 +119,9 @@ class Scheme:
             bar = add(slope_bars[i], scale(t1 - t0, through_steps))
             return self.stage_time(i, t0, t1), scale(0, y_bar) if bar is None else bar
 
-        z_bars, carry = _each_stage(self.evaluated[::-1], slope_bar, pull, y_bar, carry, self.unroll)
+        z_bars, carry = _each_stage(
+            self.evaluated[::-1], slope_bar, pull, y_bar, carry, self.unroll
+        )
         return add(y_bar, *z_bars), slope_bar(0, z_bars)[1] if self.fsal else None, carry
 
     def weights(self, t0: Time, t1: Time, t: Time) -> list[Time]:
@@ -131,4 +135,6 @@ class Scheme:
         def weights(t0: Time, t1: Time, t: Time) -> Array:
             return (t1 - t0) * self.interpolation(t0=t0, t1=t1, **data).evaluate(t)
 
-        return list(jnp.unstack(jnp.vectorize(weights, signature="(),(),()->(s)")(t0, t1, t), axis=-1))
+        return list(
+            jnp.unstack(jnp.vectorize(weights, signature="(),(),()->(s)")(t0, t1, t), axis=-1)
+        )

@@ -79,7 +79,9 @@ class Memory(NamedTuple):
     stack: Stack | None
 
 
-def _attempt(stepper: Stepper, now: Progress, snap: Time, window: PyTree, slot: Index) -> tuple[Progress, Array, PyTree]:
+def _attempt(
+    stepper: Stepper, now: Progress, snap: Time, window: PyTree, slot: Index
+) -> tuple[Progress, Array, PyTree]:
     """Try one step as `diffeqsolve` would. Also returns who accepted it, and the window."""
     problem, t1 = stepper.problem, stepper.clock.t1
     y, slopes, window = stepper.step(now.t, now.next_t, now.y, now.f, window, slot)

@@ -110,7 +110,9 @@ class Planner:
             if adjoint is not None and self._fits(adjoint):
                 self._notes.append("This choice is remembered from an earlier run.")
             else:
-                adjoint = self._fastest(self._smallest_fitting(floor, strategy, solves), solves, steps)
+                adjoint = self._fastest(
+                    self._smallest_fitting(floor, strategy, solves), solves, steps
+                )
             if remembers:
                 cache.remember(key, adjoint)
                 cache.remember(exact, adjoint)
@@ -128,7 +130,9 @@ class Planner:
             floor = strategies.smallest("stages" if strategy == "auto" else strategy)
         seen = Notes()
         try:
-            probe = self.program.on_this_machine().trace(adjoint=Spy(floor, seen), effects_only=True)
+            probe = self.program.on_this_machine().trace(
+                adjoint=Spy(floor, seen), effects_only=True
+            )
         except Exception as error:
             if strategy != "auto":
                 raise
@@ -171,7 +175,9 @@ class Planner:
         if local.runnable:
             self._say("counting solver steps")
             executable = local.compile(probe)
-            if executable.needed_bytes <= (local.free_bytes() if self.program.card else self._limit):
+            if executable.needed_bytes <= (
+                local.free_bytes() if self.program.card else self._limit
+            ):
                 local.run_for_effects(executable)
 
         def agreed(count: int | None) -> int | None:
@@ -189,7 +195,7 @@ class Planner:
             measure=lambda adjoint: self._executable(adjoint).needed_bytes,
             start=(strategies.store_bytes(floor, solves), self._executable(floor).needed_bytes),
             limit=self._limit,
-            )
+        )
 
     def _candidates(self, floor: Adjoint, solves: Sequence[Solve]) -> Iterator[Adjoint | None]:
         """Likeliest winner first. Each is compiled only when it is asked for."""
@@ -249,7 +255,9 @@ class Planner:
     def _finish(self, adjoint: Adjoint, solves: Sequence[Solve]) -> Plan:
         executable, program = self._executable(adjoint), self.program
         if self._free_bytes < self.budget_bytes:
-            self._notes.append(f"Only {format_bytes(self._free_bytes)} is free, so it keeps to that.")
+            self._notes.append(
+                f"Only {format_bytes(self._free_bytes)} is free, so it keeps to that."
+            )
         if program.card:
             self._notes.append(
                 "This is a compile-time estimate, made without the card. It leaves out cuDNN and "

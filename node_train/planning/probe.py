@@ -59,7 +59,9 @@ def _evaluations(call: dict[str, Any], replayed: bool) -> tuple[int, int] | None
     if replayed:
         scheme = extract(call)[0].scheme
         return len(scheme.evaluated), int(scheme.fsal)
-    if isinstance(solver, diffrax.AbstractERK) and isinstance(solver.tableau, diffrax.ButcherTableau):
+    if isinstance(solver, diffrax.AbstractERK) and isinstance(
+        solver.tableau, diffrax.ButcherTableau
+    ):
         return solver.tableau.num_stages - int(solver.tableau.fsal), int(solver.tableau.fsal)
     return (1, 0) if type(solver) is diffrax.Euler else None
 
@@ -74,7 +76,9 @@ def _describe(call: dict[str, Any], replayed: bool) -> Solve:
     unknowns = sum(x.size for x in jax.tree.leaves(state.y))
     return Solve(
         max_steps=call["max_steps"],
-        adaptive=isinstance(call["stepsize_controller"], diffrax.AbstractAdaptiveStepSizeController),
+        adaptive=isinstance(
+            call["stepsize_controller"], diffrax.AbstractAdaptiveStepSizeController
+        ),
         state_bytes=size_bytes(state.y),
         checkpoint_bytes=size_bytes(eqx.filter(kept, eqx.is_array)) + 32,
         record_bytes=dict(record_bytes(call)) if replayed else {},

@@ -94,7 +94,10 @@ def _split(tree: PyTree) -> tuple[list[Any], tuple[Any, list[Any]]]:
     leaves, structure = jax.tree.flatten(tree)
     dynamic = [_is_dynamic(leaf) for leaf in leaves]
     rest = [None if is_array else leaf for leaf, is_array in zip(leaves, dynamic, strict=True)]
-    return [leaf for leaf, is_array in zip(leaves, dynamic, strict=True) if is_array], (structure, rest)
+    return [leaf for leaf, is_array in zip(leaves, dynamic, strict=True) if is_array], (
+        structure,
+        rest,
+    )
 
 
 def _join(arrays: Sequence[Any], layout: tuple[Any, list[Any]]) -> PyTree:
@@ -118,7 +121,9 @@ class Program:
         self._fn, self._args, self._target = fn, args, target
         self._arrays, self._layout = _split(args)
         if any(isinstance(x, jax.core.Tracer) for x in self._arrays):
-            raise ValueError("Call nt.plan outside jit, grad and vmap: it compiles the step itself.")
+            raise ValueError(
+                "Call nt.plan outside jit, grad and vmap: it compiles the step itself."
+            )
         if not set(donate) <= set(range(len(args))):
             raise ValueError(f"donate={donate} must list positions among {len(args)} arguments.")
         owners = [i for i, arg in enumerate(args) for _ in _split(arg)[0]]

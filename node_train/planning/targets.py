@@ -89,7 +89,9 @@ class Card:
 
     def place(self, arrays: list[Any]) -> list[jax.ShapeDtypeStruct]:
         sharding = jax.sharding.SingleDeviceSharding(self.device)
-        return [jax.ShapeDtypeStruct(x.shape, jax.typeof(x).dtype, sharding=sharding) for x in arrays]
+        return [
+            jax.ShapeDtypeStruct(x.shape, jax.typeof(x).dtype, sharding=sharding) for x in arrays
+        ]
 
 
 @functools.cache

@@ -31,11 +31,15 @@ class Classifier(eqx.Module):
     std: float
     labels: tuple[Any, ...]
 
-    def solve(self, x: Float[Array, "channels *space"], adjoint: Any = None) -> tuple[Float[Array, " classes"], diffrax.Solution]:
+    def solve(
+        self, x: Float[Array, "channels *space"], adjoint: Any = None
+    ) -> tuple[Float[Array, " classes"], diffrax.Solution]:
         lifted = self.lift((x - self.mean) / self.std)
         solution = self.integrator.end(self.field or _still, lifted, 0.0, 1.0, adjoint=adjoint)
         features = solution.ys[0].reshape(len(lifted), -1)  # pyright: ignore[reportOptionalSubscript]
-        return self.readout(jax.nn.logsumexp(features, 1) if self.pool else features.ravel()), solution
+        return self.readout(
+            jax.nn.logsumexp(features, 1) if self.pool else features.ravel()
+        ), solution
 
     def __call__(self, x: Float[Array, "channels *space"]) -> Float[Array, " classes"]:
         """One sample's logits, in the order of `labels`; NaN if its solve failed."""
@@ -102,9 +106,17 @@ def build(
 
     def batches(step: int) -> Labelled:
         x, y = clean(step)
-        return Labelled(x + noise * model.std * np.random.default_rng([seed, step, 1]).normal(size=x.shape), y)
+        return Labelled(
+            x + noise * model.std * np.random.default_rng([seed, step, 1]).normal(size=x.shape), y
+        )
 
-    return Task(model, _loss, batches, checked and Evaluation(_measure, checked), Evaluation(_measure, held_out))
+    return Task(
+        model,
+        _loss,
+        batches,
+        checked and Evaluation(_measure, checked),
+        Evaluation(_measure, held_out),
+    )
 
 
 def _digits() -> tuple[Labelled, None, tuple[int, ...]]:

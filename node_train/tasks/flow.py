@@ -61,7 +61,9 @@ class Flow(eqx.Module):
     mean: tuple[float, ...]
     std: tuple[float, ...]
 
-    def _solve(self, dynamics: _Dynamics, x: Point, probe: Any = None, adjoint: Any = None) -> tuple[Array, Array, diffrax.Solution]:
+    def _solve(
+        self, dynamics: _Dynamics, x: Point, probe: Any = None, adjoint: Any = None
+    ) -> tuple[Array, Array, diffrax.Solution]:
         std, zero = jnp.array(self.std), jnp.zeros((), x.dtype)
         start = ((x - jnp.array(self.mean)) / std, zero, zero)
         solution = self.integrator.end(dynamics, start, 0.0, 1.0, args=probe, adjoint=adjoint)
@@ -111,7 +113,9 @@ def build(
     net = field(len(columns), key=jr.key(seed))
     if hamilton_jacobi and not hasattr(net, "time_derivative"):
         raise ValueError("task.hamilton_jacobi needs a potential, such as model=mlp_potential.")
-    model = Flow(net, integrator, columns, tuple(train.mean(0).tolist()), tuple(train.std(0).tolist()))
+    model = Flow(
+        net, integrator, columns, tuple(train.mean(0).tolist()), tuple(train.std(0).tolist())
+    )
     trace = {"exact": _exact, "hutchinson": _hutchinson}.get(divergence)
     trace = trace or sparse_divergence(net, jnp.zeros(len(columns)))
     points = shuffled(train, batch_size, seed)
@@ -124,7 +128,9 @@ def build(
 
     def loss(model: Flow, batch: tuple, *, adjoint: Any) -> tuple[Array, diffrax.Solution]:
         dynamics = _Dynamics(model.field, trace, kinetic, hamilton_jacobi)
-        log_prob, penalty, solution = jax.vmap(lambda *b: model._solve(dynamics, *b, adjoint))(*batch)
+        log_prob, penalty, solution = jax.vmap(lambda *b: model._solve(dynamics, *b, adjoint))(
+            *batch
+        )
         return penalty - log_prob, solution
 
     def nll(model: Flow, x: Array) -> Array:

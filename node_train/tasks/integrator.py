@@ -42,6 +42,8 @@ class Integrator(eqx.Module):
         own |= {"max_steps": self.max_steps, "throw": False}
         return solve(field, y0, ts, args=args, adjoint=adjoint, **own | options)
 
-    def end(self, field: Callable, y0: PyTree, t0: float, t1: float, **options: Any) -> diffrax.Solution:
+    def end(
+        self, field: Callable, y0: PyTree, t0: float, t1: float, **options: Any
+    ) -> diffrax.Solution:
         """Save only the last state, which needs no interpolation."""
         return self(field, y0, [t0, t1], saveat=diffrax.SaveAt(t1=True), **options)

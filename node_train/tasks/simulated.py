@@ -99,7 +99,9 @@ def grid(
     simulate = jax.jit(lambda y0: _trusted(end(truth, y0))[0])
     ends = np.stack([simulate(y0) for y0 in starts])
     if np.isnan(ends).any():
-        raise ValueError("This solver cannot solve the grid. Raise solver.max_steps, or use solver=split.")
+        raise ValueError(
+            "This solver cannot solve the grid. Raise solver.max_steps, or use solver=split."
+        )
 
     def loss(model: Any, batch: tuple, *, adjoint: Any) -> tuple[Array, diffrax.Solution]:
         solution: Any = jax.vmap(lambda y0: end(model, y0, adjoint))(batch[0])

@@ -33,7 +33,9 @@ def shuffled(data: PyTree[np.ndarray], batch_size: int, seed: int) -> Callable[[
 
     def batch(step: int) -> PyTree:
         epochs, places = np.divmod(np.arange((step - 1) * batch_size, step * batch_size), count)
-        rows = np.concatenate([order(e)[places[epochs == e]] for e in range(epochs[0], epochs[-1] + 1)])
+        rows = np.concatenate(
+            [order(e)[places[epochs == e]] for e in range(epochs[0], epochs[-1] + 1)]
+        )
         return jax.tree.map(lambda x: x[rows], data)
 
     return batch
@@ -44,6 +46,10 @@ def split(data: PyTree[np.ndarray], share: float) -> tuple[PyTree, PyTree]:
     count = sample_count(data) or 0
     held = round(share * count)
     if not 0 < held < count:
-        raise ValueError(f"Cannot hold out {share:.0%} of {count} samples. Give more data or change the share.")
+        raise ValueError(
+            f"Cannot hold out {share:.0%} of {count} samples. Give more data or change the share."
+        )
     order = np.random.default_rng(0).permutation(count)
-    return jax.tree.map(lambda x: x[order[held:]], data), jax.tree.map(lambda x: x[order[:held]], data)
+    return jax.tree.map(lambda x: x[order[held:]], data), jax.tree.map(
+        lambda x: x[order[:held]], data
+    )

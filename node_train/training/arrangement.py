@@ -55,7 +55,9 @@ def reserved_bytes(state: tuple, inputs: tuple) -> dict[str, int]:
     }
 
 
-def arrange(update: Update, state: tuple, inputs: tuple, request: Request, progress: bool) -> Arrangement:
+def arrange(
+    update: Update, state: tuple, inputs: tuple, request: Request, progress: bool
+) -> Arrangement:
     samples = update.samples or 1
     options = [n for n in range(1, samples + 1) if samples % n == 0]
     if request.splits is not None:
@@ -73,7 +75,9 @@ def arrange(update: Update, state: tuple, inputs: tuple, request: Request, progr
         program = Program(update.train, (*state, *inputs), reserved=reserved, target=request.target)
         shrink = 2.0
         try:
-            plan = Planner(program, request.budget_bytes, progress).plan(request.strategy, request.steps)
+            plan = Planner(program, request.budget_bytes, progress).plan(
+                request.strategy, request.steps
+            )
             best = update, plan
         except BudgetError as error:
             least = min(error, least or error, key=lambda e: e.minimum_bytes)

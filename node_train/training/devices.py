@@ -22,7 +22,9 @@ class Devices:
         if self.count > len(available):
             raise ValueError(f"devices={count}, but JAX sees only {len(available)}: {available}.")
         if self.hosts > 1 and self.count != len(available):
-            raise ValueError(f"Several hosts use all {len(available)} devices; leave devices unset.")
+            raise ValueError(
+                f"Several hosts use all {len(available)} devices; leave devices unset."
+            )
         self.local = jax.local_devices()[: self.count]
         if self.count == 1:
             self.local = [default_device()]

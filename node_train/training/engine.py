@@ -125,7 +125,9 @@ class Engine:
         # The strategy has been chosen already; timing the others again would not pay.
         same = self.arrangement.plan.strategy
         try:
-            self.plan(state, inputs, **{"strategy": same} if self.request.strategy == "auto" else {})
+            self.plan(
+                state, inputs, **{"strategy": same} if self.request.strategy == "auto" else {}
+            )
         except BudgetError as error:
             self._log.event(step, "warning", f"{reason} But no new plan fits. {error}")
             self.calls = 0

@@ -113,7 +113,9 @@ def fit(
         request = Request(budget_bytes, strategy, options.splits, steps=steps - progress.step)
         engine = Engine(update, request, options, log, folder)
         stack.callback(engine.meter.close)
-        scorers = _prepare(engine, progress, first, earlier, options, validation=validation, test=test)
+        scorers = _prepare(
+            engine, progress, first, earlier, options, validation=validation, test=test
+        )
         del inputs
 
         engine.announce(progress.step, "Resumed." if earlier else None)
@@ -148,7 +150,9 @@ def make_update(
     seed: int,
 ) -> Update:
     if batch is None:
-        raise ValueError("There are no batches to train on. If they came from an iterator, it is used up.")
+        raise ValueError(
+            "There are no batches to train on. If they came from an iterator, it is used up."
+        )
     params, frozen = eqx.partition(model, eqx.is_inexact_array)
     if not jax.tree.leaves(params):
         raise ValueError("The model has no floating-point arrays to train.")
@@ -160,7 +164,16 @@ def make_update(
         )
     state_structure = jax.tree.structure(jax.eval_shape(optimizer.init, params))
     structure = jax.tree.structure(params)
-    return Update(loss, optimizer, frozen, structure, state_structure, devices, seed, samples and samples // local)
+    return Update(
+        loss,
+        optimizer,
+        frozen,
+        structure,
+        state_structure,
+        devices,
+        seed,
+        samples and samples // local,
+    )
 
 
 def _prepare(
@@ -184,12 +197,17 @@ def _prepare(
         refusals.append(error)
     batch = inputs(engine.updates_per_call)
     held = reserved_bytes(progress.state, batch)
-    held |= {"optimiser state": device_bytes(progress.optimiser_state), "training batch": device_bytes(batch)}
+    held |= {
+        "optimiser state": device_bytes(progress.optimiser_state),
+        "training batch": device_bytes(batch),
+    }
     parameters = update.devices.local_copy(progress.parameters)
     for name, evaluation in evaluations.items():
         try:
             if evaluation is not None:
-                scorers[name] = Evaluator(evaluation, update.model, parameters, engine.budget_bytes, held)
+                scorers[name] = Evaluator(
+                    evaluation, update.model, parameters, engine.budget_bytes, held
+                )
                 engine.compile_s += scorers[name].compile_s
         except BudgetError as error:
             refusals.append(error)
@@ -198,7 +216,9 @@ def _prepare(
     return scorers
 
 
-def _plan_as_before(engine: Engine, state: tuple, inputs: Callable, earlier: dict[str, Any]) -> bool:
+def _plan_as_before(
+    engine: Engine, state: tuple, inputs: Callable, earlier: dict[str, Any]
+) -> bool:
     """The same program gives the same bits, so use it again if nothing that shaped it changed."""
     engine.request = dataclasses.replace(engine.request, max_steps=earlier["max_steps"])
     # "auto" and shares come out a little different each time.
@@ -207,7 +227,9 @@ def _plan_as_before(engine: Engine, state: tuple, inputs: Callable, earlier: dic
         return False
     adjoint = strategies.from_json(earlier["adjoint"])
     try:
-        engine.plan(state, inputs(earlier["updates_per_call"]), strategy=adjoint, splits=earlier["splits"])
+        engine.plan(
+            state, inputs(earlier["updates_per_call"]), strategy=adjoint, splits=earlier["splits"]
+        )
     except BudgetError:
         return False
     engine.planned_steps = earlier["planned_steps"]

@@ -101,7 +101,9 @@ class Log:
     def _show(self, record: dict[str, Any], budget_bytes: int) -> None:
         loss = "skipped" if record["skipped"] else f"loss {record['loss']:.4g}"
         peak = format_bytes(record["peak_bytes"]) if record["peak_bytes"] else "unmeasured"
-        text = f"{loss}, {record['step_s'] * 1e3:.3g} ms, peak {peak} of {format_bytes(budget_bytes)}"
+        text = (
+            f"{loss}, {record['step_s'] * 1e3:.3g} ms, peak {peak} of {format_bytes(budget_bytes)}"
+        )
         if self._bar is None:
             self.say(f"step {record['step']}/{self._steps}: {text}")
         else:
@@ -112,7 +114,9 @@ class Log:
         """Over the updates that were neither warm-up nor skipped."""
         middle = {name: statistics.median(values) for name, values in self._series.items()}
         times = self._series.get("step_s", ())
-        low, _, high = statistics.quantiles(times, method="inclusive") if len(times) > 1 else [None] * 3
+        low, _, high = (
+            statistics.quantiles(times, method="inclusive") if len(times) > 1 else [None] * 3
+        )
         return {
             "median_step_s": middle.get("step_s"),
             "step_s_p25": low,

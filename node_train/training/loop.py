@@ -32,7 +32,9 @@ class TrainingError(RuntimeError):
     """Training cannot go on. The last good state has been saved."""
 
 
-def call_inputs(devices: Devices, batches: list[PyTree], done: int, rows: int, signal: int = 0) -> tuple:
+def call_inputs(
+    devices: Devices, batches: list[PyTree], done: int, rows: int, signal: int = 0
+) -> tuple:
     """The batch and control arguments of one call, which has room for `rows` updates."""
     padded = batches + batches[-1:] * (rows - len(batches))
     control = np.zeros((rows, len(devices.local), 2), np.int32)
@@ -76,7 +78,10 @@ class Loop:
 
     def _calls(self, batches: Iterator[PyTree], signals: StopSignals) -> Iterator[tuple]:
         done, rows = self.progress.step, self.engine.updates_per_call
-        periods = [self.options.snapshot_every, *[self.options.validate_every] * bool(self.validate)]
+        periods = [
+            self.options.snapshot_every,
+            *[self.options.validate_every] * bool(self.validate),
+        ]
         devices = self.engine.arrangement.update.devices
         while done < self.steps:
             count = min(rows, self.steps - done, *(period - done % period for period in periods))
@@ -130,7 +135,9 @@ class Loop:
             skipped=skipped,
             failures_in_a_row=in_a_row,
         )
-        if self.validate and (after.step % self.options.validate_every == 0 or after.step == self.steps):
+        if self.validate and (
+            after.step % self.options.validate_every == 0 or after.step == self.steps
+        ):
             after = self._validated(after, self.validate)
         self.progress, last = after, rows[count - 1]
 
@@ -181,7 +188,11 @@ class Loop:
 
     def _report_fault(self, step: int, stats: Stats, faults: np.ndarray) -> dict[str, Any]:
         samples = np.flatnonzero(faults == stats.fault).tolist()
-        cause = "a solve failed" if stats.fault == SOLVE_FAILED else "the loss or gradient is not finite"
+        cause = (
+            "a solve failed"
+            if stats.fault == SOLVE_FAILED
+            else "the loss or gradient is not finite"
+        )
         where = f" (samples {str(samples[:10])[1:-1]} of the batch)" if samples else ""
         self.log.event(step, "warning", f"No update, because {cause}{where}.")
         reason = "solve_failed" if stats.fault == SOLVE_FAILED else "not_finite"
@@ -202,7 +213,9 @@ class Loop:
         parameters = self.engine.arrangement.update.devices.local_copy(now.parameters)
         metrics = validate(parameters)
         if "loss" not in metrics:
-            raise ValueError(f'validation must give a "loss" to minimise, but gave {list(metrics)}.')
+            raise ValueError(
+                f'validation must give a "loss" to minimise, but gave {list(metrics)}.'
+            )
         self.log.event(now.step, "validation", metrics=metrics)
         if not metrics["loss"] < now.best_loss:
             return dataclasses.replace(now, validations_since_best=now.validations_since_best + 1)

@@ -55,7 +55,9 @@ def restore(
     progress = Progress(trained(stored["model"]), jax.tree.leaves(stored["optimizer"]))
     counters = {name: facts[name] for name in progress.counters()}
     best_parameters = trained(stored["best"]) if facts["best_step"] else None
-    return dataclasses.replace(progress, best_parameters=best_parameters, **counters), facts["execution"]
+    return dataclasses.replace(progress, best_parameters=best_parameters, **counters), facts[
+        "execution"
+    ]
 
 
 def save(
@@ -65,7 +67,13 @@ def save(
     parameters, optimiser_state = update.devices.local_copy(progress.state)
     model = update.model(parameters)
     best = update.model(progress.best_parameters) if progress.best_parameters else None
-    tree = {"model": model, "optimizer": update.state_structure.unflatten(optimiser_state), "best": best}
+    tree = {
+        "model": model,
+        "optimizer": update.state_structure.unflatten(optimiser_state),
+        "best": best,
+    }
     facts = {"seed": update.seed, "structure": structure.describe(model), "execution": execution}
     snapshots.write_snapshot(run_dir, tree, progress.counters() | facts, keep)
-    snapshots.write_model(run_dir, model if best is None else best, progress.best_step or progress.step)
+    snapshots.write_model(
+        run_dir, model if best is None else best, progress.best_step or progress.step
+    )

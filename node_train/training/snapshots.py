@@ -34,7 +34,9 @@ def _is_key(leaf: Any) -> bool:
 def named_tensors(tree: PyTree) -> Tensors:
     # safetensors writes the bytes as they lie, so they must be in C order.
     return {
-        structure.tensor_name(path): np.asarray(jax.random.key_data(x) if _is_key(x) else x, order="C")
+        structure.tensor_name(path): np.asarray(
+            jax.random.key_data(x) if _is_key(x) else x, order="C"
+        )
         for path, x in jax.tree.leaves_with_path(tree)
         if eqx.is_array(x)
     }
@@ -86,7 +88,11 @@ def fill(like: PyTree, tensors: Tensors) -> PyTree:
         if not eqx.is_array(leaf):
             return leaf
         array = jnp.asarray(tensors[structure.tensor_name(path)])
-        return jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf)) if _is_key(leaf) else array
+        return (
+            jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf))
+            if _is_key(leaf)
+            else array
+        )
 
     return jax.tree.map_with_path(stored, like)
 
@@ -148,7 +154,10 @@ def write_snapshot(run_dir: Path, tree: PyTree, facts: Mapping[str, Any], keep: 
     path = run_dir / "snapshots" / f"step-{facts['step']:09d}.safetensors"
     path.parent.mkdir(exist_ok=True)
     write(path, tree, facts)
-    for stale in [*[p for p in _snapshots(run_dir) if p <= path][:-keep], *path.parent.glob("*.partial")]:
+    for stale in [
+        *[p for p in _snapshots(run_dir) if p <= path][:-keep],
+        *path.parent.glob("*.partial"),
+    ]:
         stale.unlink()
 
 

@@ -106,8 +106,12 @@ class Update:
         if self.max_steps:
             adjoint = _MoreSteps(adjoint, self.max_steps)
         keyed = {"key": key} if "key" in inspect.signature(self.loss).parameters else {}
-        loss, solutions = _solutions(self.loss(self.model(parameters), batch, adjoint=adjoint, **keyed))
-        faults, failed = _faults(loss, solutions, batch, (self.samples or self.splits) // self.splits)
+        loss, solutions = _solutions(
+            self.loss(self.model(parameters), batch, adjoint=adjoint, **keyed)
+        )
+        faults, failed = _faults(
+            loss, solutions, batch, (self.samples or self.splits) // self.splits
+        )
 
         def joined(values: Callable) -> Array:
             return jnp.concatenate([jnp.ravel(values(solution)) for solution in solutions])
@@ -152,7 +156,9 @@ class Update:
 
     def _update(self, state: tuple, batch: PyTree, control: Array, adjoint: Any) -> tuple:
         parameters, optimiser_state = state
-        gradient = functools.partial(jax.grad(self._part, has_aux=True), parameters, adjoint=adjoint)
+        gradient = functools.partial(
+            jax.grad(self._part, has_aux=True), parameters, adjoint=adjoint
+        )
         grads, stats, faults = self._whole(gradient, batch, control[0])
         params, grads = map(self.params_structure.unflatten, (parameters, grads))
         changes, after = self.optimizer.update(
@@ -186,7 +192,9 @@ class Update:
 
         def on_device(state: tuple, batch: PyTree, control: Array) -> tuple:
             def one(i: Any, state: tuple) -> tuple:
-                return self._update(state, jax.tree.map(lambda x: x[i], batch), control[i, 0], adjoint)
+                return self._update(
+                    state, jax.tree.map(lambda x: x[i], batch), control[i, 0], adjoint
+                )
 
             if len(control) == 1:
                 state, row, faults = one(0, state)

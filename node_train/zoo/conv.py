@@ -35,7 +35,9 @@ class TimedConv(eqx.Module):
 class ConvField(eqx.Module):
     layers: tuple[TimedConv, ...]
 
-    def __call__(self, t: ArrayLike, y: Float[Array, "*state"], args: Any = None) -> Float[Array, "*state"]:
+    def __call__(
+        self, t: ArrayLike, y: Float[Array, "*state"], args: Any = None
+    ) -> Float[Array, "*state"]:
         for layer in self.layers[:-1]:
             y = jax.nn.silu(layer(t, y))
         return self.layers[-1](t, y)

@@ -57,7 +57,9 @@ class MlpField(eqx.Module):
     net: Mlp
     timed: bool = eqx.field(static=True)
 
-    def __call__(self, t: ArrayLike, y: Float[Array, "*state"], args: Any = None) -> Float[Array, "*state"]:
+    def __call__(
+        self, t: ArrayLike, y: Float[Array, "*state"], args: Any = None
+    ) -> Float[Array, "*state"]:
         return self.net(_with_time(t, y, self.net, self.timed))
 
 

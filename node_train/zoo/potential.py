@@ -19,5 +19,7 @@ class AbstractPotential(eqx.Module):
         t = jnp.asarray(t, y.dtype)
         return jax.jvp(lambda t: self.value(t, y), (t,), (jnp.ones_like(t),))[1]
 
-    def __call__(self, t: ArrayLike, y: Float[Array, "*state"], args: Any = None) -> Float[Array, "*state"]:
+    def __call__(
+        self, t: ArrayLike, y: Float[Array, "*state"], args: Any = None
+    ) -> Float[Array, "*state"]:
         return jax.grad(self.value, argnums=1)(t, y)

@@ -20,7 +20,9 @@ class HamiltonianField(eqx.Module):
         require_shape(y, (self.net.in_size,))
         return self.net(y)[0]
 
-    def __call__(self, t: ArrayLike, y: Float[Array, "*state"], args: Any = None) -> Float[Array, "*state"]:
+    def __call__(
+        self, t: ArrayLike, y: Float[Array, "*state"], args: Any = None
+    ) -> Float[Array, "*state"]:
         by_position, by_momentum = jnp.split(jax.grad(self.energy)(y), 2)
         friction = 0 if self.log_damping is None else jnp.exp(self.log_damping) * by_momentum
         return jnp.concatenate([by_momentum, -by_position - friction])
@@ -30,7 +32,9 @@ class HamiltonianField(eqx.Module):
 class SecondOrderField(eqx.Module):
     net: Mlp
 
-    def __call__(self, t: ArrayLike, y: Float[Array, "*state"], args: Any = None) -> Float[Array, "*state"]:
+    def __call__(
+        self, t: ArrayLike, y: Float[Array, "*state"], args: Any = None
+    ) -> Float[Array, "*state"]:
         require_shape(y, (self.net.in_size,))
         return jnp.concatenate([y[len(y) // 2 :], self.net(y)])
 
@@ -44,7 +48,9 @@ class AugmentedField(eqx.Module):
         """The state to solve from: `y`, followed by zeros."""
         return jnp.pad(y, (0, self.extra))
 
-    def __call__(self, t: ArrayLike, y: Float[Array, "*state"], args: Any = None) -> Float[Array, "*state"]:
+    def __call__(
+        self, t: ArrayLike, y: Float[Array, "*state"], args: Any = None
+    ) -> Float[Array, "*state"]:
         require_shape(y, (self.net.in_size,))
         return self.net(y)
 
@@ -54,7 +60,9 @@ class DrivenField(eqx.Module):
     net: Mlp
     inputs: int = eqx.field(static=True)
 
-    def __call__(self, t: ArrayLike, y: Float[Array, "*state"], args: Any = None) -> Float[Array, "*state"]:
+    def __call__(
+        self, t: ArrayLike, y: Float[Array, "*state"], args: Any = None
+    ) -> Float[Array, "*state"]:
         require_shape(y, (self.net.in_size - self.inputs,))
         if not self.inputs:
             return self.net(y)
