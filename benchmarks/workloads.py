@@ -76,7 +76,7 @@ def series(samples=64):
 
 
 def potential(images=2, side=56):
-    # Most seeds give a flow so sensitive that rounding alone changes its gradient. This one's is not.
+    # Most seeds give a flow so sensitive that rounding alone changes its gradient.
     keys = jr.split(jr.key(5), 3)
     conv = eqx.nn.Conv2d(3, 16, 3, padding=1, key=keys[0])
     mlp = eqx.nn.MLP(16, "scalar", 32, 2, activation=jax.nn.softplus, key=keys[1])

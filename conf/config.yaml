@@ -1,0 +1,43 @@
+# node-train train. docs/training.md describes each key.
+defaults:
+  - base
+  - _self_
+  - model: mlp_field
+  - solver: tsit5
+  - optimizer: adam
+  - experiment: digits
+
+run_dir: null # a new folder under runs/
+budget: auto
+steps: 1000
+batch_size: 32
+seed: 0
+
+clip: 1.0
+decay_steps: null
+float64: false
+matmul_precision: null
+
+strategy: auto
+checkpoints: null
+splits: null
+updates_per_call: null
+
+resume: false
+snapshot_every: 500
+keep_snapshots: 3
+validate_every: 100
+patience: null
+max_steps_ceiling: null
+max_failures: 20
+
+profile_steps: null
+tensorboard: false
+progress: true
+
+devices: null
+hosts:
+  coordinator: null # ADDRESS:PORT of host 0, or "auto" under Slurm
+  count: null
+  index: null
+  timeout_s: 100

@@ -1,13 +1,14 @@
 """What the command line does with a trained series model."""
 
-import json
-import re
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 import pandas as pd
 
+from node_train.report.cells import as_text
+from node_train.training.folder import read_json, write_json
 from node_train.report.fit_plot import Panel, draw_fit
 from node_train.tasks import series
 from node_train.tasks.series.parts import read_parts
@@ -17,6 +18,16 @@ from node_train.zoo.known import KnownField
 
 PLOTTED_SERIES = 2
 PLOTTED_ROWS = 5000
+
+
+def run(config: dict[str, Any]) -> None:
+    if config["run_dir"] is None or config["output"] is None:
+        raise ValueError("Name the trained run and the file to write: run_dir=DIR output=FILE.")
+    run_dir = Path(str(config["run_dir"])).expanduser()
+    if (stored := run_dir / "config.json").exists():
+        jax.config.update("jax_enable_x64", bool(read_json(stored).get("float64")))
+    data = {key: value for key, value in config["data"].items() if value is not None}
+    predict(run_dir, data, Path(str(config["output"])))
 
 
 def predict(run_dir: Path, data: dict[str, Any], output: Path) -> None:
@@ -35,16 +46,10 @@ def predict(run_dir: Path, data: dict[str, Any], output: Path) -> None:
         )
     table = series.predict(model, data)
     if not pd.api.types.is_numeric_dtype(first := table.iloc[:, 0]) and first.dtype.kind != "M":
-        table.isetitem(0, first.map({name: _as_text(name) for name in first.unique()}).to_numpy())
+        table.isetitem(0, first.map({name: as_text(name) for name in first.unique()}).to_numpy())
     output.parent.mkdir(parents=True, exist_ok=True)
-    table.to_csv(output, index=False, header=[_as_text(name) for name in table.columns])
+    table.to_csv(output, index=False, header=[as_text(name) for name in table.columns])
     print(f"Wrote {len(table):,} rows to {output}")
-
-
-def _as_text(cell: str) -> str:
-    """Keeps a spreadsheet from running a name as a formula."""
-    runs = cell.lstrip().startswith(("=", "+", "-", "@")) and not re.fullmatch(r"[-+][\d.]+", cell)
-    return f"'{cell}" if runs else cell
 
 
 def plot_fit(model: series.SeriesModel, data: dict[str, Any], run_dir: Path) -> None:
@@ -52,8 +57,7 @@ def plot_fit(model: series.SeriesModel, data: dict[str, Any], run_dir: Path) -> 
     constants = {}
     if isinstance(model.field, KnownField):
         constants = {name: float(value) for name, value in model.field.constants.items()}
-        stored = json.dumps({"version": 1, "constants": constants}, indent=2)
-        Path(run_dir, "constants.json").write_text(stored + "\n")
+        write_json(Path(run_dir, "constants.json"), {"constants": constants})
         print("Constants:", *(f"{k} = {v:.4g}" for k, v in constants.items()), sep="\n  ")
     panels = []
     for part, records in read_parts(data, model.validation, model.test, model.hold).items():

@@ -39,7 +39,7 @@ def _channels_first(path: Any, x: np.ndarray, axes: str | None) -> np.ndarray:
 def read_labelled(
     path: str | Path | None, axes: str | None = None
 ) -> tuple[Labelled, Labelled | None, tuple[int, ...]]:
-    """The arrays x and y, x_test and y_test if there, and the labels that class numbers stand for."""
+    """x and y, x_test and y_test if they are there, and the label of each class number."""
     if path is None:
         raise ValueError("Name the file to classify: data.path=FILE.npz, with arrays x and y.")
     arrays = read_arrays(path, ("x", "y"), optional=("x_test", "y_test"))

@@ -36,6 +36,8 @@ class Solve:
     evaluations: tuple[int, int] | None
     dense_jacobian_bytes: int
     sized_by_max_steps: bool
+    # The looser of rtol and atol, if the controller has them as plain numbers.
+    tolerance: float | None = None
     samples: int = 1
     attempts: int | None = None
     accepted: int | None = None
@@ -74,6 +76,7 @@ def _describe(call: dict[str, Any], replayed: bool) -> Solve:
     )
     subs = jax.tree.leaves(saveat.subs, is_leaf=lambda x: isinstance(x, diffrax.SubSaveAt))
     unknowns = sum(x.size for x in jax.tree.leaves(state.y))
+    tolerances = [getattr(call["stepsize_controller"], name, None) for name in ("rtol", "atol")]
     return Solve(
         max_steps=call["max_steps"],
         adaptive=isinstance(
@@ -85,6 +88,7 @@ def _describe(call: dict[str, Any], replayed: bool) -> Solve:
         evaluations=_evaluations(call, replayed),
         dense_jacobian_bytes=unknowns * size_bytes(state.y) if dense else 0,
         sized_by_max_steps=saveat.dense or any(sub.steps for sub in subs),
+        tolerance=max((x for x in tolerances if isinstance(x, int | float)), default=None),
     )
 
 
@@ -113,7 +117,7 @@ class Notes:
         self.ran: list[tuple[int, Solve]] = []
 
     def solves(self) -> list[Solve]:
-        """Each solve once. One that ran many times, in a loop or on many devices, at its longest."""
+        """Each solve once; one that ran in a loop or on many devices, at its longest."""
         longest = dict(sorted(self.ran, key=lambda run: run[1].attempts or 0))
         return [longest.get(i, solve) for i, solve in enumerate(self.traced)]
 

@@ -66,6 +66,8 @@ class Plan:
             "version": FORMAT_VERSION,
             **{name: getattr(self, name) for name in names.split()},
             "adjoint": strategies.to_json(self.adjoint),
+            "adaptive": any(solve.adaptive for solve in self._solves),
+            "tolerance": max(solve.tolerance or 0 for solve in self._solves) or None,
             "estimated_without_device": self._estimated,
         }
 

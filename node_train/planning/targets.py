@@ -66,7 +66,7 @@ def _describe(figures: dict[str, Any]) -> str:
 
 
 def capture(device: Any) -> str:
-    """Describe a real card. Speed figures that JAX does not report are those of the nearest card."""
+    """Describe a real card. Figures that JAX does not report are those of the nearest card."""
     major, minor = map(int, device.compute_capability.split("."))
     return _describe(
         _CARDS["h100" if major >= 9 else "a100"]

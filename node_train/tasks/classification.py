@@ -51,7 +51,7 @@ def _still(t: Any, y: Array, args: Any) -> Array:
     return jnp.zeros_like(y)
 
 
-def no_field(channels: int, *, key: PRNGKeyArray, dims: int = 2) -> None:
+def no_field(channels: int, *, key: PRNGKeyArray, **settings: Any) -> None:
     """The baseline `model=none`: the same classifier with the ODE removed."""
 
 

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import jax
 import numpy as np
@@ -21,6 +22,19 @@ class Task:
     batches: Batches
     validation: Evaluation | None = None
     test: Evaluation | None = None
+
+    def share(self, host: int, hosts: int) -> "Task":
+        """The task with one host's part of every batch."""
+
+        def part(x: Any) -> Any:
+            if len(x) % hosts:
+                raise ValueError(f"batch_size must be a multiple of the {hosts} hosts.")
+            return x[host * len(x) // hosts : (host + 1) * len(x) // hosts]
+
+        whole = self.batches
+        if isinstance(whole, Iterable):
+            raise ValueError("On several hosts, a task's batches must be a function of the step.")
+        return dataclasses.replace(self, batches=lambda step: jax.tree.map(part, whole(step)))
 
 
 def shuffled(data: PyTree[np.ndarray], batch_size: int, seed: int) -> Callable[[int], PyTree]:

@@ -33,6 +33,12 @@ def _is_out_of_memory(error: Exception) -> bool:
     return "RESOURCE_EXHAUSTED" in str(error) or "out of memory" in str(error).lower()
 
 
+def seconds(executable: Callable, *args: Any) -> float:
+    started = time.perf_counter()
+    jax.block_until_ready(executable(*args))
+    return time.perf_counter() - started
+
+
 class Engine:
     arrangement: Arrangement
 
@@ -87,28 +93,25 @@ class Engine:
 
     def settings(self) -> list[Any]:
         options = self._options
-        chosen = [options.strategy, options.checkpoints, options.splits, options.updates_per_call]
+        named = isinstance(options.strategy, str)
+        strategy = options.strategy if named else strategies.to_json(options.strategy)  # pyright: ignore
+        chosen = [strategy, options.checkpoints, options.splits, options.updates_per_call]
         return [*chosen, self.update.devices.count, self.update.samples]
 
-    def seconds(self, executable: Callable, *args: Any) -> float:
-        started = time.perf_counter()
-        jax.block_until_ready(executable(*args))
-        return time.perf_counter() - started
-
     def call(self, step: int, state: tuple, inputs: tuple, meanwhile: Callable) -> tuple:
-        """Run the update. Returns the new state, each update's stats and faults, and the seconds."""
+        """Run the update. Returns the new state, the stats and faults of each, and the time."""
         while True:
             try:
                 if self.calls == 0:
                     # The first call also loads code and starts threads, which no budget covers.
-                    self.seconds(self.arrangement.plan.step, *state, *inputs)
+                    seconds(self.arrangement.plan.step, *state, *inputs)
                     self.meter.rebase(device_bytes((state, inputs)))
                 started = time.perf_counter()
                 after, rows, faults = self.arrangement.plan.step(*state, *inputs)
                 meanwhile()
                 meanwhile = lambda: None  # noqa: E731
                 stats = [Stats(*row) for row in np.asarray(rows).tolist()]
-                seconds = time.perf_counter() - started
+                call_s = time.perf_counter() - started
             except jax.errors.JaxRuntimeError as error:
                 # One host cannot change the plan alone.
                 if not _is_out_of_memory(error) or self.update.devices.hosts > 1:
@@ -118,7 +121,7 @@ class Engine:
             self.calls += 1
             # The state is still intact, so a solve that was cut short can be done again.
             if not (any(s.cut_short for s in stats) and self._raise_max_steps(step, state, inputs)):
-                return after, stats, faults, seconds
+                return after, stats, faults, call_s
 
     def _replan(self, step: int, state: tuple, inputs: tuple, reason: str) -> bool:
         self.meter.peak_bytes()
@@ -173,14 +176,14 @@ class Engine:
         """After a good update, prepare for solves as long as its longest."""
         plan, longest = self.arrangement.plan, int(stats.solver_steps_max)
         near = longest > _NEAR_MAX_STEPS * (plan.max_steps or math.inf)
-        if near and any(solve.adaptive for solve in plan._solves):
-            if self._raise_max_steps(step, state, inputs):
-                return
-        if isinstance(self.request.strategy, str) and longest > _GROWTH * self.planned_steps > 0:
-            if (self.cost(stats)[1] or 0) > (plan.recomputation or 0) + 0.25:
-                reason = f"Solves have grown from {self.planned_steps} to {longest} steps."
-                self._replan(step, state, inputs, reason)
-                self.planned_steps = max(self.planned_steps, longest)
+        adaptive = any(solve.adaptive for solve in plan._solves)
+        if near and adaptive and self._raise_max_steps(step, state, inputs):
+            return
+        grown = isinstance(self.request.strategy, str) and longest > _GROWTH * self.planned_steps > 0
+        if grown and (self.cost(stats)[1] or 0) > (plan.recomputation or 0) + 0.25:
+            reason = f"Solves have grown from {self.planned_steps} to {longest} steps."
+            self._replan(step, state, inputs, reason)
+            self.planned_steps = max(self.planned_steps, longest)
 
     def cost(self, stats: Stats) -> tuple[int | None, float | None]:
         """Field evaluations and recomputed steps for each solver step, from the schedule."""

@@ -12,8 +12,6 @@ from ..planning.program import Program
 from ..planning.result import refusal
 from .feed import sample_count, to_numpy
 
-_LARGEST_PIECE = 512
-
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Evaluation:
@@ -40,6 +38,7 @@ class Evaluator:
         parameters: list[Array],
         budget_bytes: int,
         reserved: dict[str, int],
+        largest_piece: int,
     ) -> None:
         self._summarise, self._data = evaluation.summarise, to_numpy(evaluation.data)
         self._count = sample_count(self._data) or 0
@@ -52,7 +51,7 @@ class Evaluator:
                 raise ValueError("measure must return a dict of arrays with a row for each sample.")
             return dict(rows)
 
-        self._size, self.compile_s = min(self._count, _LARGEST_PIECE), 0.0
+        self._size, self.compile_s = min(self._count, largest_piece), 0.0
         while True:
             program = Program(measure, (parameters, self._piece(0)), reserved=reserved)
             self._executable = program.compile(program.trace())

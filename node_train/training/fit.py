@@ -22,10 +22,10 @@ from ..planning.program import Program, device_bytes
 from . import progress as stored
 from .arrangement import Request, reserved_bytes
 from .devices import Devices
-from .engine import Engine
+from .engine import Engine, seconds
 from .evaluation import Evaluation, Evaluator
 from .feed import Batches, host_batches, sample_count
-from .folder import claimed, write_json
+from .folder import claimed, require_free, write_json
 from .log import Log
 from .loop import Loop, call_inputs
 from .options import FitOptions, require_count
@@ -89,13 +89,11 @@ def fit(
 
     with contextlib.ExitStack() as stack:
         if folder:
-            remedy = "Choose another run_dir, or continue a run with resume=true."
-            continues = "plan.json" if options.resume else None
-            stack.enter_context(claimed(folder, continues=continues, remedy=remedy))
+            stack.enter_context(claimed(folder, **_folder_rules(options.resume)))
         log = Log(folder, options, steps, shown=options.progress and devices.is_writer)
         stack.callback(log.close)
 
-        optimiser_state = _initial_state(model, optimizer)
+        optimiser_state = initial_state(model, optimizer)
         progress, earlier = Progress(stored.trained(model), jax.tree.leaves(optimiser_state)), None
         if options.resume and source:
             warn = lambda message: log.event(0, "warning", message)  # noqa: E731
@@ -136,7 +134,17 @@ def fit(
     return FitResult(update.model(best), engine.arrangement.plan, summary)
 
 
-def _initial_state(model: PyTree, optimizer: optax.GradientTransformation) -> PyTree:
+def _folder_rules(resume: bool) -> dict[str, Any]:
+    remedy = "Choose another run_dir, or continue a run with resume=true."
+    return {"continues": "plan.json" if resume else None, "remedy": remedy}
+
+
+def require_free_run_dir(run_dir: Path, resume: bool) -> None:
+    """What `fit` will check, for callers that have slow work to do first."""
+    require_free(run_dir, **_folder_rules(resume))
+
+
+def initial_state(model: PyTree, optimizer: optax.GradientTransformation) -> PyTree:
     state = optimizer.init(eqx.filter(model, eqx.is_inexact_array))
     return jax.tree.map(jnp.asarray, state)
 
@@ -202,11 +210,13 @@ def _prepare(
         "training batch": device_bytes(batch),
     }
     parameters = update.devices.local_copy(progress.parameters)
+    # Pieces no larger than a training batch seldom add to the peak.
+    piece = (update.samples or 1) // (1 if refusals else engine.arrangement.update.splits)
     for name, evaluation in evaluations.items():
         try:
             if evaluation is not None:
                 scorers[name] = Evaluator(
-                    evaluation, update.model, parameters, engine.budget_bytes, held
+                    evaluation, update.model, parameters, engine.budget_bytes, held, piece
                 )
                 engine.compile_s += scorers[name].compile_s
         except BudgetError as error:
@@ -243,7 +253,7 @@ def _plan_afresh(engine: Engine, state: tuple, inputs: Callable, options: FitOpt
     if options.updates_per_call or not is_long or engine.update.devices.hosts > 1:
         return
     plan, splits = engine.arrangement.plan, engine.arrangement.update.splits
-    if min(engine.seconds(plan.step, *state, *one) for _ in range(5)) < _DISPATCH_BOUND_S:
+    if min(seconds(plan.step, *state, *one) for _ in range(5)) < _DISPATCH_BOUND_S:
         with contextlib.suppress(BudgetError):
             engine.plan(state, inputs(_UPDATES_PER_CALL), strategy=plan.adjoint, splits=splits)
 

@@ -71,22 +71,24 @@ def read_lines(path: Path) -> Iterator[dict[str, Any]]:
                 yield record
 
 
-@contextlib.contextmanager
-def claimed(folder: Path, *, continues: str | None, remedy: str) -> Iterator[None]:
-    """Hold `folder` for writing. It must be empty, unless it has the file named by `continues`."""
+def _contents(folder: Path) -> list[str]:
+    names = [path.name for path in folder.glob("*")]
+    return [name for name in names if name != _LOCK and not name.endswith(_PARTIAL)]
+
+
+def require_free(folder: Path, *, continues: str | None, remedy: str) -> None:
+    """`folder` must be new or empty, unless it has the file named by `continues`."""
     if folder.exists() and not folder.is_dir():
         raise FileExistsError(f"{folder} is a file. Choose another run_dir.")
+    if (names := _contents(folder)) and continues not in names:
+        raise FileExistsError(f"{folder} already has files in it. {remedy}")
+
+
+@contextlib.contextmanager
+def claimed(folder: Path, *, continues: str | None, remedy: str) -> Iterator[None]:
+    """Hold `folder`, which must be free, for writing."""
     is_new = not folder.exists()
-
-    def contents() -> list[str]:
-        names = [path.name for path in folder.glob("*")]
-        return [name for name in names if name != _LOCK and not name.endswith(_PARTIAL)]
-
-    def require_free() -> None:
-        if contents() and continues not in contents():
-            raise FileExistsError(f"{folder} already has files in it. {remedy}")
-
-    require_free()
+    require_free(folder, continues=continues, remedy=remedy)
     folder.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(folder / _LOCK)
     try:
@@ -96,11 +98,11 @@ def claimed(folder: Path, *, continues: str | None, remedy: str) -> Iterator[Non
             f"Another process is writing to {folder}. Wait for it, or choose another run_dir."
         ) from None
     try:
-        require_free()
+        require_free(folder, continues=continues, remedy=remedy)
         yield
     finally:
         lock.release()
-        if is_new and not contents():
+        if is_new and not _contents(folder):
             with contextlib.suppress(OSError):
                 (folder / _LOCK).unlink(missing_ok=True)
                 folder.rmdir()

@@ -15,7 +15,7 @@ from jaxtyping import PyTree
 
 from . import progress as stored
 from .devices import Devices
-from .engine import Engine
+from .engine import Engine, seconds
 from .evaluation import Evaluator
 from .feed import Prefetcher
 from .log import Log
@@ -110,11 +110,11 @@ class Loop:
             self.log.event(before.step, "warning", "The batches ran out, so training ends here.")
             return None
         count, inputs = item
-        state, rows, faults, seconds = engine.call(before.step, before.state, inputs, feed.refill)
+        state, rows, faults, call_s = engine.call(before.step, before.state, inputs, feed.refill)
 
         skipped, in_a_row = before.skipped, before.failures_in_a_row
         shared = {
-            "step_s": seconds / count,
+            "step_s": call_s / count,
             "data_s": data_s / count,
             "updates_in_call": count,
             "warmup": engine.warming_up or self._is_profiled(before.step + count),
@@ -167,7 +167,7 @@ class Loop:
         # The first timing after compiling falls in the warm-up, and so stays out of the median.
         if engine.arrangement.forward is None or (engine.calls > 1 and engine.calls % period):
             return None
-        return engine.seconds(engine.arrangement.forward, self.progress.parameters, *inputs)
+        return seconds(engine.arrangement.forward, self.progress.parameters, *inputs)
 
     def _record(self, step: int, stats: Stats) -> dict[str, Any]:
         plan = self.engine.arrangement.plan

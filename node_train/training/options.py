@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import diffrax
+
 from ..planning.planner import pinned
 
 
@@ -16,7 +18,7 @@ def require_count(name: str, value: Any, least: int = 1) -> None:
 class FitOptions:
     """Each is also a config key of `node-train train`. docs/training.md describes them."""
 
-    strategy: str = "auto"
+    strategy: str | diffrax.AbstractAdjoint = "auto"
     checkpoints: int | None = None
     splits: int | None = None
     updates_per_call: int | None = None

@@ -1,6 +1,7 @@
 """Reaction-diffusion on a periodic grid: a known stiff term plus a learned one."""
 
 import math
+from collections.abc import Callable
 from typing import Any, final
 
 import equinox as eqx
@@ -9,25 +10,27 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
+from .mlp import Mlp
+
 _Grid = Float[Array, "height width channels"]
 
 
 @final
-class _ReactionDiffusion(eqx.Module):
-    hidden: eqx.nn.Linear
-    output: eqx.nn.Linear
+class ReactionDiffusion(eqx.Module):
+    # Maps one cell's channels to their rates.
+    reaction: Callable
+    channels: int = eqx.field(static=True)
     diffusion: float = eqx.field(static=True)
 
-    def __call__(self, t: ArrayLike, y: Float[Array, "*shape"], args: Any) -> _Grid:
+    def __call__(self, t: ArrayLike, y: Float[Array, "*shape"], args: Any = None) -> _Grid:
         reaction = self.nonstiff(t, y, args)
         neighbours = sum(jnp.roll(y, shift, axis) for shift in (1, -1) for axis in (0, 1))
         return self.diffusion * (neighbours - 4 * y) + reaction
 
-    def nonstiff(self, t: ArrayLike, y: Float[Array, "*shape"], args: Any) -> _Grid:
+    def nonstiff(self, t: ArrayLike, y: Float[Array, "*shape"], args: Any = None) -> _Grid:
         """The reaction alone."""
         self._check_shape(y.shape)
-        hidden = jnp.tanh(jax.vmap(self.hidden)(y.reshape(-1, y.shape[-1])))
-        return jax.vmap(self.output)(hidden).reshape(y.shape)
+        return jax.vmap(self.reaction)(y.reshape(-1, y.shape[-1])).reshape(y.shape)
 
     def resolvent(self, h: ArrayLike, y: _Grid) -> _Grid:
         """Solve `z - h * diffusion * laplacian(z) = y`, which is diagonal in Fourier space."""
@@ -52,7 +55,7 @@ class _ReactionDiffusion(eqx.Module):
         return np.divmod(np.unique(index[None] * size + np.stack(reads)), size)
 
     def _check_shape(self, shape: tuple[int, ...]) -> None:
-        channels = self.hidden.in_features
+        channels = self.channels
         if len(shape) != 3 or shape[2] != channels:
             raise ValueError(
                 f"reaction_diffusion({channels}) needs a state of shape (height, width, "
@@ -62,7 +65,7 @@ class _ReactionDiffusion(eqx.Module):
 
 def reaction_diffusion(
     channels: int, *, key: PRNGKeyArray, diffusion: float | int = 20.0, width: int = 8
-) -> _ReactionDiffusion:
+) -> ReactionDiffusion:
     """A fixed multiple of the periodic 5-point Laplacian plus a learned pointwise tanh MLP.
 
     The state has shape `(H, W, channels)`, on a grid of any size with unit spacing. `width` is
@@ -72,9 +75,4 @@ def reaction_diffusion(
         raise ValueError(f"channels and width must be at least 1, but got {channels} and {width}.")
     if not 0 <= diffusion < math.inf:
         raise ValueError(f"diffusion must be finite and not negative, but got {diffusion}.")
-    hidden_key, output_key = jax.random.split(key)
-    return _ReactionDiffusion(
-        eqx.nn.Linear(channels, width, key=hidden_key),
-        eqx.nn.Linear(width, channels, key=output_key),
-        float(diffusion),
-    )
+    return ReactionDiffusion(Mlp(channels, channels, width, 1, key=key), channels, float(diffusion))

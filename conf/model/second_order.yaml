@@ -1,0 +1,3 @@
+_target_: node_train.zoo.second_order_field
+width: 64
+depth: 2

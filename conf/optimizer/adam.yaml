@@ -1,0 +1,2 @@
+_target_: optax.adam
+learning_rate: 3e-3

@@ -1,0 +1,3 @@
+_target_: optax.adamw
+learning_rate: 3e-3
+weight_decay: 1e-2

@@ -1,0 +1,7 @@
+# node-train plan: a dry run of the same config.
+defaults:
+  - config
+  - _self_
+
+target: null # h100, h200, a100, or the path of a target.txt
+time: false # also time the step, on the CPU and on a GPU if there is one

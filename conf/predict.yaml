@@ -1,0 +1,16 @@
+# node-train predict: simulates the series in a file. Data keys left null are those of training.
+defaults:
+  - base
+  - _self_
+
+run_dir: null
+output: null
+data:
+  path: null
+  time: null
+  dt: null
+  observed: null
+  inputs: null
+  id: null
+  time_format: null
+  decimal: null

@@ -1,0 +1,6 @@
+# node-train report: writes report.html into the folder of a run or a sweep.
+defaults:
+  - base
+  - _self_
+
+run_dir: null

@@ -1,0 +1,115 @@
+"""Builds what a config describes: JAX's settings, the task, the optimiser and the options."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import optax
+from hydra.utils import instantiate
+
+from ..planning import strategies
+from ..planning.budget import parse_budget
+from ..tasks import Integrator, Task
+from ..training import FitOptions
+from ..training.options import require_count
+
+Config = dict[str, Any]
+
+_PRECISIONS = (None, "default", "high", "highest", "bfloat16", "tensorfloat32", "float32")
+# Decay stops here, so that a run which is extended past `decay_steps` still learns.
+_FINAL_SHARE = 0.02
+
+
+def checked_options(config: Config) -> FitOptions:
+    """Also checks the other plain keys, so that a slip is caught before any data is read."""
+    parse_budget(config["budget"], lambda: 2**40)
+    for name in ("steps", "batch_size", *["decay_steps"] * (config["decay_steps"] is not None)):
+        require_count(name, config[name])
+    if config["clip"] is not None and not (type(config["clip"]) in (int, float) and config["clip"] > 0):
+        raise ValueError(f"clip must be a positive number or null, not {config['clip']!r}.")
+    if not isinstance(config["float64"], bool):
+        raise ValueError(f"float64 must be true or false, not {config['float64']!r}.")
+    if config["matmul_precision"] not in _PRECISIONS:
+        raise ValueError(f"matmul_precision must be null or one of {_PRECISIONS[1:]}.")
+    names = [field.name for field in dataclasses.fields(FitOptions) if field.name != "config"]
+    given = {name: config[name] for name in names}
+    if isinstance(given["strategy"], dict):
+        given["strategy"] = strategies.from_json(given["strategy"])
+    return FitOptions(**given, config=config)
+
+
+def start_jax(config: Config) -> None:
+    """Call this before JAX has made any array."""
+    jax.config.update("jax_enable_x64", config["float64"])
+    jax.config.update("jax_default_matmul_precision", config["matmul_precision"])
+    hosts = config["hosts"]
+    if hosts["coordinator"] is None:
+        # Without GPUs, `devices=N` runs on N virtual devices.
+        if (config["devices"] or 1) > max(1, jax.config.jax_num_cpu_devices):  # pyright: ignore
+            jax.config.update("jax_num_cpu_devices", config["devices"])
+        return
+    timeout_s = hosts["timeout_s"]
+    require_count("hosts.timeout_s", timeout_s)
+    settings: dict[str, Any] = {
+        "heartbeat_timeout_seconds": timeout_s,
+        "shutdown_timeout_seconds": timeout_s,
+    }
+    if hosts["coordinator"] != "auto":
+        require_count("hosts.count", hosts["count"])
+        require_count("hosts.index", hosts["index"], least=0)
+        if hosts["index"] >= hosts["count"]:
+            raise ValueError("hosts.index counts from 0, so it must be below hosts.count.")
+        settings |= {
+            "coordinator_address": hosts["coordinator"],
+            "coordinator_bind_address": hosts["coordinator"],
+            "num_processes": hosts["count"],
+            "process_id": hosts["index"],
+            "cluster_detection_method": "deactivate",
+        }
+    jax.distributed.initialize(**settings)
+
+
+def _builder(config: Config, group: str) -> Callable:
+    """The group's `_target_` with its keys bound, which must all be arguments of it."""
+    if "_target_" not in (config.get(group) or {}):
+        raise ValueError(f"The config needs {group}._target_. Choose an experiment and a {group}.")
+    # Text from the user has been resolved once already.
+    bound = instantiate(_escaped(config[group]), _partial_=True, _convert_="all")
+    try:
+        inspect.signature(bound.func).bind_partial(**bound.keywords)
+    except TypeError as error:
+        target = config[group]["_target_"]
+        raise ValueError(f"{target} {error}. Check the keys under `{group}`.") from None
+    return bound
+
+
+def _escaped(node: Any) -> Any:
+    return jax.tree.map(lambda x: x.replace("${", r"\${") if isinstance(x, str) else x, node)
+
+
+def build_task(config: Config) -> Task:
+    solver = {"solver": {"_target_": f"{Integrator.__module__}.Integrator", **config["solver"]}}
+    task = _builder(config, "task")(
+        field=_builder(config, "model"),
+        integrator=_builder(solver, "solver")(),
+        batch_size=config["batch_size"],
+        seed=config["seed"],
+    )
+    if not isinstance(task, Task):
+        raise ValueError(f"{config['task']['_target_']} must return a node_train.tasks.Task.")
+    if jax.process_count() > 1:
+        return task.share(jax.process_index(), jax.process_count())
+    return task
+
+
+def build_optimizer(config: Config) -> optax.GradientTransformation:
+    rate = config["optimizer"].get("learning_rate", 0)
+    if not (isinstance(rate, dict) or (type(rate) in (int, float) and rate >= 0)):
+        raise ValueError(f"optimizer.learning_rate must be a number from 0, not {rate!r}.")
+    clip = optax.clip_by_global_norm(config["clip"]) if config["clip"] else optax.identity()
+    decay = optax.constant_schedule(1.0)
+    if config["decay_steps"]:
+        decay = optax.cosine_decay_schedule(1.0, config["decay_steps"], _FINAL_SHARE)
+    return optax.chain(clip, _builder(config, "optimizer")(), optax.scale_by_schedule(decay))

@@ -1,0 +1,82 @@
+"""Runs a verb on a composed config, in this process or in a fresh one."""
+
+import dataclasses
+import importlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from ..planning import BudgetError
+from .errors import message
+from .experiment import Config
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    failure: str | None = None
+    minimum_bytes: int | None = None
+
+
+def run(verb: str, config: Config) -> None:
+    # As `python script.py` would, so that a `_target_` can name a module in the user's folder.
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    # One at a time, as pandas and matplotlib are slow to import.
+    importlib.import_module(f"{__package__}.{verb}").run(config)
+
+
+def in_fresh_process(verb: str, config: Config, *, quiet: bool = False) -> Outcome:
+    """A device's peak counter cannot be reset, so each measured job needs a process of its own."""
+    with tempfile.TemporaryDirectory() as scratch:
+        request, reply = Path(scratch, "request.json"), Path(scratch, "reply.json")
+        request.write_text(json.dumps([verb, config, sys.path]))
+        code = f"from {__name__} import serve; serve()"
+        command = [sys.executable, "-P", "-c", code, request, reply]
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL if quiet else None) as child:
+            status = _wait(child)
+        if reply.exists():
+            return Outcome(**json.loads(reply.read_text()))
+    cause = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
+    return Outcome(f"The job {cause}." if status else None)
+
+
+def _wait(child: subprocess.Popen) -> int:
+    """Wait for `child`. If we are told to stop, it gets to save its state first."""
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        return child.wait()
+    except KeyboardInterrupt:
+        # A terminal has sent Ctrl-C to the child too, and a second signal would cut its save short.
+        try:
+            child.wait(timeout=5)
+        except subprocess.TimeoutExpired:
+            child.terminate()
+        raise
+    except SystemExit:
+        child.terminate()
+        raise
+    finally:
+        child.wait()
+        signal.signal(signal.SIGTERM, previous)
+
+
+def serve() -> None:
+    """The fresh process."""
+    request, reply = map(Path, sys.argv[1:])
+    verb, config, sys.path[:] = json.loads(request.read_text())
+    try:
+        run(verb, config)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except Exception as error:
+        text = message(error)
+        minimum = error.minimum_bytes if isinstance(error, BudgetError) else None
+        outcome = Outcome(text or f"{type(error).__name__}: {error}", minimum)
+        reply.write_text(json.dumps(dataclasses.asdict(outcome)))
+        if text is None:
+            raise
+        sys.exit(1)

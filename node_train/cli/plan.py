@@ -1,0 +1,42 @@
+"""`node-train plan`: a dry run."""
+
+import contextlib
+import dataclasses
+from pathlib import Path
+
+import jax
+
+from ..planning import targets
+from ..training.dry_run import dry_run
+from ..training.folder import claimed, write_json
+from .experiment import Config, build_optimizer, build_task, checked_options, start_jax
+
+
+def run(config: Config) -> None:
+    options, target = checked_options(config), config["target"] and str(config["target"])
+    if target and config["time"]:
+        raise ValueError("A plan for a target cannot be run here, so drop time=true or target.")
+    start_jax(config)
+    if target:
+        targets.load(target)
+    folder = Path(config["run_dir"]) if config["run_dir"] else None
+    remedy = "Choose another run_dir, or leave it out to only print the plan."
+    with claimed(folder, continues=None, remedy=remedy) if folder else contextlib.nullcontext():
+        task = build_task(config)
+        problem = (task.model, task.loss, build_optimizer(config), task.batches)
+        settings = {"budget": config["budget"], "steps": config.get("tuned_steps", config["steps"])}
+        found = dry_run(*problem, **settings, options=options, target=target)
+        print(found.plan)
+        content, device = found.to_json(), jax.local_devices()[0]
+        if config["time"]:
+            content["step_s"] = {device.device_kind: found.step_s()}
+            if device.platform != "cpu":
+                alone = dataclasses.replace(options, devices=None)
+                with jax.default_device(jax.devices("cpu")[0]):
+                    content["step_s"]["cpu"] = dry_run(*problem, **settings, options=alone).step_s()
+            for name, seconds in content["step_s"].items():
+                print(f"A step takes {seconds * 1e3:.3g} ms on {name}.")
+        if folder:
+            write_json(folder / "plan.json", content)
+            if device.platform == "gpu":
+                (folder / "target.txt").write_text(targets.capture(device))
