@@ -1,6 +1,7 @@
 # What every verb shares: Hydra itself writes nothing into a run's folder.
 defaults:
   - override /hydra/job_logging: none
+  - override /hydra/hydra_logging: none
   - _self_
 
 hydra:

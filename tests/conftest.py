@@ -3,6 +3,9 @@ import os
 import jax
 import pytest
 
+from node_train.planning.targets import expect_no_card_without_driver
+
+expect_no_card_without_driver()
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_num_cpu_devices", 2)
 

@@ -12,6 +12,6 @@ task:
 steps: 100
 batch_size: 1
 optimizer:
-  learning_rate: 2e-2
+  learning_rate: 1e-2
 solver:
   max_steps: 1000

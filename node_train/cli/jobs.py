@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from ..planning import BudgetError
+from ..planning import BudgetError, targets
 from .errors import message
 from .experiment import Config
 
@@ -25,6 +25,7 @@ def run(verb: str, config: Config) -> None:
     # As `python script.py` would, so that a `_target_` can name a module in the user's folder.
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
+    targets.expect_no_card_without_driver()
     # One at a time, as pandas and matplotlib are slow to import.
     importlib.import_module(f"{__package__}.{verb}").run(config)
 

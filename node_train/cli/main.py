@@ -67,6 +67,7 @@ def _dispatch(verb: str, composed: DictConfig) -> None:
 
     # Submitit gives each job a process, and signals that very process before a requeue.
     if is_one_of_many and "submitit" not in state.launcher._target_:
+        print(f"Job {state.job.num}:", *state.overrides.task, file=sys.stderr)
         if failure := jobs.in_fresh_process(verb, config).failure:
             raise ChildProcessError(f"Job {state.job.num} failed. {failure}")
     else:

@@ -7,6 +7,7 @@ from pathlib import Path
 import jax
 
 from ..planning import targets
+from ..planning.budget import format_seconds
 from ..training.dry_run import dry_run
 from ..training.folder import claimed, write_json
 from .experiment import Config, build_optimizer, build_task, checked_options, start_jax
@@ -35,7 +36,7 @@ def run(config: Config) -> None:
                 with jax.default_device(jax.devices("cpu")[0]):
                     content["step_s"]["cpu"] = dry_run(*problem, **settings, options=alone).step_s()
             for name, seconds in content["step_s"].items():
-                print(f"A step takes {seconds * 1e3:.3g} ms on {name}.")
+                print(f"A step takes {format_seconds(seconds)} on {name}.")
         if folder:
             write_json(folder / "plan.json", content)
             if device.platform == "gpu":

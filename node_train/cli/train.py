@@ -4,7 +4,7 @@ from pathlib import Path
 
 import jax
 
-from ..planning.budget import format_bytes
+from ..planning.budget import format_bytes, format_seconds
 from ..training import fit
 from ..training.fit import require_free_run_dir
 from .experiment import Config, build_optimizer, build_task, checked_options, start_jax
@@ -37,7 +37,7 @@ def run(config: Config) -> None:
     if summary["median_step_s"]:
         ratio = summary["gradient_to_forward"]
         cost = f", {ratio:.1f} forward solves" if ratio else ""
-        print(f"median step: {summary['median_step_s'] * 1e3:.3g} ms{cost}")
+        print(f"median step: {format_seconds(summary['median_step_s'])}{cost}")
     if summary["peak_bytes"]:
         print(f"peak: {format_bytes(summary['peak_bytes'])} of {format_bytes(summary['budget_bytes'])}")
     if config["task"]["_target_"] == "node_train.tasks.series.build":

@@ -37,6 +37,10 @@ def format_bytes(count: float) -> str:
     return f"{count:.0f} B"
 
 
+def format_seconds(seconds: float) -> str:
+    return f"{seconds * 1e3:.3g} ms" if seconds < 0.9995 else f"{seconds:.2f} s"
+
+
 def parse_budget(budget: Budget, free_bytes: Callable[[], int]) -> int:
     """The budget in bytes. `free_bytes` is asked only for a share or for "auto"."""
     whole = isinstance(budget, numbers.Real) and float(budget).is_integer()

@@ -15,7 +15,7 @@ from tqdm import tqdm
 from ..adjoints import CheckpointAdjoint, ReplayAdjoint
 from ..adjoints.problem import UnsupportedError
 from . import cache, strategies
-from .budget import Budget, format_bytes
+from .budget import Budget, format_bytes, format_seconds
 from .probe import Notes, Solve, Spy
 from .program import Executable, Program, fingerprint
 from .result import Plan, describe, itemise, refusal
@@ -233,14 +233,14 @@ class Planner:
                     return adjoint
                 continue
             times[adjoint] = self.program.agreed_max(self._time(executable))
-            self._say(f"  {describe(adjoint)} takes {times[adjoint] * 1e3:.3g} ms")
+            self._say(f"  {describe(adjoint)} takes {format_seconds(times[adjoint])}")
             cost_s = self.program.agreed_max(self.program.compile_s / self.program.compilations)
             best_s = min(times.values())
             if self.program.compilations >= _MAX_COMPILATIONS or (
                 steps is not None and _HOPED_GAIN * steps * best_s < cost_s + 4 * best_s
             ):
                 break
-        tried = "; ".join(f"{describe(adjoint)} {s * 1e3:.3g} ms" for adjoint, s in times.items())
+        tried = "; ".join(f"{describe(adjoint)} {format_seconds(s)}" for adjoint, s in times.items())
         self._notes.append(f"Timed: {tried}.")
         # Within the noise of timing, the earlier candidate wins.
         return next(adjoint for adjoint, s in times.items() if s <= 1.05 * min(times.values()))

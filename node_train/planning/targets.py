@@ -1,6 +1,7 @@
 """Descriptions of GPUs, so that a step can be compiled for a card that this machine lacks."""
 
 import contextlib
+import ctypes
 import dataclasses
 import functools
 import importlib.util
@@ -94,6 +95,19 @@ class Card:
         ]
 
 
+def _has_compiler() -> bool:
+    return any(importlib.util.find_spec(f"jax_cuda{major}_plugin") for major in (12, 13))
+
+
+def expect_no_card_without_driver() -> None:
+    """Otherwise JAX prints a traceback and unloads the compiler. Call it before JAX starts."""
+    if _has_compiler() and not jax.config.jax_platforms:  # pyright: ignore
+        try:
+            ctypes.CDLL("libcuda.so.1")
+        except OSError:
+            jax.config.update("jax_platforms", "cpu")
+
+
 @functools.cache
 def load(target: str) -> Card:
     """The card that `target` names, or that the file at that path describes."""
@@ -108,12 +122,18 @@ def load(target: str) -> Card:
             f"Unknown target {target!r}. Give {', '.join(_CARDS)}, or the path of a target.txt "
             "that `node-train plan` wrote on your own card."
         )
-    if not any(importlib.util.find_spec(f"jax_cuda{major}_plugin") for major in (12, 13)):
+    if not _has_compiler():
         raise ValueError(
             "Planning for another card needs the CUDA compiler. Install the `targets` extra: "
             'pip install ".[targets]"'
         )
-    topology = topologies.get_topology_desc(platform="cuda", target_config=text, topology="1x1x1")
+    try:
+        topology = topologies.get_topology_desc(platform="cuda", target_config=text, topology="1x1x1")
+    except (NotImplementedError, RuntimeError) as error:
+        raise ValueError(
+            f"The CUDA compiler did not start for target {target!r} ({error}). On a machine with "
+            "no GPU, set JAX_PLATFORMS=cpu in the environment."
+        ) from None
     return Card(name[1], int(_POOL_SHARE * int(memory[1])), topology.devices[0])
 
 

@@ -88,8 +88,8 @@ def grid(
     rng = np.random.default_rng(0)
     rough = rng.normal(size=(samples + 1, side, side, 2))
     smooth = scipy.ndimage.gaussian_filter(rough, side / 16, mode="wrap", axes=(1, 2))
-    # Each sample has its own mean, which is all that survives strong diffusion.
-    starts = 0.5 * smooth / smooth.std() + 0.1 * rough + rng.uniform(-1, 1, (samples + 1, 1, 1, 2))
+    # Little but the mean survives strong diffusion, so it must not be the reaction's fixed point.
+    starts = 0.5 * smooth / smooth.std() + 0.1 * rough + np.array([0.5, -0.3])
 
     def end(model: Any, y0: Array, adjoint: Any = None) -> diffrax.Solution:
         return integrator.end(model, y0, 0.0, 1.0, adjoint=adjoint)

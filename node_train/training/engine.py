@@ -98,6 +98,10 @@ class Engine:
         chosen = [strategy, options.checkpoints, options.splits, options.updates_per_call]
         return [*chosen, self.update.devices.count, self.update.samples]
 
+    def make_room(self) -> None:
+        plan = self.arrangement.plan
+        self.meter.make_room(plan.predicted_bytes + plan.margin_bytes, self.budget_bytes)
+
     def call(self, step: int, state: tuple, inputs: tuple, meanwhile: Callable) -> tuple:
         """Run the update. Returns the new state, the stats and faults of each, and the time."""
         while True:
@@ -106,6 +110,7 @@ class Engine:
                     # The first call also loads code and starts threads, which no budget covers.
                     seconds(self.arrangement.plan.step, *state, *inputs)
                     self.meter.rebase(device_bytes((state, inputs)))
+                self.make_room()
                 started = time.perf_counter()
                 after, rows, faults = self.arrangement.plan.step(*state, *inputs)
                 meanwhile()

@@ -126,6 +126,7 @@ def fit(
             loop.run(itertools.chain([first], stream))
             best = loop.progress.best_parameters or devices.local_copy(loop.progress.parameters)
             for name, score in scorers.items():
+                engine.make_room()
                 metrics |= {f"{name}_{key}": value for key, value in score(best).items()}
         finally:
             summary = _summary(loop, metrics, time.perf_counter() - started)

@@ -11,7 +11,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from ..planning.budget import format_bytes
+from ..planning.budget import format_bytes, format_seconds
 from .folder import FORMAT_VERSION, plain, read_lines, write_atomically
 from .options import FitOptions
 
@@ -102,7 +102,7 @@ class Log:
         loss = "skipped" if record["skipped"] else f"loss {record['loss']:.4g}"
         peak = format_bytes(record["peak_bytes"]) if record["peak_bytes"] else "unmeasured"
         text = (
-            f"{loss}, {record['step_s'] * 1e3:.3g} ms, peak {peak} of {format_bytes(budget_bytes)}"
+            f"{loss}, {format_seconds(record['step_s'])}, peak {peak} of {format_bytes(budget_bytes)}"
         )
         if self._bar is None:
             self.say(f"step {record['step']}/{self._steps}: {text}")

@@ -167,6 +167,7 @@ class Loop:
         # The first timing after compiling falls in the warm-up, and so stays out of the median.
         if engine.arrangement.forward is None or (engine.calls > 1 and engine.calls % period):
             return None
+        engine.make_room()
         return seconds(engine.arrangement.forward, self.progress.parameters, *inputs)
 
     def _record(self, step: int, stats: Stats) -> dict[str, Any]:
@@ -211,6 +212,7 @@ class Loop:
 
     def _validated(self, now: Progress, validate: Evaluator) -> Progress:
         parameters = self.engine.arrangement.update.devices.local_copy(now.parameters)
+        self.engine.make_room()
         metrics = validate(parameters)
         if "loss" not in metrics:
             raise ValueError(
@@ -231,6 +233,7 @@ class Loop:
         step, engine = self.progress.step, self.engine
         if self.run_dir is None or step == self._saved_step:
             return
+        engine.make_room()
         try:
             update, keep = engine.arrangement.update, self.options.keep_snapshots
             stored.save(self.run_dir, self.progress, update, engine.execution(), keep)

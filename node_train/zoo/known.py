@@ -131,7 +131,7 @@ def cascaded_tanks(
     """A pump fills a tank that drains into another, by Torricelli's law, and both can overflow.
 
     The state is (lower level, upper level). `spill` is the lower level's rise for each unit that
-    the upper tank overflows, and `lower_linear` bends the lower tank's law.
+    the upper tank overflows, and `lower_linear` flattens the lower tank's law at high levels.
     """
     lower, upper = y
     (voltage,) = u
@@ -146,6 +146,6 @@ def cascaded_tanks(
 
     upper_net = pump * voltage - upper_drain * outflow(upper)
     spilt = overflow(upper_net, upper, upper_full)
-    drained = lower_drain * outflow(lower) + lower_linear * lower
+    drained = lower_drain * outflow(lower) - lower_linear * lower
     lower_net = lower_fill * outflow(upper) + spill * spilt - drained
     return jnp.stack([lower_net - overflow(lower_net, lower, lower_full), upper_net - spilt])

@@ -1,0 +1,35 @@
+# Each target sets up what it needs in .venv. Pass arguments with ARGS="budget=1GiB".
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: train test lint bench gpu-check
+
+train: .venv/installed
+	$(BIN)/node-train train $(ARGS)
+
+test: .venv/installed-dev
+	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/pyright
+	$(BIN)/lint-imports
+
+bench: .venv/installed
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+# It installs nothing, so that it runs offline: in .venv if there is one, or else in $(PYTHON).
+gpu-check:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu_check $(ARGS)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q -e .
+	touch $@
+
+.venv/installed-dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q -e '.[dev]'
+	touch $@ .venv/installed

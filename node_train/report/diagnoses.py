@@ -1,0 +1,116 @@
+"""Names, in plain words, what makes a run slow or suspect."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ..planning.budget import format_bytes
+from .run import Run
+
+
+class Finding(NamedTuple):
+    cause: str
+    advice: str
+
+    def __str__(self) -> str:
+        return f"{self.cause}: {self.advice}"
+
+
+def _data(run: Run) -> str | None:
+    data_s, step_s = run.steady.data_s, run.steady.step_s
+    # A single long wait is the machine's doing, and a wait of microseconds is a thread's.
+    waits_s = data_s.sum() - data_s.max()
+    if waits_s > 0.25 * step_s.sum() and waits_s > 1e-3 * len(data_s):
+        return (
+            f"{data_s.sum() / (data_s + step_s).sum():.0%} of the time goes to waiting for the "
+            "next batch. Prepare the data ahead, or load it with more workers."
+        )
+
+
+def _dispatch(run: Run) -> str | None:
+    step_s = run.steady.step_s.median()
+    if step_s < 5e-4 and run.steady.updates_in_call.max() == 1:
+        return (
+            f"A step takes only {step_s * 1e3:.2g} ms, so starting and logging it is much of its "
+            "cost. Set updates_per_call=25, or use a larger batch."
+        )
+
+
+def _recomputation(run: Run) -> str | None:
+    if (again := run.steady.recomputation_derived.median()) > 2:
+        return (
+            f"Each solver step is taken {again:.1f} more times to save memory. Raise the budget or "
+            "the checkpoint count, or use a smaller batch."
+        )
+
+
+def _rising(run: Run) -> str | None:
+    counts = run.steps.solver_steps_mean
+    tenth = max(1, len(counts) // 10)
+    early, late = counts.iloc[:tenth].median(), counts.iloc[-tenth:].median()
+    if late > 2 * early and late > early + 15:
+        return (
+            f"Solves went from {early:.0f} to {late:.0f} steps, so the dynamics are getting stiff. "
+            "Try weight decay, a lower learning rate, or a stiff solver."
+        )
+
+
+def _rejected(run: Run) -> str | None:
+    rejected = run.steady.rejected_steps_mean
+    share = rejected.sum() / run.steady.solver_steps_mean.sum()
+    if share > 0.3 and rejected.mean() > 5:
+        return (
+            f"{share:.0%} of solver steps are thrown away. If the field jumps, tell the controller "
+            "where (jump_ts); if it is stiff, try PIDController(pcoeff=0.3, icoeff=0.3)."
+        )
+
+
+def _hard_sample(run: Run) -> str | None:
+    most, mean = run.steady.solver_steps_max.median(), run.steady.solver_steps_mean.median()
+    if most > 2.5 * mean and most > mean + 15:
+        return (
+            f"The slowest sample takes {most:.0f} solver steps and the average {mean:.0f}, and the "
+            "whole batch waits for it. Look for outliers, or batch similar samples together."
+        )
+
+
+def _loose(run: Run) -> str | None:
+    # Any field that has barely begun to learn is easy, so go by the latest solves.
+    steps = run.steady.solver_steps_mean.iloc[-10:].median()
+    if run.plan["adaptive"] and steps <= 4 and (run.plan["tolerance"] or 1) > 1e-3:
+        return (
+            f"A solve takes only {steps:.0f} steps, so the model may be fitting the solver's error "
+            "and not an ODE. Tighten rtol and atol, and see whether the loss changes."
+        )
+
+
+def _failures(run: Run) -> str | None:
+    if skipped := int(run.steps.skipped.sum()):
+        return f"{skipped} of {len(run.steps)} updates failed. events.jsonl names the samples."
+
+
+def _over_budget(run: Run) -> str | None:
+    # A resumed run may have had a larger budget before.
+    peak, budget = run.steps.peak_bytes.iloc[-1], run.plan["budget_bytes"]
+    if peak > budget:
+        return (
+            f"The peak of {format_bytes(peak)} is above the budget of {format_bytes(budget)}. Look "
+            "for memory that the plan cannot see, such as a data loader's."
+        )
+
+
+_OF_STEADY_STEPS: dict[str, Callable[[Run], str | None]] = {
+    "Waiting for data": _data,
+    "Dispatch overhead": _dispatch,
+    "Recomputation": _recomputation,
+    "Rising step counts": _rising,
+    "Many rejected steps": _rejected,
+    "One hard sample": _hard_sample,
+    "Loose tolerances": _loose,
+}
+
+
+def diagnose(run: Run) -> list[Finding]:
+    checks = _OF_STEADY_STEPS if len(run.steady) else {}
+    if len(run.steps):
+        checks = checks | {"Skipped updates": _failures, "Over budget": _over_budget}
+    return [Finding(cause, advice) for cause, check in checks.items() if (advice := check(run))]

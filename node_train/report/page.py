@@ -1,0 +1,114 @@
+"""One self-contained HTML page for a run or a sweep."""
+
+import base64
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from matplotlib.figure import Figure
+
+from ..planning.budget import format_bytes, format_seconds
+from ..training.folder import read_json, write_atomically
+from . import plots, sweep
+from .diagnoses import diagnose
+from .run import Run
+
+_SHOWN_EVENTS = 20
+
+
+def write_report(folder: Path) -> tuple[Path, list[str]]:
+    """Write report.html and plots/ into `folder`. Returns the page and its findings."""
+    if (folder / "sweep.json").exists():
+        content = _of_sweep(folder)
+    elif (folder / "plan.json").exists():
+        content = _of_run(Run.read(folder))
+    else:
+        raise FileNotFoundError(
+            f"{folder} has no plan.json or sweep.json. Give the run_dir of a run or a sweep."
+        )
+    templates = jinja2.Environment(loader=jinja2.PackageLoader(__name__, "."), autoescape=True)
+    images = _saved(content.pop("figures"), folder / "plots")
+    page = templates.get_template("page.html").render(
+        name=folder.resolve().name, images=images, **content
+    )
+    write_atomically(folder / "report.html", page.encode())
+    return folder / "report.html", list(map(str, content["verdicts"] + content["findings"]))
+
+
+def _saved(figures: Mapping[str, Figure], folder: Path) -> dict[str, str]:
+    folder.mkdir(exist_ok=True)
+    encoded = {}
+    for title, figure in figures.items():
+        path = folder / f"{title.lower().replace(' ', '-')}.png"
+        figure.savefig(path, dpi=150)
+        encoded[title] = base64.b64encode(path.read_bytes()).decode()
+    return encoded
+
+
+def _breakdowns(run: Run) -> dict[str, Figure]:
+    parts = dict(sorted(run.plan["parts"].items(), key=lambda part: -part[1]))
+    return {
+        "Where the bytes go": plots.shares(parts, format_bytes),
+        "Where the time goes": plots.shares(run.time_parts(), "{:.3g} s".format),
+    }
+
+
+def _of_run(run: Run) -> dict[str, Any]:
+    plan, summary, findings = run.plan, run.summary, diagnose(run)
+    facts = {
+        "Status": summary.get("status", "not finished" if len(run.steps) else "planned only"),
+        "Device": plan["device"],
+        "Plan": f"{plan['strategy']}, {plan['checkpoints']} checkpoints",
+        "Budget": format_bytes(plan["budget_bytes"]),
+        "Predicted peak": format_bytes(plan["predicted_bytes"]),
+    }
+    if run.steps.peak_bytes.notna().any():
+        facts["Measured peak"] = format_bytes(run.steps.peak_bytes.max())
+    verdicts = ["There are no steps past the warm-up, so there is nothing to diagnose."]
+    if len(run.steady):
+        facts["Median step"] = f"{format_seconds(run.steady.step_s.median())}"
+        verdicts = [] if findings else ["Nothing is holding this run back."]
+    if ratio := summary.get("gradient_to_forward"):
+        facts["Step cost"] = f"{ratio:.1f} forward solves"
+    for name, value in summary.get("metrics", {}).items():
+        facts[name] = "not finite" if value is None else f"{value:.4g}"
+    told = [f"Step {e['step']}: {e['message']}" for e in run.events if e["message"]]
+    if len(told) > _SHOWN_EVENTS:
+        told[_SHOWN_EVENTS:] = [f"{len(told) - _SHOWN_EVENTS} more are in events.jsonl."]
+    return {
+        "kind": "Run",
+        "verdicts": verdicts,
+        "findings": findings,
+        "facts": facts,
+        "figures": (plots.of_training(run) if len(run.steps) else {}) | _breakdowns(run),
+        "notes": [*plan["notes"], *told],
+        "config": run.config and json.dumps(run.config, indent=2, ensure_ascii=False),
+    }
+
+
+def _of_sweep(folder: Path) -> dict[str, Any]:
+    stored = read_json(folder / "sweep.json")
+    rows = [sweep.Row(**row) for row in stored["rows"]]
+    content: dict[str, Any] = {"figures": {}, "findings": [], "notes": []}
+    if timed := [row for row in rows if row.median_step_s]:
+        fastest = min(timed, key=lambda row: (row.kind == "baseline", row.median_step_s))
+        run = Run.read(folder / str(fastest.run))
+        content["figures"] = {
+            "Time against memory": plots.time_against_memory(timed),
+            "Predicted against measured peak": plots.predicted_against_measured(timed),
+            **_breakdowns(run),
+            **plots.of_training(run),
+        }
+        content["findings"] = diagnose(run)
+        content["notes"] = [
+            f"Measured on {run.plan['device']}, each row in a process of its own. The findings and "
+            f"all plots but the first two are of the fastest row: {fastest.model}, {fastest.label}."
+        ]
+    return content | {
+        "kind": "Sweep",
+        "verdicts": sweep.recommendations(rows),
+        "table": sweep.table(rows),
+        "config": json.dumps(stored["config"], indent=2, ensure_ascii=False),
+    }

@@ -1,0 +1,60 @@
+"""A run's folder, read back."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from ..training.folder import read_json, read_lines
+
+_FIGURES = (
+    "step loss step_s data_s forward_s updates_in_call solver_steps_mean solver_steps_max "
+    "rejected_steps_mean recomputation_derived predicted_bytes peak_bytes warmup skipped"
+)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Run:
+    plan: dict[str, Any]
+    # Empty while the run is going, or if it was killed.
+    summary: dict[str, Any]
+    config: dict[str, Any]
+    events: list[dict[str, Any]]
+    # A row of floats for each update, NaN where a figure was not measured.
+    steps: Any
+
+    @classmethod
+    def read(cls, folder: Path) -> "Run":
+        def optional(name: str) -> dict[str, Any]:
+            return read_json(folder / name) if (folder / name).exists() else {}
+
+        records = list(read_lines(folder / "steps.jsonl"))
+        return cls(
+            plan=read_json(folder / "plan.json"),
+            summary=optional("summary.json"),
+            config=optional("config.json"),
+            events=list(read_lines(folder / "events.jsonl")),
+            steps=pd.DataFrame(records, columns=_FIGURES.split()).astype(float),
+        )
+
+    @property
+    def steady(self) -> Any:
+        """The updates that were neither warm-up nor skipped."""
+        return self.steps[(self.steps.warmup == 0) & (self.steps.skipped == 0)]
+
+    def time_parts(self) -> dict[str, float]:
+        """Seconds over the whole run. The steps' time is shared out by the forward timings."""
+        total_s, steady = self.steps.step_s.sum(), self.steady
+        parts = {"compiling": self.summary.get("compile_s", self.plan["compile_s"])}
+        parts["waiting for data"] = self.steps.data_s.sum()
+        share = (steady.forward_s / steady.step_s).dropna()
+        if share.empty:
+            return parts | {"steps": total_s}
+        forward_s = min(share.median(), 1) * total_s
+        again_s = min(steady.recomputation_derived.fillna(0).mean() * forward_s, total_s - forward_s)
+        return parts | {
+            "forward (derived)": forward_s,
+            "recomputation (derived)": again_s,
+            "backward and update (derived)": total_s - forward_s - again_s,
+        }

@@ -1,0 +1,117 @@
+import importlib.util
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import QUICK, ROOT, command, lines
+
+import node_train as nt
+from node_train.cli import main
+
+EXPERIMENTS = sorted(path.stem for path in (ROOT / "conf/experiment").glob("*.yaml"))
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def with_data(experiment):
+    """The overrides that give an experiment a small file like its real one."""
+    rng, t = np.random.default_rng(0), np.arange(60)
+    wave = {"yEst": 5 + np.sin(t / 5), "uEst": 3 + np.cos(t / 5)}
+    wave |= {"yVal": wave["yEst"], "uVal": wave["uEst"], "Year": t, "Hare": 20 + t % 9, "Lynx": 20 + t % 7}
+    pd.DataFrame(wave).to_csv("data.csv", index=False)
+    np.savez("data.npz", x=rng.normal(size=(60, 40)), y=t % 3)
+    return [f"experiment={experiment}"] + {
+        "classify": ["data.path=data.npz"],
+        "mnist1d": ["data.path=data.npz"],
+        "lynx_hare": ["data.path=data.csv"],
+        "tanks": ["data.path=data.csv", "task.warmup=10"],
+        "series": ["data.path=data.csv", "data.dt=4", "data.observed=[yEst]", "data.inputs=[uEst]"],
+    }.get(experiment, [])
+
+
+@pytest.mark.parametrize("experiment", EXPERIMENTS)
+def test_every_experiment_trains(experiment, tmp_path):
+    small = ["task.side=8"] * ("grid" in experiment)
+    main(["train", *with_data(experiment), *small, "steps=2", "checkpoints=8", "run_dir=run"])
+    assert [record["skipped"] for record in lines("run/steps.jsonl")] == [False, False]
+    metrics = json.loads((tmp_path / "run/summary.json").read_text())["metrics"]
+    scored = {"test_accuracy", "test_rmse", "test_nll"} & {k for k, v in metrics.items() if v is not None}
+    assert len(scored) == (experiment != "lynx_hare")
+    assert nt.load("run") is not None
+    if experiment == "series":
+        main(["predict", "run_dir=run", "data.path=data.csv", "output=out.csv"])
+        assert pd.read_csv("out.csv").shape == (60, 2) and (tmp_path / "run/fit.png").exists()
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs the targets extra")
+@pytest.mark.parametrize("experiment", EXPERIMENTS)
+def test_every_experiment_compiles_for_an_h100_within_its_budget(experiment, tmp_path):
+    main(["plan", *with_data(experiment), "budget=1GiB", "target=h100", "run_dir=plan"])
+    plan = json.loads((tmp_path / "plan/plan.json").read_text())
+    assert "H100" in plan["device"] and plan["estimated_without_device"]
+    assert 0 < plan["predicted_bytes"] <= plan["budget_bytes"] == 2**30
+
+
+def test_a_users_own_model_and_experiment_run_in_float64(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import equinox as eqx, jax\n"
+        "class Linear(eqx.Module):\n"
+        "    matrix: jax.Array\n"
+        "    def __call__(self, t, y, args): return self.matrix @ y\n"
+        "def linear(size, *, key, scale): return Linear(scale * jax.random.normal(key, (size, size)))\n"
+    )
+    (tmp_path / "conf/model").mkdir(parents=True)
+    (tmp_path / "conf/model/linear.yaml").write_text("_target_: mine.linear\nscale: 0.1\n")
+    keys = ["experiment=oscillator", "solver=euler", "model=linear", "float64=true", "steps=2"]
+    output = command("train", "--config-dir", "conf", *keys, "matmul_precision=highest", cwd=tmp_path)
+    (run,) = tmp_path.glob("runs/*")
+    assert b'"F64"' in (run / "model.safetensors").read_bytes()
+    assert "\r" not in output and "step 2/2" in output
+
+
+def test_multirun_jobs_have_their_own_folders_and_peaks(tmp_path):
+    keys = [*QUICK, "model.width=512", "batch_size=1024,4", "steps=5", "strategy=stages"]
+    command("train", "--multirun", *keys, "run_dir=many", cwd=tmp_path)
+    large, small = (json.loads((tmp_path / f"many/{job}/summary.json").read_text()) for job in (0, 1))
+    assert small["predicted_bytes"] < large["predicted_bytes"] / 10
+    assert (small["peak_bytes"] or 0) < (large["peak_bytes"] or 1) / 2
+
+
+def test_a_dry_run_can_time_the_step_and_writes_only_when_asked(tmp_path, capsys):
+    main(["plan", *QUICK, "time=true", "strategy=stages"])
+    assert "A step takes" in capsys.readouterr().out
+    assert not list(tmp_path.glob("runs"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["fly"], "no verb 'fly'"),
+        (["train", "budget=8G"], "Cannot read the budget '8G'"),
+        (["train", "budgt=1GiB"], "Could not override 'budgt'"),
+        (["train", "experiment=nope"], "Available options"),
+        (["train", "steps=-1"], "steps must be a whole number"),
+        (["train", *QUICK, "+model.heads=2"], "unexpected keyword argument 'heads'"),
+        (["train", *QUICK, "model.width=0"], "width"),
+        (["train", *QUICK, "model._target_=no.such"], "no.such"),
+        (["train", *QUICK, "solver.dt=null"], "Set solver.dt"),
+        (["train", *QUICK, "optimizer.learning_rate=fast"], "learning_rate must be a number"),
+        (["train", "model=mlp_field"], "conv_field"),
+        (["train", "experiment=oscillator", "model=conv_field"], "shape"),
+        (["train", "experiment=series"], "data.path=FILE"),
+        (["train", "experiment=tanks", "data.path=absent.csv"], "absent.csv"),
+        (["sweep", "budgets=[1GiB,big]"], "Cannot read the budget 'big'"),
+        (["report", "run_dir=nowhere"], "no plan.json"),
+        (["predict", "run_dir=nowhere", "data.path=a.csv", "output=b.csv"], "does not exist"),
+    ],
+    ids=lambda value: " ".join(value[:1] + value[-1:]) if isinstance(value, list) else "",
+)
+def test_bad_input_gets_a_short_error_and_leaves_nothing(arguments, message, tmp_path):
+    with pytest.raises(SystemExit) as stopped:
+        main(arguments)
+    assert message in str(stopped.value) and "Traceback" not in str(stopped.value)
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()]

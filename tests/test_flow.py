@@ -1,0 +1,60 @@
+import functools
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import KEY
+from scipy.stats import norm
+
+import node_train as nt
+from node_train.tasks import Integrator, flow
+
+
+class Quadratic(nt.zoo.AbstractPotential):
+    """Every point moves in a straight line at constant speed, to twice its distance."""
+
+    gain: jax.Array
+
+    def value(self, t, y):
+        return self.gain * jnp.sum(y**2) / (2 + 2 * t)
+
+
+def build(field=lambda size, key: Quadratic(jnp.array(1.0)), data=None, **keys):
+    data = data or {"toy": "mixture"}
+    return flow.build(field=field, integrator=Integrator(), batch_size=8, seed=0, data=data, **keys)
+
+
+def loss(task):
+    batch = jax.tree.map(jnp.asarray, task.batches(1))
+    return eqx.filter_jit(task.loss)(task.model, batch, adjoint=None)[0]
+
+
+@pytest.mark.parametrize("divergence", ["exact", "hutchinson", "sparse"])
+def test_the_likelihood_and_the_penalties_have_their_closed_forms(divergence):
+    task = build(divergence=divergence, kinetic=0.3, hamilton_jacobi=5.0)
+    x, mean, std = task.batches(1)[0], np.array(task.model.mean), np.array(task.model.std)
+    kinetic = 0.5 * (((x - mean) / std) ** 2).sum(1)
+    expected = -norm.logpdf(x, mean, std / 2).sum(1) + 0.3 * kinetic
+    np.testing.assert_allclose(loss(task), expected, rtol=1e-3)
+
+
+def test_samples_from_a_table_come_in_its_units(tmp_path):
+    rows = np.random.default_rng(0).normal([100, -3], [10, 0.1], (2000, 2))
+    np.savetxt(tmp_path / "rows.csv", rows, delimiter=",", header="a,b", comments="")
+    samples = build(data={"path": tmp_path / "rows.csv"}).model.sample(2000, key=KEY)
+    np.testing.assert_allclose([samples.mean(0), samples.std(0)], [[100, -3], [5, 0.05]], rtol=0.05)
+
+
+def test_a_networks_density_integrates_to_one():
+    model = build(functools.partial(nt.zoo.mlp_field, width=8)).model
+    model = jax.tree.map(lambda x: 2.5 * x if eqx.is_array(x) else x, model)
+    axis = np.linspace(-12, 12, 81, dtype=np.float32)
+    points = np.stack(np.meshgrid(axis, axis), -1).reshape(-1, 2)
+    assert np.exp(eqx.filter_jit(jax.vmap(model.log_prob))(points)).sum() * 0.09 == pytest.approx(1, abs=0.01)
+
+
+def test_the_hamilton_jacobi_penalty_needs_a_potential():
+    with pytest.raises(ValueError, match="needs a potential"):
+        build(nt.zoo.mlp_field, hamilton_jacobi=1.0)

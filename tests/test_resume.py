@@ -1,0 +1,114 @@
+import errno
+import json
+import os
+import shutil
+import signal
+
+import jax
+import numpy as np
+import pytest
+from helpers import ROOT, decay_batch, decay_loss, decay_model, events, flat, losses, train
+
+import node_train as nt
+from node_train.report import write_report
+from node_train.training.folder import claimed
+
+
+def noisy_loss(model, y0, *, adjoint, key):
+    return decay_loss(model, y0 + 0.1 * jax.random.normal(key, y0.shape), adjoint=adjoint)
+
+
+# A list of three, so that resuming has to find its place in an epoch.
+RUN = {"loss": noisy_loss, "batches": [decay_batch(n) for n in range(3)], "snapshot_every": 2}
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("whole")
+    train(folder, 10, **RUN)
+    return folder
+
+
+@pytest.fixture
+def copy(whole, tmp_path):
+    return shutil.copytree(whole, tmp_path / "run")
+
+
+def assert_same(run, whole):
+    assert losses(run) == losses(whole)
+    np.testing.assert_array_equal(flat(nt.load(run)), flat(nt.load(whole)))
+
+
+def test_damaged_snapshots_fall_back_and_the_run_ends_the_same(whole, copy):
+    names = sorted((copy / "snapshots").iterdir())
+    assert [name.stem for name in names] == [f"step-{step:09d}" for step in (6, 8, 10)]
+    names[2].write_bytes(names[2].read_bytes()[:-9])
+    names[1].write_bytes(names[1].read_bytes()[:-1] + b"\x7f")
+    with open(copy / "steps.jsonl", "a") as log:
+        log.write('{"version": 1, "st')
+    train(copy, 10, resume=True, **RUN)
+    assert_same(copy, whole)
+    assert sum("damaged" in event["message"] for event in events(copy, "warning")) == 2
+
+
+@pytest.mark.parametrize(("number", "raised"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])
+def test_a_signal_saves_and_the_run_continues_exactly(whole, tmp_path, number, raised):
+    def batches(step):
+        if step == 6:
+            os.kill(os.getpid(), number)
+        return decay_batch((step - 1) % 3)
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(raised):
+        train(tmp_path, 10, **RUN | {"batches": batches, "snapshot_every": 99})
+    signal.signal(signal.SIGINT, previous)
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert summary["status"] == "interrupted" and summary["steps"] < 10
+    assert (tmp_path / f"snapshots/step-{summary['steps']:09d}.safetensors").exists()
+    train(tmp_path, 10, resume=True, **RUN)
+    assert_same(tmp_path, whole)
+
+
+def test_a_full_disk_spares_the_last_snapshot_and_training_goes_on(copy, monkeypatch):
+    sync, before = os.fsync, {path: path.read_bytes() for path in copy.rglob("*.safetensors")}
+
+    def full(descriptor):
+        if list(copy.glob("snapshots/*.partial")):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        sync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", full)
+    assert train(copy, 14, resume=True, **RUN).summary["steps"] == 14
+    assert {path: path.read_bytes() for path in copy.rglob("*.safetensors*")} == before
+    assert "No space left" in events(copy, "warning")[0]["message"]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"model": decay_model(5)}, r"layers\.0\.bias was float32\[4\] and is now float32\[5\]"), ({"seed": 1}, "seed was 0")],
+)
+def test_a_changed_run_is_refused_with_the_difference(whole, copy, change, message):
+    with pytest.raises(ValueError, match=message):
+        train(copy, 12, resume=True, **RUN | change)
+    assert_same(copy, whole)
+
+
+def test_two_writers_cannot_share_a_folder(copy):
+    with claimed(copy, continues="plan.json", remedy=""), pytest.raises(FileExistsError, match="Another process"):
+        train(copy, 12, resume=True, **RUN)
+
+
+def test_a_run_stored_in_format_1_still_loads_reports_and_resumes(tmp_path):
+    """Never write this run again: it stands for what users have on disk."""
+    stored = shutil.copytree(ROOT / "tests/stored/format-1", tmp_path / "run")
+    expected = json.loads((ROOT / "tests/stored/format-1.json").read_text())
+    np.testing.assert_allclose(nt.load(stored)(0.5, np.ones(2, np.float32)), expected["rate"], rtol=1e-3)
+    assert "Median step" in write_report(stored)[0].read_text()
+    train(stored, 8, resume=True)
+    np.testing.assert_allclose(losses(stored), expected["losses"], rtol=1e-3)
+
+
+def test_a_newer_format_is_refused(copy):
+    (copy / "plan.json").write_text('{"version": 99}')
+    with pytest.raises(ValueError, match="Upgrade node_train"):
+        write_report(copy)

@@ -1,0 +1,67 @@
+import diffrax
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import node_train as nt
+
+WIDE = np.ones((4, 2**14), np.float32)
+
+
+def decay(t, y, rate):
+    return -rate * y
+
+
+@pytest.mark.parametrize(("ts", "dt"), [([0, 1, 2], None), ([2.0, 1.5, 0.0], 0.1)])
+def test_solutions_match_the_closed_form(ts, dt):
+    solution = nt.solve(decay, 3, ts, args=0.5, dt=dt)
+    np.testing.assert_allclose(solution.ys, 3 * np.exp(-0.5 * (np.array(ts) - ts[0])), rtol=1e-3)
+
+
+def test_each_sample_may_have_its_own_times():
+    ts = np.array([[0, 1.0], [1, 3.0]])
+    solution = nt.solve(decay, jnp.ones(2), ts, args=1.0, batched=True)
+    np.testing.assert_allclose(solution.ys[:, 1], np.exp([-1, -2]), rtol=1e-3)
+
+
+def budgeted(rate, budget):
+    options = {"dt": 0.02, "solver": diffrax.Heun(), "batched": True, "budget": budget}
+    solution = nt.solve(decay, WIDE, [0, 1], args=rate, **options)
+    return solution.ys[:, -1].mean(), solution.stats["checkpoints"]
+
+
+def test_a_budget_bounds_the_compiled_gradient_of_a_batch():
+    compiled = jax.jit(jax.grad(lambda a: budgeted(a, "16MiB"), has_aux=True)).lower(0.5).compile()
+    slope, count = compiled(0.5)
+    assert slope == pytest.approx(-np.exp(-0.5), rel=1e-3)
+    assert 2 < count < 50
+    assert compiled.memory_analysis().temp_size_in_bytes < 16 * 2**20
+
+
+def test_a_forward_solve_needs_no_room_for_a_gradient():
+    with pytest.raises(nt.BudgetError) as refused:
+        jax.grad(lambda a: budgeted(a, 1)[0])(0.5)
+    too_small = refused.value.minimum_bytes - 1
+    assert jax.jit(lambda a: budgeted(a, too_small))(0.5)[0] == pytest.approx(np.exp(-0.5), rel=1e-3)
+    with pytest.raises(nt.BudgetError):
+        jax.grad(lambda a: budgeted(a, too_small)[0])(0.5)
+
+
+def test_an_outer_vmap_is_warned_of():
+    with pytest.warns(UserWarning, match="batched=True"):
+        jax.vmap(lambda y: nt.solve(decay, y, [0, 1], args=1.0, dt=0.5, budget="64MiB").ys)(jnp.ones(3))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"ts": [1.0]}, "at least two times"),
+        ({"dt": -0.1}, "dt must be positive"),
+        ({"batched": True}, "batch axis"),
+        ({"budget": "1GiB", "adjoint": diffrax.DirectAdjoint()}, "not both"),
+    ],
+)
+def test_mistakes_are_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        nt.solve(**{"field": decay, "y0": 1.0, "ts": [0, 1], "args": 1.0} | options)

@@ -1,0 +1,74 @@
+import csv
+import json
+
+import pytest
+from helpers import QUICK
+
+from node_train.cli import jobs, main
+from node_train.report.sweep import Row, recommendations, write_csv
+
+
+def rows_of(folder):
+    with open(folder / "sweep.csv", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_a_sweep_measures_each_plan_once_explains_failures_and_continues(tmp_path, monkeypatch, capsys):
+    started, fresh = [], jobs.in_fresh_process
+
+    def watched(verb, config, **options):
+        started.append(verb)
+        if config["strategy"] == "diffrax" and len(started) < 6:
+            config = config | {"task": {"_target_": "os.abort"}}
+        return fresh(verb, config, **options)
+
+    monkeypatch.setattr(jobs, "in_fresh_process", watched)
+    keys = [*QUICK, "batch_size=1", "strategy=stages", "steps=6", f"run_dir={tmp_path}/sweep"]
+    sweep = ["sweep", *keys, "budgets=[64MiB,32MiB,1KiB]"]
+    main(sweep)
+    ample, same, refused, crashed = rows_of(tmp_path / "sweep")
+    assert started == ["plan", "train", "plan", "plan", "plan"]
+    assert (ample["fits"], same["same_plan_as"], same["loss"]) == ("true", "64MiB", ample["loss"])
+    assert (refused["fits"], refused["budget_bytes"], refused["peak_bytes"]) == ("false", "1024", "")
+    assert "needs at least" in refused["reason"] and crashed["reason"] and crashed["fits"] == ""
+    assert "budget=32MiB" in capsys.readouterr().out
+
+    main([*sweep, "budgets=[64MiB]"])
+    again, baseline = rows_of(tmp_path / "sweep")
+    assert again == ample and started[5:] == ["plan", "train"]
+    assert baseline["strategy"] == "diffrax"
+    assert float(baseline["loss"]) == pytest.approx(float(ample["loss"]), rel=1e-2)
+    assert (tmp_path / "sweep/plots/time-against-memory.png").exists()
+    with pytest.raises(SystemExit, match=r"config\.seed was 0 and is now 1"):
+        main([*sweep, "seed=1"])
+
+
+def test_with_no_budgets_each_model_gets_a_range_from_its_minimum(tmp_path, monkeypatch):
+    def planner(verb, config, **_):
+        least = 2**20 * (8 if "potential" in config["model"]["_target_"] else 4)
+        if config["budget"] != "auto":
+            return jobs.Outcome("too small", least)
+        folder = tmp_path / config["run_dir"]
+        folder.mkdir(parents=True)
+        (folder / "plan.json").write_text(json.dumps({"version": 1, "predicted_bytes": 15 * least, "margin_bytes": least}))
+        return jobs.Outcome()
+
+    monkeypatch.setattr(jobs, "in_fresh_process", planner)
+    main(["sweep", *QUICK, "models=[mlp_field,mlp_potential]", "baseline=false", f"run_dir={tmp_path}/s"])
+    sizes = [(row["model"], int(row["budget_bytes"]) // 2**20) for row in rows_of(tmp_path / "s")]
+    assert sizes == [("mlp_field", 4 * 2**n) for n in range(5)] + [("mlp_potential", 8 * 2**n) for n in range(5)]
+
+
+@pytest.mark.parametrize(
+    ("times", "expected"),
+    [([3.0, 1.04, 1.0], "budget=2, the smallest"), ([1.02, 1.0, 1.1], "More memory buys nothing"), ([None], "nothing to recommend")],
+)
+def test_the_recommendation_is_the_smallest_budget_near_the_best(times, expected):
+    rows = [Row(label=str(n), model="m", kind="budget", budget_bytes=n, median_step_s=s) for n, s in enumerate(times, 1)]
+    assert expected in recommendations(rows[::-1])[0]
+
+
+def test_names_stay_text_in_the_csv(tmp_path):
+    write_csv(tmp_path / "sweep.csv", [Row(label="a,\nb", model="=SUM(A1)", kind="budget", loss=-1.5)])
+    (row,) = rows_of(tmp_path)
+    assert (row["label"], row["model"], row["loss"]) == ("a,\nb", "'=SUM(A1)", "-1.5")

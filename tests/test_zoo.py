@@ -1,0 +1,87 @@
+import functools
+
+import diffrax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import KEY, flat
+from scipy.ndimage import correlate
+
+import node_train as nt
+from node_train import zoo
+from node_train.training import snapshots
+from node_train.zoo.conv import TimedConv
+
+RATES = dict.fromkeys(["prey_birth", "predation", "predator_death", "predator_growth"], 0.5)
+# Builder: its size and options, a state's shape, and args.
+MODELS = {
+    "mlp_field": (2, {}, (2,), None),
+    "mlp_potential": (2, {}, (2,), None),
+    "conv_field": (2, {"dims": 1}, (2, 5), None),
+    "conv_potential": (2, {}, (2, 4, 5), None),
+    "reaction_diffusion": (2, {"diffusion": 0.1}, (4, 5, 2), None),
+    "hamiltonian_field": (4, {"damped": True}, (4,), None),
+    "second_order_field": (4, {}, (4,), None),
+    "augmented_field": (2, {"extra": 1}, (3,), None),
+    "driven_field": (2, {"inputs": 1}, (2,), np.ones(1, np.float32)),
+    "known_field": (2, {"equations": zoo.lotka_volterra, "constants": RATES}, (2,), None),
+}
+
+
+def make(name):
+    size, options, shape, args = MODELS[name]
+    return getattr(zoo, name)(size, key=KEY, width=4, **options), jax.random.normal(KEY, shape), args
+
+
+def test_the_table_covers_the_zoo():
+    assert set(zoo.__all__) - set(MODELS) == {"AbstractPotential", "lotka_volterra", "cascaded_tanks"}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_every_model_keeps_the_contract(name, tmp_path):
+    model, y, args = make(name)
+    rate = eqx.filter_jit(lambda model: model(0.3, y, args))
+    assert (rate(model).shape, rate(model).dtype) == (y.shape, y.dtype)
+
+    def loss(model):
+        adjoint = nt.adjoints.ReplayAdjoint("stages", 3, 1, 3)
+        solution = nt.solve(model, y, [0, 1], args=args, dt=0.5, solver=diffrax.Euler(), adjoint=adjoint)
+        return jnp.sum(solution.ys**2)
+
+    gradient = flat(eqx.filter_jit(eqx.filter_grad(loss))(model))
+    # Only the constant that a scalar's gradient drops may go untrained.
+    assert np.isfinite(gradient).all() and (gradient == 0).sum() <= 1
+
+    snapshots.write_model(tmp_path, model, 0)
+    np.testing.assert_array_equal(rate(nt.load(tmp_path)), rate(model))
+    with pytest.raises(ValueError, match=r"shape|unpack"):
+        model(0.3, jnp.zeros(7), args)
+
+
+@pytest.mark.parametrize("name", ["mlp_potential", "conv_potential"])
+def test_a_potentials_derivatives_match_finite_differences(name, float64):
+    model, y, _ = make(name)
+    way, h, value = jnp.cos(y), 1e-6, eqx.filter_jit(model.value)
+    along_y = (value(0.3, y + h * way) - value(0.3, y - h * way)) / (2 * h)
+    along_t = (value(0.3 + h, y) - value(0.3 - h, y)) / (2 * h)
+    assert jnp.vdot(eqx.filter_jit(model)(0.3, y), way) == pytest.approx(along_y, rel=1e-6)
+    assert eqx.filter_jit(model.time_derivative)(0.3, y) == pytest.approx(along_t, rel=1e-6)
+
+
+@pytest.mark.parametrize(("space", "channels", "out"), [((6,), 2, 3), ((4, 5), 2, 3), ((4, 5), 3, 2)])
+def test_the_convolution_matches_scipys(space, channels, out):
+    layer = TimedConv(len(space), channels, out, key=KEY)
+    y = jax.random.normal(KEY, (channels, *space))
+    one = functools.partial(correlate, mode="constant")
+    expected = [sum(map(one, np.asarray(y), kernels)) for kernels in np.asarray(layer.conv.weight)]
+    with jax.default_matmul_precision("highest"):
+        np.testing.assert_allclose(layer(0.0, y) - layer.conv.bias, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("damped", [False, True])
+def test_hamiltonian_energy_is_kept_or_falls(damped):
+    model, y = zoo.hamiltonian_field(4, key=KEY, damped=damped), jax.random.normal(KEY, (4,))
+    change = jax.grad(model.energy)(y) @ model(0.0, y)
+    assert change < -1e-6 if damped else abs(change) < 1e-8
