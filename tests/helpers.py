@@ -64,13 +64,21 @@ def train(run_dir=None, steps=6, *, model=None, loss=decay_loss, batches=decay_b
     optimizer = keys.pop("optimizer", optax.adam(0.02))
     options = nt.FitOptions(**{"progress": False, "strategy": "stages"} | keys)
     model = decay_model() if model is None else model
-    return nt.fit(model, loss, optimizer, batches, steps=steps, run_dir=run_dir, options=options, **own)
+    return nt.fit(
+        model, loss, optimizer, batches, steps=steps, run_dir=run_dir, options=options, **own
+    )
 
 
 def start(*arguments, cwd=None, **environment):
     """Start `node-train` in a process of its own."""
     return subprocess.Popen(
-        [sys.executable, "-P", "-c", "from node_train.cli import main; main()", *map(str, arguments)],
+        [
+            sys.executable,
+            "-P",
+            "-c",
+            "from node_train.cli import main; main()",
+            *map(str, arguments),
+        ],
         cwd=cwd,
         env=os.environ | environment,
         stdout=subprocess.PIPE,

@@ -21,7 +21,13 @@ def with_data(experiment):
     """The overrides that give an experiment a small file like its real one."""
     rng, t = np.random.default_rng(0), np.arange(60)
     wave = {"yEst": 5 + np.sin(t / 5), "uEst": 3 + np.cos(t / 5)}
-    wave |= {"yVal": wave["yEst"], "uVal": wave["uEst"], "Year": t, "Hare": 20 + t % 9, "Lynx": 20 + t % 7}
+    wave |= {
+        "yVal": wave["yEst"],
+        "uVal": wave["uEst"],
+        "Year": t,
+        "Hare": 20 + t % 9,
+        "Lynx": 20 + t % 7,
+    }
     pd.DataFrame(wave).to_csv("data.csv", index=False)
     np.savez("data.npz", x=rng.normal(size=(60, 40)), y=t % 3)
     return [f"experiment={experiment}"] + {
@@ -36,10 +42,12 @@ def with_data(experiment):
 @pytest.mark.parametrize("experiment", EXPERIMENTS)
 def test_every_experiment_trains(experiment, tmp_path):
     small = ["task.side=8"] * ("grid" in experiment)
-    main(["train", *with_data(experiment), *small, "steps=2", "checkpoints=8", "run_dir=run"])
+    main(["train", *with_data(experiment), *small, "steps=2", "run_dir=run"])
     assert [record["skipped"] for record in lines("run/steps.jsonl")] == [False, False]
     metrics = json.loads((tmp_path / "run/summary.json").read_text())["metrics"]
-    scored = {"test_accuracy", "test_rmse", "test_nll"} & {k for k, v in metrics.items() if v is not None}
+    scored = {"test_accuracy", "test_rmse", "test_nll"} & {
+        k for k, v in metrics.items() if v is not None
+    }
     assert len(scored) == (experiment != "lynx_hare")
     assert nt.load("run") is not None
     if experiment == "series":
@@ -47,7 +55,9 @@ def test_every_experiment_trains(experiment, tmp_path):
         assert pd.read_csv("out.csv").shape == (60, 2) and (tmp_path / "run/fit.png").exists()
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs the targets extra")
+@pytest.mark.skipif(
+    not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs the targets extra"
+)
 @pytest.mark.parametrize("experiment", EXPERIMENTS)
 def test_every_experiment_compiles_for_an_h100_within_its_budget(experiment, tmp_path):
     main(["plan", *with_data(experiment), "budget=1GiB", "target=h100", "run_dir=plan"])
@@ -67,7 +77,9 @@ def test_a_users_own_model_and_experiment_run_in_float64(tmp_path):
     (tmp_path / "conf/model").mkdir(parents=True)
     (tmp_path / "conf/model/linear.yaml").write_text("_target_: mine.linear\nscale: 0.1\n")
     keys = ["experiment=oscillator", "solver=euler", "model=linear", "float64=true", "steps=2"]
-    output = command("train", "--config-dir", "conf", *keys, "matmul_precision=highest", cwd=tmp_path)
+    output = command(
+        "train", "--config-dir", "conf", *keys, "matmul_precision=highest", cwd=tmp_path
+    )
     (run,) = tmp_path.glob("runs/*")
     assert b'"F64"' in (run / "model.safetensors").read_bytes()
     assert "\r" not in output and "step 2/2" in output
@@ -76,7 +88,9 @@ def test_a_users_own_model_and_experiment_run_in_float64(tmp_path):
 def test_multirun_jobs_have_their_own_folders_and_peaks(tmp_path):
     keys = [*QUICK, "model.width=512", "batch_size=1024,4", "steps=5", "strategy=stages"]
     command("train", "--multirun", *keys, "run_dir=many", cwd=tmp_path)
-    large, small = (json.loads((tmp_path / f"many/{job}/summary.json").read_text()) for job in (0, 1))
+    large, small = (
+        json.loads((tmp_path / f"many/{job}/summary.json").read_text()) for job in (0, 1)
+    )
     assert small["predicted_bytes"] < large["predicted_bytes"] / 10
     assert (small["peak_bytes"] or 0) < (large["peak_bytes"] or 1) / 2
 

@@ -28,7 +28,7 @@ def start_hosts(*arguments):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{free.getsockname()[1]}"
-    keys = [f"hosts.coordinator={address}", "hosts.count=2", "hosts.timeout_s=20"]
+    keys = [f"hosts.coordinator={address}", "hosts.count=2", "hosts.timeout_s=10"]
     return [start(*RUN, *arguments, *keys, f"hosts.index={index}", **CPU) for index in (0, 1)]
 
 
@@ -57,17 +57,18 @@ def test_two_processes_match_one_and_neither_outlives_the_other(tmp_path):
     np.testing.assert_allclose(found, losses(tmp_path / "one"), rtol=1e-4)
 
 
-def test_a_submitit_job_that_is_run_again_continues(tmp_path):
-    def submit(steps):
-        keys = ["hydra/launcher=submitit_local", "resume=true", f"steps={steps}"]
-        command(*RUN, "--multirun", *keys, f"run_dir={tmp_path}/run", cwd=tmp_path, **CPU)
+def test_a_submitit_job_that_is_requeued_continues(tmp_path):
+    def submit(steps, **requeued):
+        keys = ["hydra/launcher=submitit_local", f"steps={steps}"]
+        command(
+            *RUN, "--multirun", *keys, f"run_dir={tmp_path}/run", cwd=tmp_path, **CPU | requeued
+        )
         return (tmp_path / "run/0/steps.jsonl").read_text().splitlines()
 
-    first, second = submit(2), submit(4)
+    first, second = submit(2), submit(4, SLURM_RESTART_COUNT="1")
     assert len(second) == 4 and second[:2] == first
 
 
-def test_the_slurm_launcher_resumes_and_requeues():
+def test_the_slurm_launcher_requeues():
     shown = command("train", "hydra/launcher=slurm", "--cfg", "all")
     assert "SlurmLauncher" in shown and "max_num_timeout: 100" in shown
-    assert "resume: true" in shown

@@ -41,7 +41,9 @@ def rotation_loss(model, batch, *, adjoint, max_steps=64):
             return rate * y[::-1] * jnp.array([[1.0], [-1]]) + model["gain"] * jnp.sin(y)
 
         options = {"solver": diffrax.Bosh3(), "saveat": diffrax.SaveAt(t1=True), "throw": False}
-        return nt.solve(field, y0, [0, 1], rtol=1e-3, atol=1e-3, max_steps=max_steps, adjoint=adjoint, **options)
+        return nt.solve(
+            field, y0, [0, 1], rtol=1e-3, atol=1e-3, max_steps=max_steps, adjoint=adjoint, **options
+        )
 
     solution = jax.vmap(one)(*batch)
     return jnp.mean(solution.ys**2, axis=(1, 2, 3)), solution
@@ -52,7 +54,7 @@ ROTATION = {"model": {"gain": jnp.array(0.1)}, "loss": rotation_loss, "optimizer
 
 def test_one_unsolvable_sample_is_named_although_its_loss_is_finite(tmp_path):
     def batches(step):
-        return np.ones((4, 2, 1)), np.array([1, 1, 500.0 if step == 2 else 1, 1])
+        return np.ones((4, 2, 1)), np.array([1, 1, 500 if step == 2 else 1, 1.0])
 
     train(tmp_path, 3, batches=batches, **ROTATION)
     records = lines(tmp_path / "steps.jsonl")
@@ -65,7 +67,9 @@ def test_solves_that_grow_tenfold_finish_in_budget_with_few_plans(tmp_path):
     def batches(step):
         return np.ones((1, 2, 4096)), np.array([4 * 1.1**step])
 
-    result = train(tmp_path, 32, batches=batches, budget="12MiB", max_steps_ceiling=1024, **ROTATION)
+    result = train(
+        tmp_path, 32, batches=batches, budget="12MiB", max_steps_ceiling=1024, **ROTATION
+    )
     records, plans = lines(tmp_path / "steps.jsonl"), events(tmp_path, "plan")
     assert records[-1]["solver_steps_max"] > 10 * records[0]["solver_steps_max"]
     assert result.summary["skipped_steps"] == 0

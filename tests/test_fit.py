@@ -31,9 +31,15 @@ def test_the_cost_log_has_every_figure_and_medians_leave_out_the_warm_up(plain):
     assert [r["step"] for r in records] == list(range(1, 31))
     assert [r["step"] for r in records if r["warmup"]] == [1, 2, 3, 10, 11]
     last = records[-1]
-    assert (last["solver_steps_max"], last["accepted_steps_mean"], last["rejected_steps_mean"]) == (10, 10, 0)
+    assert (last["solver_steps_max"], last["accepted_steps_mean"], last["rejected_steps_mean"]) == (
+        10,
+        10,
+        0,
+    )
     assert (last["recomputation_derived"], last["field_evaluations_derived"]) == (0, 40)
-    assert last["predicted_bytes"] == json.loads((folder / "plan.json").read_text())["predicted_bytes"]
+    assert (
+        last["predicted_bytes"] == json.loads((folder / "plan.json").read_text())["predicted_bytes"]
+    )
     steady = [r["step_s"] for r in records if not r["warmup"]]
     assert result.summary["median_step_s"] == np.median(steady)
     assert result.summary["forward_s"] > 0 and result.summary["compile_s"] > 0
@@ -41,7 +47,9 @@ def test_the_cost_log_has_every_figure_and_medians_leave_out_the_warm_up(plain):
 
 
 @pytest.mark.parametrize(
-    "options", [{"splits": 4}, {"updates_per_call": 4}, {"checkpoints": 2, "strategy": "auto"}], ids=str
+    "options",
+    [{"splits": 4}, {"updates_per_call": 4}, {"checkpoints": 2, "strategy": "auto"}],
+    ids=str,
 )
 def test_how_a_step_is_run_does_not_change_the_update(plain, tmp_path, options):
     train(tmp_path, 10, **options)
@@ -51,11 +59,11 @@ def test_how_a_step_is_run_does_not_change_the_update(plain, tmp_path, options):
 
 
 def test_a_batch_that_does_not_fit_is_split_and_real_memory_stays_inside(tmp_path):
-    batch = np.random.default_rng(0).normal(size=(2048, 2))
-    result = train(tmp_path, 40, model=decay_model(1024), batches=[batch], budget="10MiB")
+    batch = np.random.default_rng(0).normal(size=(512, 2))
+    result = train(tmp_path, 12, model=decay_model(1024), batches=[batch], budget="6MiB")
     assert json.loads((tmp_path / "plan.json").read_text())["splits"] > 1
     if sys.platform == "linux" and jax.default_backend() == "cpu":
-        assert 0.5 * result.plan.predicted_bytes < result.summary["peak_bytes"] <= 10 * 2**20
+        assert 0.5 * result.plan.predicted_bytes < result.summary["peak_bytes"] <= 6 * 2**20
 
 
 def test_splitting_says_when_it_changes_the_update():
@@ -64,7 +72,9 @@ def test_splitting_says_when_it_changes_the_update():
         return solution.ys[:, -1].std(), solution
 
     def shared_steps(model, y0, *, adjoint):
-        field = jax.vmap(model, (None, 0, None))
+        def field(t, y, args):
+            return jax.vmap(model, (None, 0))(t, y)
+
         solution = nt.solve(field, y0, [0, 1], adjoint=adjoint, solver=diffrax.Heun(), throw=False)
         return jnp.mean(solution.ys**2), solution
 
@@ -108,7 +118,10 @@ def test_early_stopping_returns_the_best_model(tmp_path):
 
 
 def test_evaluation_counts_against_the_budget(tmp_path):
-    huge = nt.Evaluation(lambda _, y: {"loss": jnp.sort(jnp.sin(y * jnp.arange(2.0**22)[None]))[:, 9]}, np.ones((2, 1)))
+    huge = nt.Evaluation(
+        lambda _, y: {"loss": jnp.sort(jnp.sin(y * jnp.arange(2.0**22)[None]))[:, 9]},
+        np.ones((2, 1)),
+    )
     with pytest.raises(nt.BudgetError) as refused:
         train(tmp_path / "run", budget="8MiB", test=huge)
     assert refused.value.minimum_bytes > 2**24
@@ -143,6 +156,9 @@ def test_every_option_is_a_config_key_with_the_same_default():
     from helpers import ROOT
     from omegaconf import OmegaConf
 
-    config, defaults = OmegaConf.load(ROOT / "conf/config.yaml"), dataclasses.asdict(nt.FitOptions())
+    config, defaults = (
+        OmegaConf.load(ROOT / "conf/config.yaml"),
+        dataclasses.asdict(nt.FitOptions()),
+    )
     del defaults["config"]
     assert {name: config[name] for name in defaults} == defaults

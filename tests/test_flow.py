@@ -52,7 +52,9 @@ def test_a_networks_density_integrates_to_one():
     model = jax.tree.map(lambda x: 2.5 * x if eqx.is_array(x) else x, model)
     axis = np.linspace(-12, 12, 81, dtype=np.float32)
     points = np.stack(np.meshgrid(axis, axis), -1).reshape(-1, 2)
-    assert np.exp(eqx.filter_jit(jax.vmap(model.log_prob))(points)).sum() * 0.09 == pytest.approx(1, abs=0.01)
+    assert np.exp(
+        jax.jit(jax.vmap(lambda x: model.log_prob(x)))(points)
+    ).sum() * 0.09 == pytest.approx(1, abs=0.01)
 
 
 def test_the_hamilton_jacobi_penalty_needs_a_potential():

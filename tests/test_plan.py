@@ -21,7 +21,9 @@ RATE, STATE = jnp.array(0.5), np.linspace(0, 1, 2**16, dtype=np.float32)
 
 def end(rate, y0, adjoint, **options):
     options = {"dt": 0.025, "solver": diffrax.Heun(), "max_steps": 128} | options
-    return nt.solve(lambda t, y, a: jnp.sin(a * y), y0, [0, 1], args=rate, adjoint=adjoint, **options).ys[-1]
+    return nt.solve(
+        lambda t, y, a: jnp.sin(a * y), y0, [0, 1], args=rate, adjoint=adjoint, **options
+    ).ys[-1]
 
 
 def step(rate, y0, *, adjoint):
@@ -34,13 +36,23 @@ def plan(fn=step, *args, **options):
 
 @pytest.mark.parametrize(
     ("text", "size"),
-    [(1000, 1000), (2e9, 2 * 10**9), ("8GiB", 8 * 2**30), (" 500 mb ", 5 * 10**8), ("1.5KiB", 1536), ("50%", 500), ("auto", 900)],
+    [
+        (1000, 1000),
+        (2e9, 2 * 10**9),
+        ("8GiB", 8 * 2**30),
+        (" 500 mb ", 5 * 10**8),
+        ("1.5KiB", 1536),
+        ("50%", 500),
+        ("auto", 900),
+    ],
 )
 def test_budgets_are_read_as_written(text, size):
     assert budgets.parse_budget(text, lambda: 1000) == size
 
 
-@pytest.mark.parametrize("text", [0, -5, 0.5, True, None, "", "8G", "lots", "0%", "150%", "1,5GB", float("nan")])
+@pytest.mark.parametrize(
+    "text", [0, -5, 0.5, True, None, "", "8G", "lots", "0%", "150%", "1,5GB", float("nan")]
+)
 def test_a_bad_budget_is_refused_before_the_step_is_traced(text):
     with pytest.raises(ValueError, match="Cannot read the budget"):
         plan(lambda x, *, adjoint: pytest.fail("traced"), RATE, budget=text)
@@ -68,7 +80,9 @@ def test_the_search_returns_only_what_it_measured_to_fit(seed):
 
 
 def test_the_minimum_works_and_every_budget_gives_the_same_gradient():
-    with pytest.raises(nt.BudgetError, match=r"needs at least .* Largest parts: working memory") as refused:
+    with pytest.raises(
+        nt.BudgetError, match=r"needs at least .* Largest parts: working memory"
+    ) as refused:
         plan(budget=1000)
     least = refused.value.minimum_bytes
     with pytest.raises(nt.BudgetError):
@@ -169,7 +183,9 @@ def test_mistakes_are_named(fn, options, message):
         plan(fn, **options)
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs the targets extra")
+@pytest.mark.skipif(
+    not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs the targets extra"
+)
 def test_a_captured_description_plans_for_a_card_that_is_not_here(tmp_path):
     card = types.SimpleNamespace(
         compute_capability="8.6",

@@ -21,7 +21,9 @@ def loss(model, batch, *, adjoint):
     def one(y0, rate, jumps):
         def field(t, y, _):
             square_wave = jumps * jnp.sign(jnp.sin(20 * t))
-            return rate * y[::-1] * jnp.array([[1.0], [-1]]) + model["gain"] * jnp.sin(y) + square_wave
+            return (
+                rate * y[::-1] * jnp.array([[1.0], [-1]]) + model["gain"] * jnp.sin(y) + square_wave
+            )
 
         options = {"rtol": model["tolerance"], "atol": model["tolerance"], "throw": False}
         return nt.solve(field, y0, [0, 1], solver=diffrax.Bosh3(), adjoint=adjoint, **options)
@@ -43,8 +45,7 @@ def run(folder, *, width=1024, rate=lambda step: 4, jumps=0, tolerance=1e-4, wai
 
 FAULTS = {
     "Waiting for data": {"wait_s": 0.1},
-    "Dispatch overhead": {"width": 1, "rate": lambda step: 1},
-    "Recomputation": {"checkpoints": 1, "strategy": "checkpoint"},
+    "Recomputation": {"strategy": nt.adjoints.ReplayAdjoint("stages", 1, 1, 1), "width": 8},
     "Rising step counts": {"rate": lambda step: 2 + step},
     "Many rejected steps": {"jumps": 20, "rate": lambda step: 1},
     "One hard sample": {"rate": lambda step: np.array([1, 1, 40, 1])},
@@ -57,12 +58,30 @@ def test_a_fault_is_named(cause, tmp_path):
     assert cause in [finding.cause for finding in diagnose(run(tmp_path, **FAULTS[cause]))]
 
 
+def test_dispatch_overhead_is_named_until_updates_share_a_call(tmp_path):
+    def trivial(rate, y0, *, adjoint):
+        options = {"dt": 1.0, "solver": diffrax.Euler(), "saveat": diffrax.SaveAt(t1=True)}
+        solution = nt.solve(
+            lambda t, y, _: rate * y, y0, [0, 1], adjoint=adjoint, throw=False, **options
+        )
+        return solution.ys[0] ** 2, solution
+
+    def causes(updates):
+        folder, keys = tmp_path / str(updates), {"model": jnp.ones(()), "batches": [np.ones(2)]}
+        train(folder, 200, loss=trivial, updates_per_call=updates, **keys)
+        return [finding.cause for finding in diagnose(Run.read(folder))]
+
+    assert "Dispatch overhead" in causes(1) and "Dispatch overhead" not in causes(25)
+
+
 def test_a_healthy_run_has_no_findings_and_its_page_keeps_names_as_text(tmp_path):
     name, folder = "<script>alert('$x^$')</script>", tmp_path / "<b>run"
     healthy = run(folder, width=2**13, config={"note": name})
     assert diagnose(healthy) == []
     parts = healthy.time_parts()
-    assert sum(s for part, s in parts.items() if "derived" in part) == pytest.approx(healthy.steps.step_s.sum())
+    assert sum(s for part, s in parts.items() if "derived" in part) == pytest.approx(
+        healthy.steps.step_s.sum()
+    )
 
     tags, sources, text = [], [], []
 

@@ -51,7 +51,9 @@ def test_damaged_snapshots_fall_back_and_the_run_ends_the_same(whole, copy):
     assert sum("damaged" in event["message"] for event in events(copy, "warning")) == 2
 
 
-@pytest.mark.parametrize(("number", "raised"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])
+@pytest.mark.parametrize(
+    ("number", "raised"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
+)
 def test_a_signal_saves_and_the_run_continues_exactly(whole, tmp_path, number, raised):
     def batches(step):
         if step == 6:
@@ -85,7 +87,10 @@ def test_a_full_disk_spares_the_last_snapshot_and_training_goes_on(copy, monkeyp
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"model": decay_model(5)}, r"layers\.0\.bias was float32\[4\] and is now float32\[5\]"), ({"seed": 1}, "seed was 0")],
+    [
+        ({"model": decay_model(5)}, r"layers\.0\.bias was float32\[4\] and is now float32\[5\]"),
+        ({"seed": 1}, "seed was 0"),
+    ],
 )
 def test_a_changed_run_is_refused_with_the_difference(whole, copy, change, message):
     with pytest.raises(ValueError, match=message):
@@ -94,7 +99,10 @@ def test_a_changed_run_is_refused_with_the_difference(whole, copy, change, messa
 
 
 def test_two_writers_cannot_share_a_folder(copy):
-    with claimed(copy, continues="plan.json", remedy=""), pytest.raises(FileExistsError, match="Another process"):
+    with (
+        claimed(copy, continues="plan.json", remedy=""),
+        pytest.raises(FileExistsError, match="Another process"),
+    ):
         train(copy, 12, resume=True, **RUN)
 
 
@@ -102,7 +110,7 @@ def test_a_run_stored_in_format_1_still_loads_reports_and_resumes(tmp_path):
     """Never write this run again: it stands for what users have on disk."""
     stored = shutil.copytree(ROOT / "tests/stored/format-1", tmp_path / "run")
     expected = json.loads((ROOT / "tests/stored/format-1.json").read_text())
-    np.testing.assert_allclose(nt.load(stored)(0.5, np.ones(2, np.float32)), expected["rate"], rtol=1e-3)
+    np.testing.assert_allclose(nt.load(stored)(0.5, jax.numpy.ones(2)), expected["rate"], rtol=1e-3)
     assert "Median step" in write_report(stored)[0].read_text()
     train(stored, 8, resume=True)
     np.testing.assert_allclose(losses(stored), expected["losses"], rtol=1e-3)

@@ -13,7 +13,9 @@ from node_train.adjoints import Reversible, ReversibleAdjoint
 
 def decay(rate, y0, *, adjoint, steps=50, coupling=0.999, solver=None):
     options = {"dt": 1 / steps, "solver": solver or Reversible(diffrax.Midpoint(), coupling)}
-    solution = nt.solve(lambda t, y, a: -a * y, y0, [0, 0.33, 1], args=rate, adjoint=adjoint, **options)
+    solution = nt.solve(
+        lambda t, y, a: -a * y, y0, [0, 0.33, 1], args=rate, adjoint=adjoint, **options
+    )
     return solution.ys.sum()
 
 

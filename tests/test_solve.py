@@ -43,14 +43,18 @@ def test_a_forward_solve_needs_no_room_for_a_gradient():
     with pytest.raises(nt.BudgetError) as refused:
         jax.grad(lambda a: budgeted(a, 1)[0])(0.5)
     too_small = refused.value.minimum_bytes - 1
-    assert jax.jit(lambda a: budgeted(a, too_small))(0.5)[0] == pytest.approx(np.exp(-0.5), rel=1e-3)
+    assert jax.jit(lambda a: budgeted(a, too_small))(0.5)[0] == pytest.approx(
+        np.exp(-0.5), rel=1e-3
+    )
     with pytest.raises(nt.BudgetError):
         jax.grad(lambda a: budgeted(a, too_small)[0])(0.5)
 
 
 def test_an_outer_vmap_is_warned_of():
     with pytest.warns(UserWarning, match="batched=True"):
-        jax.vmap(lambda y: nt.solve(decay, y, [0, 1], args=1.0, dt=0.5, budget="64MiB").ys)(jnp.ones(3))
+        jax.vmap(lambda y: nt.solve(decay, y, [0, 1], args=1.0, dt=0.5, budget="64MiB").ys)(
+            jnp.ones(3)
+        )
 
 
 @pytest.mark.parametrize(

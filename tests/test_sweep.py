@@ -13,7 +13,9 @@ def rows_of(folder):
         return list(csv.DictReader(file))
 
 
-def test_a_sweep_measures_each_plan_once_explains_failures_and_continues(tmp_path, monkeypatch, capsys):
+def test_a_sweep_measures_each_plan_once_explains_failures_and_continues(
+    tmp_path, monkeypatch, capsys
+):
     started, fresh = [], jobs.in_fresh_process
 
     def watched(verb, config, **options):
@@ -29,7 +31,11 @@ def test_a_sweep_measures_each_plan_once_explains_failures_and_continues(tmp_pat
     ample, same, refused, crashed = rows_of(tmp_path / "sweep")
     assert started == ["plan", "train", "plan", "plan", "plan"]
     assert (ample["fits"], same["same_plan_as"], same["loss"]) == ("true", "64MiB", ample["loss"])
-    assert (refused["fits"], refused["budget_bytes"], refused["peak_bytes"]) == ("false", "1024", "")
+    assert (refused["fits"], refused["budget_bytes"], refused["peak_bytes"]) == (
+        "false",
+        "1024",
+        "",
+    )
     assert "needs at least" in refused["reason"] and crashed["reason"] and crashed["fits"] == ""
     assert "budget=32MiB" in capsys.readouterr().out
 
@@ -50,25 +56,46 @@ def test_with_no_budgets_each_model_gets_a_range_from_its_minimum(tmp_path, monk
             return jobs.Outcome("too small", least)
         folder = tmp_path / config["run_dir"]
         folder.mkdir(parents=True)
-        (folder / "plan.json").write_text(json.dumps({"version": 1, "predicted_bytes": 15 * least, "margin_bytes": least}))
+        (folder / "plan.json").write_text(
+            json.dumps({"version": 1, "predicted_bytes": 15 * least, "margin_bytes": least})
+        )
         return jobs.Outcome()
 
     monkeypatch.setattr(jobs, "in_fresh_process", planner)
-    main(["sweep", *QUICK, "models=[mlp_field,mlp_potential]", "baseline=false", f"run_dir={tmp_path}/s"])
+    main(
+        [
+            "sweep",
+            *QUICK,
+            "models=[mlp_field,mlp_potential]",
+            "baseline=false",
+            f"run_dir={tmp_path}/s",
+        ]
+    )
     sizes = [(row["model"], int(row["budget_bytes"]) // 2**20) for row in rows_of(tmp_path / "s")]
-    assert sizes == [("mlp_field", 4 * 2**n) for n in range(5)] + [("mlp_potential", 8 * 2**n) for n in range(5)]
+    assert sizes == [("mlp_field", 4 * 2**n) for n in range(5)] + [
+        ("mlp_potential", 8 * 2**n) for n in range(5)
+    ]
 
 
 @pytest.mark.parametrize(
     ("times", "expected"),
-    [([3.0, 1.04, 1.0], "budget=2, the smallest"), ([1.02, 1.0, 1.1], "More memory buys nothing"), ([None], "nothing to recommend")],
+    [
+        ([3.0, 1.04, 1.0], "budget=2, the smallest"),
+        ([1.02, 1.0, 1.1], "More memory buys nothing"),
+        ([None], "nothing to recommend"),
+    ],
 )
 def test_the_recommendation_is_the_smallest_budget_near_the_best(times, expected):
-    rows = [Row(label=str(n), model="m", kind="budget", budget_bytes=n, median_step_s=s) for n, s in enumerate(times, 1)]
+    rows = [
+        Row(label=str(n), model="m", kind="budget", budget_bytes=n, median_step_s=s)
+        for n, s in enumerate(times, 1)
+    ]
     assert expected in recommendations(rows[::-1])[0]
 
 
 def test_names_stay_text_in_the_csv(tmp_path):
-    write_csv(tmp_path / "sweep.csv", [Row(label="a,\nb", model="=SUM(A1)", kind="budget", loss=-1.5)])
+    write_csv(
+        tmp_path / "sweep.csv", [Row(label="a,\nb", model="=SUM(A1)", kind="budget", loss=-1.5)]
+    )
     (row,) = rows_of(tmp_path)
     assert (row["label"], row["model"], row["loss"]) == ("a,\nb", "'=SUM(A1)", "-1.5")

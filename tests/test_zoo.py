@@ -32,11 +32,19 @@ MODELS = {
 
 def make(name):
     size, options, shape, args = MODELS[name]
-    return getattr(zoo, name)(size, key=KEY, width=4, **options), jax.random.normal(KEY, shape), args
+    return (
+        getattr(zoo, name)(size, key=KEY, width=4, **options),
+        jax.random.normal(KEY, shape),
+        args,
+    )
 
 
 def test_the_table_covers_the_zoo():
-    assert set(zoo.__all__) - set(MODELS) == {"AbstractPotential", "lotka_volterra", "cascaded_tanks"}
+    assert set(zoo.__all__) - set(MODELS) == {
+        "AbstractPotential",
+        "lotka_volterra",
+        "cascaded_tanks",
+    }
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -47,7 +55,9 @@ def test_every_model_keeps_the_contract(name, tmp_path):
 
     def loss(model):
         adjoint = nt.adjoints.ReplayAdjoint("stages", 3, 1, 3)
-        solution = nt.solve(model, y, [0, 1], args=args, dt=0.5, solver=diffrax.Euler(), adjoint=adjoint)
+        solution = nt.solve(
+            model, y, [0, 1], args=args, dt=0.5, solver=diffrax.Euler(), adjoint=adjoint
+        )
         return jnp.sum(solution.ys**2)
 
     gradient = flat(eqx.filter_jit(eqx.filter_grad(loss))(model))
@@ -66,11 +76,13 @@ def test_a_potentials_derivatives_match_finite_differences(name, float64):
     way, h, value = jnp.cos(y), 1e-6, eqx.filter_jit(model.value)
     along_y = (value(0.3, y + h * way) - value(0.3, y - h * way)) / (2 * h)
     along_t = (value(0.3 + h, y) - value(0.3 - h, y)) / (2 * h)
-    assert jnp.vdot(eqx.filter_jit(model)(0.3, y), way) == pytest.approx(along_y, rel=1e-6)
-    assert eqx.filter_jit(model.time_derivative)(0.3, y) == pytest.approx(along_t, rel=1e-6)
+    assert jnp.vdot(eqx.filter_jit(model)(0.3, y), way) == pytest.approx(float(along_y), rel=1e-6)
+    assert eqx.filter_jit(model.time_derivative)(0.3, y) == pytest.approx(float(along_t), rel=1e-6)
 
 
-@pytest.mark.parametrize(("space", "channels", "out"), [((6,), 2, 3), ((4, 5), 2, 3), ((4, 5), 3, 2)])
+@pytest.mark.parametrize(
+    ("space", "channels", "out"), [((6,), 2, 3), ((4, 5), 2, 3), ((4, 5), 3, 2)]
+)
 def test_the_convolution_matches_scipys(space, channels, out):
     layer = TimedConv(len(space), channels, out, key=KEY)
     y = jax.random.normal(KEY, (channels, *space))

@@ -10,13 +10,13 @@ task:
   stride: 1
   pool: false
   noise: 0.3
-  validation: 0.1
+  validation: 0
   test: 0.2
 
-steps: 1500
-decay_steps: 1500
+steps: 1000
+decay_steps: 1000
 optimizer:
-  learning_rate: 1e-2
+  learning_rate: 5e-3
 solver:
   rtol: 1e-3
   atol: 1e-3

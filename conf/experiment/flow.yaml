@@ -15,8 +15,8 @@ task:
   validation: 0.1
   test: 0.2
 
-steps: 1500
-decay_steps: 1500
+steps: 1200
+decay_steps: 1200
 batch_size: 128
 validate_every: 250
 optimizer:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
@@ -81,7 +82,7 @@ def _differentiate(primals: list, tangents: list, **params: Any) -> tuple[list, 
     varying = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
 
     def run(changed: dict[int, Array]) -> list[Array]:
-        return _run(*(changed.get(i, x) for i, x in enumerate(primals)), **params)
+        return _run(*(changed[i] if i in varying else x for i, x in enumerate(primals)), **params)
 
     out, out_tangents = jax.jvp(run, ({i: primals[i] for i in varying},), (varying,))
     return out, [

@@ -50,7 +50,7 @@ class _Obedient(diffrax.AbstractAdaptiveStepSizeController):
     norm = property(lambda self: self.controller.norm)  # pyright: ignore
 
     def wrap(self, direction: Any) -> Any:
-        return _Obedient(self.controller.wrap(direction))
+        return _Obedient(self.controller.wrap(direction))  # pyright: ignore[reportCallIssue]
 
     def init(self, *args: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
         return self.controller.init(*args)
@@ -134,7 +134,7 @@ class CheckpointAdjoint(diffrax.RecursiveCheckpointAdjoint):
             # Every step starts from its own checkpoint, which holds its times.
             return super().loop(**problem)
         if adaptive:
-            problem["stepsize_controller"] = _Obedient(controller)
+            problem["stepsize_controller"] = _Obedient(controller)  # pyright: ignore[reportCallIssue]
             blank = _Decision.unpack(jnp.zeros(3, state.tprev.dtype))
             problem["init_state"] = _private.with_fields(
                 state, controller_state=(state.controller_state, blank)

@@ -116,7 +116,7 @@ def extract(call: dict[str, Any]) -> tuple[Problem, Inputs]:
     terms, args, controller = call["terms"], call["args"], call["stepsize_controller"]
     state = call["init_state"]
     t, y, controller_state = strong((call["t0"], state.y, state.controller_state))
-    subs = [sub for sub in sub_saveats(call["saveat"]) if sub.ts is not None]
+    subs: list[Any] = [sub for sub in sub_saveats(call["saveat"]) if sub.ts is not None]
     adaptive = type(controller) not in _FIXED
     jumps = getattr(controller, "jump_ts", None) is not None
     order = call["solver"].error_order(terms)

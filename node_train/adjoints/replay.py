@@ -99,7 +99,7 @@ def _run(problem: Problem, keep: Keep, layout: sweeps.Layout, batch: Batch, inpu
         return _ending(end, batch), (memory, [cursor for cursor, _ in end.saved])
 
     @solve.def_bwd
-    def _(kept: tuple, bars: tuple, perturbed: Any, inputs: Inputs) -> Inputs:
+    def _(kept: tuple[sweeps.Memory, list], bars: tuple, perturbed: Any, inputs: Inputs) -> Inputs:
         stepper = Stepper(problem, batch, inputs, keep, perturbed.params)
         like = jax.eval_shape(lambda: _ending(sweeps.start(stepper), batch)[0])
         y_bar, output_bars = cotangents(like, bars[0])

@@ -102,7 +102,7 @@ class ReversibleAdjoint(diffrax.AbstractAdjoint):
 
     def loop(self, **call: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
         solver, state, args = call["solver"], call["init_state"], call["args"]
-        subs = sub_saveats(call["saveat"])
+        subs: list[Any] = sub_saveats(call["saveat"])
         if not (
             isinstance(solver, Reversible)
             and type(call["stepsize_controller"]) is diffrax.ConstantStepSize

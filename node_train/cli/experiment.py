@@ -27,7 +27,9 @@ def checked_options(config: Config) -> FitOptions:
     parse_budget(config["budget"], lambda: 2**40)
     for name in ("steps", "batch_size", *["decay_steps"] * (config["decay_steps"] is not None)):
         require_count(name, config[name])
-    if config["clip"] is not None and not (type(config["clip"]) in (int, float) and config["clip"] > 0):
+    if config["clip"] is not None and not (
+        type(config["clip"]) in (int, float) and config["clip"] > 0
+    ):
         raise ValueError(f"clip must be a positive number or null, not {config['clip']!r}.")
     if not isinstance(config["float64"], bool):
         raise ValueError(f"float64 must be true or false, not {config['float64']!r}.")

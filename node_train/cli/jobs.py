@@ -1,6 +1,7 @@
 """Runs a verb on a composed config, in this process or in a fresh one."""
 
 import dataclasses
+import gc
 import importlib
 import json
 import os
@@ -25,6 +26,8 @@ def run(verb: str, config: Config) -> None:
     # As `python script.py` would, so that a `_target_` can name a module in the user's folder.
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
+    # Tracing makes millions of objects, which Python would otherwise search for cycles.
+    gc.set_threshold(100_000)
     targets.expect_no_card_without_driver()
     # One at a time, as pandas and matplotlib are slow to import.
     importlib.import_module(f"{__package__}.{verb}").run(config)

@@ -37,6 +37,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         return
     if verb not in _CONFIGS:
         sys.exit(f"Error: there is no verb {verb!r}.\n\n{_USAGE}")
+    # argparse takes overrides only in one unbroken run.
+    rest.sort(key=lambda word: not word.startswith("-") and ("=" in word or word.startswith("~")))
     packaged = Path(__file__).with_name("conf")
     folder = packaged if packaged.is_dir() else Path(__file__).parents[2] / "conf"
     compose_and_run = hydra.main(str(folder), _CONFIGS[verb], version_base="1.3")
@@ -62,6 +64,8 @@ def _dispatch(verb: str, composed: DictConfig) -> None:
     is_one_of_many = state.mode == RunMode.MULTIRUN
     if verb in ("train", "plan", "sweep"):
         config["run_dir"] = _run_dir(composed, is_one_of_many, needed=verb != "plan")
+    if verb == "train" and os.environ.get("SLURM_RESTART_COUNT", "0") != "0":
+        config["resume"] = True
     if verb == "sweep":
         config["variants"] = _variants(config, functools.partial(_recompose, state))
 

@@ -119,7 +119,7 @@ class _Sweep:
             return
         most = max(ample["predicted_bytes"] + ample["margin_bytes"], least.minimum_bytes)
         sizes = np.geomspace(least.minimum_bytes, most, _RANGE_POINTS)
-        yield from dict.fromkeys(f"{math.ceil(size / 2**20)}MiB" for size in sizes)
+        yield from dict.fromkeys(f"{math.ceil(round(size) / 2**20)}MiB" for size in sizes)
 
     def add(self, model: str, kind: str, label: str, **keys: Any) -> None:
         self._say(f"{model}, {label}")
@@ -134,10 +134,14 @@ class _Sweep:
             # What a share comes to is known only to a process that has opened the device.
             size = "budget" in keys and parse_budget(keys["budget"], lambda: 0)
             fits = False if plan.minimum_bytes else None
-            return dataclasses.replace(row, budget_bytes=size or None, fits=fits, reason=plan.failure)
+            return dataclasses.replace(
+                row, budget_bytes=size or None, fits=fits, reason=plan.failure
+            )
         folder, failure = self._train(row.model, plan)
         run = folder.relative_to(self._folder).as_posix()
-        figures = {key: plan[key] for key in ("strategy", "checkpoints", "splits", "predicted_bytes")}
+        figures = {
+            key: plan[key] for key in ("strategy", "checkpoints", "splits", "predicted_bytes")
+        }
         figures |= {
             "budget_bytes": plan["budget_bytes"] if row.kind == "budget" else None,
             "recomputation_derived": plan["recomputation"],

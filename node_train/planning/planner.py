@@ -23,6 +23,7 @@ from .search import largest_fitting
 from .strategies import Adjoint
 
 _MAX_COMPILATIONS = 6
+_LONG_RUN_STEPS = 100
 # The share of a run's time that trying one more candidate might plausibly save.
 _HOPED_GAIN = 0.2
 # A store this large is mapped afresh at every call on CPU, which can cost more than recomputing.
@@ -86,22 +87,33 @@ class Planner:
         self.budget_bytes = program.budget_bytes(budget)
         self._free_bytes = program.free_bytes()
         self._limit = min(self.budget_bytes, self._free_bytes)
-        self._compiled: dict[Adjoint, Executable] = {}
+        # By repr, as not every adjoint can be hashed.
+        self._compiled: dict[str, Executable] = {}
         self._notes: list[str] = []
+        # Room that is all but certain to be free for checkpoints, before anything is compiled.
+        self._ample_room = 0
 
     def plan(self, strategy: str | Adjoint, steps: int | None) -> Plan:
         floor, probe, seen = self._trace(strategy)
         key = [fingerprint(probe[0].jaxpr), self.program.device_name, f"{self._limit:.1e}"]
         remembers = strategy == "auto" and self.program.runnable and not self.program.shares_plan
         known = cache.recall(key) if remembers else None
+        self._ample_room = self._limit - 2 * self.program.rough_bytes(probe)
         if known is None or not self._fits(known):
-            known, floor = None, self._smallest_fitting(floor, strategy, seen.traced)
+            known = None
+            # Compiling the smallest adjoint only proves that something fits.
+            if self._ample_room < 0 or isinstance(strategy, Adjoint):
+                floor = self._smallest_fitting(floor, strategy, seen.traced)
         solves = self._count_steps(probe, seen)
+        if (steps or 0) >= _LONG_RUN_STEPS:
+            solves = [dataclasses.replace(solve, will_grow=True) for solve in solves]
 
         if isinstance(strategy, Adjoint):
             adjoint = strategy
         elif strategy != "auto":
-            adjoint = self._size(strategy, floor, solves) or floor
+            adjoint = self._size(strategy, floor, solves) or self._smallest_fitting(
+                floor, strategy, solves
+            )
         else:
             # The winner is remembered for a range of step counts and of run lengths.
             longest = max(solve.steps(rejected_too=True) for solve in solves)
@@ -110,9 +122,7 @@ class Planner:
             if adjoint is not None and self._fits(adjoint):
                 self._notes.append("This choice is remembered from an earlier run.")
             else:
-                adjoint = self._fastest(
-                    self._smallest_fitting(floor, strategy, solves), solves, steps
-                )
+                adjoint = self._fastest(floor, solves, steps)
             if remembers:
                 cache.remember(key, adjoint)
                 cache.remember(exact, adjoint)
@@ -149,13 +159,13 @@ class Planner:
         return self._trace("checkpoint")
 
     def _executable(self, adjoint: Adjoint) -> Executable:
-        if adjoint not in self._compiled:
+        if repr(adjoint) not in self._compiled:
             self._say(f"compiling {describe(adjoint)}")
             executable = self.program.compile(self.program.trace(adjoint=adjoint))
-            self._compiled[adjoint] = executable
+            self._compiled[repr(adjoint)] = executable
             verdict = "fits" if executable.needed_bytes <= self._limit else "does not fit"
             self._say(f"  {format_bytes(executable.predicted_bytes)}: {verdict}")
-        return self._compiled[adjoint]
+        return self._compiled[repr(adjoint)]
 
     def _fits(self, adjoint: Adjoint) -> bool:
         return self._executable(adjoint).needed_bytes <= self._limit
@@ -189,6 +199,9 @@ class Planner:
         ]
 
     def _size(self, strategy: str, floor: Adjoint, solves: Sequence[Solve]) -> Adjoint | None:
+        whole = strategies.best_within(strategy, 2**62, solves)
+        if strategies.store_bytes(whole, solves) < self._ample_room and self._fits(whole):
+            return whole
         return largest_fitting(
             within=lambda room: strategies.best_within(strategy, room, solves),
             estimate=lambda adjoint: strategies.store_bytes(adjoint, solves),
@@ -202,7 +215,9 @@ class Planner:
         if not isinstance(floor, ReplayAdjoint):
             yield self._size("checkpoint", floor, solves) or floor
             return
-        room = self._limit - self._executable(floor).needed_bytes
+        room = self._ample_room
+        if room < 0 or repr(floor) in self._compiled:
+            room = self._limit - self._executable(floor).needed_bytes
         on_cpu = self.program.platform == "cpu"
 
         def whole(strategy: str) -> tuple[Adjoint, int]:
@@ -240,7 +255,11 @@ class Planner:
                 steps is not None and _HOPED_GAIN * steps * best_s < cost_s + 4 * best_s
             ):
                 break
-        tried = "; ".join(f"{describe(adjoint)} {format_seconds(s)}" for adjoint, s in times.items())
+        if not times:
+            return self._smallest_fitting(floor, "auto", solves)
+        tried = "; ".join(
+            f"{describe(adjoint)} {format_seconds(s)}" for adjoint, s in times.items()
+        )
         self._notes.append(f"Timed: {tried}.")
         # Within the noise of timing, the earlier candidate wins.
         return next(adjoint for adjoint, s in times.items() if s <= 1.05 * min(times.values()))

@@ -19,6 +19,8 @@ from ..adjoints.replay import record_bytes
 from ..adjoints.trees import size_bytes
 
 _HEADROOM = 1.25
+# An untrained field takes three or four steps, and seldom stays so easy.
+_TRAINED_STEPS = 16
 # Stands in for the step count of an adaptive solve that could not be run.
 _UNMEASURED_STEPS = 256
 
@@ -41,6 +43,8 @@ class Solve:
     samples: int = 1
     attempts: int | None = None
     accepted: int | None = None
+    # Whether it is planned for a long run, and not only for the example arguments.
+    will_grow: bool = False
 
     def steps(self, *, rejected_too: bool) -> int:
         if self.attempts is None or self.accepted is None:
@@ -52,7 +56,7 @@ class Solve:
     def steps_with_headroom(self, *, rejected_too: bool) -> int:
         steps = self.steps(rejected_too=rejected_too)
         if self.adaptive and self.attempts is not None:
-            steps = math.ceil(_HEADROOM * steps) + 2
+            steps = max(math.ceil(_HEADROOM * steps) + 2, _TRAINED_STEPS * self.will_grow)
         return min(steps, self.max_steps or steps)
 
 
@@ -84,7 +88,7 @@ def _describe(call: dict[str, Any], replayed: bool) -> Solve:
         ),
         state_bytes=size_bytes(state.y),
         checkpoint_bytes=size_bytes(eqx.filter(kept, eqx.is_array)) + 32,
-        record_bytes=dict(record_bytes(call)) if replayed else {},
+        record_bytes={**record_bytes(call)} if replayed else {},
         evaluations=_evaluations(call, replayed),
         dense_jacobian_bytes=unknowns * size_bytes(state.y) if dense else 0,
         sized_by_max_steps=saveat.dense or any(sub.steps for sub in subs),

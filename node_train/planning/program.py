@@ -12,15 +12,17 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.core
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, subjaxprs
 from jaxtyping import PyTree
 
 from . import targets
 from .budget import Budget, free_bytes, margin_bytes, parse_budget
 
 WORKING = "working memory"
+_LIVE_ARRAYS = 32
 
 
 def _is_dynamic(leaf: Any) -> bool:
@@ -38,7 +40,7 @@ def device_bytes(tree: PyTree) -> int:
     def of(leaf: Any) -> int:
         sharding = getattr(leaf, "sharding", None)
         shape = sharding.shard_shape(leaf.shape) if sharding else leaf.shape
-        dtype = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)
+        dtype: Any = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)
         return math.prod(shape) * dtype.itemsize
 
     return sum(of(leaf) for leaf in jax.tree.leaves(tree) if _is_dynamic(leaf))
@@ -47,6 +49,12 @@ def device_bytes(tree: PyTree) -> int:
 def fingerprint(jaxpr: Any) -> str:
     """Equal for equal programs, in any process."""
     return hashlib.sha256(re.sub(r"0x[0-9a-f]+", "", str(jaxpr)).encode()).hexdigest()
+
+
+def _largest_array_bytes(jaxpr: Jaxpr) -> int:
+    made: list[Any] = [v.aval for equation in jaxpr.eqns for v in equation.outvars]
+    sizes = [x.size * x.dtype.itemsize for x in made if isinstance(x, jax.core.ShapedArray)]
+    return max([0, *sizes, *map(_largest_array_bytes, subjaxprs(jaxpr))])
 
 
 def _constants(node: Any) -> Iterator[Any]:
@@ -182,6 +190,13 @@ class Program:
             traced = jitted.trace(*arrays)
         self.compile_s += time.perf_counter() - started
         return traced, outputs
+
+    def rough_bytes(self, traced: tuple[Any, list]) -> int:
+        """A generous guess at a program's need, which saves compiling it where memory abounds."""
+        jaxpr = traced[0].jaxpr
+        held = sum(self._held.values()) + 2 * device_bytes(list(_constants(jaxpr)))
+        guess = 2 * held + _LIVE_ARRAYS * _largest_array_bytes(getattr(jaxpr, "jaxpr", jaxpr))
+        return guess + margin_bytes(guess, self.platform)
 
     def compile(self, traced: tuple[Any, list]) -> Executable:
         program, outputs = traced

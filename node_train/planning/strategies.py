@@ -87,6 +87,9 @@ def recomputed_steps(adjoint: Adjoint, steps: int, solve: Solve) -> int | None:
     if isinstance(adjoint, ReplayAdjoint):
         blocks = math.ceil(steps / adjoint.window)
         repeats = revolve_advances(blocks, adjoint.checkpoints) - (blocks - 1)
+        if (max(0, steps - adjoint.expected_steps) / adjoint.window) ** 2 > 2 * blocks:
+            # The backward pass gives up the forward pass's checkpoints, and places its own.
+            repeats = revolve_advances(blocks - 1, adjoint.checkpoints)
         return max(0, steps - adjoint.window) + repeats * adjoint.window
     if isinstance(adjoint, diffrax.RecursiveCheckpointAdjoint):
         return online_recomputed_steps(steps, _count(adjoint, solve))

@@ -128,7 +128,9 @@ def load(target: str) -> Card:
             'pip install ".[targets]"'
         )
     try:
-        topology = topologies.get_topology_desc(platform="cuda", target_config=text, topology="1x1x1")
+        topology = topologies.get_topology_desc(
+            platform="cuda", target_config=text, topology="1x1x1"
+        )
     except (NotImplementedError, RuntimeError) as error:
         raise ValueError(
             f"The CUDA compiler did not start for target {target!r} ({error}). On a machine with "

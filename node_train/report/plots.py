@@ -88,15 +88,22 @@ def time_against_memory(rows: Sequence[Row]) -> Figure:
     for colour, model in enumerate(dict.fromkeys(row.model for row in rows)):
         for kind, style in {"budget": "o-", "count": "s--", "baseline": "X"}.items():
             points = sorted(
-                (r.predicted_bytes, *(s or r.median_step_s for s in (r.step_s_p25, None, r.step_s_p75)))
+                (
+                    r.predicted_bytes,
+                    *(s or r.median_step_s for s in (r.step_s_p25, None, r.step_s_p75)),
+                )
                 for r in rows
                 if (r.model, r.kind) == (model, kind)
             )
             if points:
                 size, low, middle, high = np.array(points).T * [[1 / _MIB], [1e3], [1e3], [1e3]]
-                what = {"budget": "budgets", "count": "counts", "baseline": "diffrax's default"}[kind]
+                what = {"budget": "budgets", "count": "counts", "baseline": "diffrax's default"}[
+                    kind
+                ]
                 spread = [middle - low, high - middle]
-                axes.errorbar(size, middle, spread, fmt=style, c=f"C{colour}", label=f"{what}, {model}")
+                axes.errorbar(
+                    size, middle, spread, fmt=style, c=f"C{colour}", label=f"{what}, {model}"
+                )
     for name, (low, high) in {"x": axes.dataLim.intervalx, "y": axes.dataLim.intervaly}.items():
         if high > 8 * low:
             _logarithmic(axes, name)

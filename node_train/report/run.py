@@ -52,7 +52,9 @@ class Run:
         if share.empty:
             return parts | {"steps": total_s}
         forward_s = min(share.median(), 1) * total_s
-        again_s = min(steady.recomputation_derived.fillna(0).mean() * forward_s, total_s - forward_s)
+        again_s = min(
+            steady.recomputation_derived.fillna(0).mean() * forward_s, total_s - forward_s
+        )
         return parts | {
             "forward (derived)": forward_s,
             "recomputation (derived)": again_s,

@@ -61,7 +61,9 @@ def table(rows: Sequence[Row]) -> list[list[str]]:
         time = f"{row.median_step_s * 1e3:.4g}" if row.median_step_s else ""
         if row.step_s_p25 and row.step_s_p75:
             time += f" ({row.step_s_p25 * 1e3:.4g} to {row.step_s_p75 * 1e3:.4g})"
-        sizes = [format_bytes(size) if size else "" for size in (row.predicted_bytes, row.peak_bytes)]
+        sizes = [
+            format_bytes(size) if size else "" for size in (row.predicted_bytes, row.peak_bytes)
+        ]
         loss = "" if row.loss is None else f"{row.loss:.5g}"
         note = row.reason or (f"same plan as {row.same_plan_as}" if row.same_plan_as else "")
         return [row.model, row.label, plan, *sizes, time, loss, note]
@@ -92,5 +94,7 @@ def _recommend(timed: Sequence[Any]) -> str:
         text += " More memory buys nothing."
     for row in timed:
         if row.kind == "baseline":
-            text += f" That is {row.median_step_s / choice.median_step_s:.2f}x diffrax's default speed."
+            text += (
+                f" That is {row.median_step_s / choice.median_step_s:.2f}x diffrax's default speed."
+            )
     return text

@@ -72,7 +72,7 @@ class NewtonGMRES(eqx.Module):
 
         start = (guess, jnp.array(jnp.inf, y.dtype), jnp.array(False), jnp.array(False), 0)
         root, _, converged, _, _ = jax.lax.while_loop(
-            lambda carry: ~carry[2] & ~carry[3] & (carry[4] < steps), iterate, start
+            lambda carry: ~carry[2] & ~carry[3] & jnp.less(carry[4], steps), iterate, start
         )
         return root, converged
 

@@ -1,5 +1,6 @@
 """Classifies signals or images by letting features flow along an ODE."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any, final
 
@@ -84,6 +85,13 @@ def build(
     test: float = 0.2,
 ) -> Task:
     """Classify the NPZ file that `data` names, or without `data` scikit-learn's digits."""
+    try:
+        inspect.signature(field).bind_partial(dims=2)
+    except TypeError:
+        raise ValueError(
+            "A classifier needs a model on signals or images, whose builder takes dims=. Use "
+            "model=conv_field or model=conv_potential, or another experiment."
+        ) from None
     train, held_out, labels = _digits() if data is None else read_labelled(**data)
     if held_out is None:
         train, held_out = split(train, test)

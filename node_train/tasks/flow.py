@@ -128,7 +128,7 @@ def build(
 
     def loss(model: Flow, batch: tuple, *, adjoint: Any) -> tuple[Array, diffrax.Solution]:
         dynamics = _Dynamics(model.field, trace, kinetic, hamilton_jacobi)
-        log_prob, penalty, solution = jax.vmap(lambda *b: model._solve(dynamics, *b, adjoint))(
+        log_prob, penalty, solution = jax.vmap(lambda x, v: model._solve(dynamics, x, v, adjoint))(
             *batch
         )
         return penalty - log_prob, solution

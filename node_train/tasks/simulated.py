@@ -54,7 +54,7 @@ def oscillator(
     train += rng.normal(0, noise, train.shape)
 
     def loss(model: Any, ys: Array, *, adjoint: Any) -> tuple[Array, diffrax.Solution]:
-        solution = jax.vmap(lambda y: integrator(model, y[0], ts, adjoint=adjoint))(ys)
+        solution: Any = jax.vmap(lambda y: integrator(model, y[0], ts, adjoint=adjoint))(ys)
         return jnp.mean((solution.ys - ys) ** 2, axis=(1, 2)), solution
 
     def measure(model: Any, ys: Array) -> dict[str, Array]:

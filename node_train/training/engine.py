@@ -184,7 +184,9 @@ class Engine:
         adaptive = any(solve.adaptive for solve in plan._solves)
         if near and adaptive and self._raise_max_steps(step, state, inputs):
             return
-        grown = isinstance(self.request.strategy, str) and longest > _GROWTH * self.planned_steps > 0
+        grown = (
+            isinstance(self.request.strategy, str) and longest > _GROWTH * self.planned_steps > 0
+        )
         if grown and (self.cost(stats)[1] or 0) > (plan.recomputation or 0) + 0.25:
             reason = f"Solves have grown from {self.planned_steps} to {longest} steps."
             self._replan(step, state, inputs, reason)

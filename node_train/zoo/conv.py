@@ -11,7 +11,7 @@ import jax.random as jr
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from .potential import AbstractPotential
-from .shapes import require_shape
+from .shapes import require_layers, require_shape
 
 
 def _convolve(weight: Array, y: Array) -> Array:
@@ -25,7 +25,9 @@ def _as_matrix_product(weight: Array, y: Array) -> Array:
     offsets = list(itertools.product(range(3), repeat=len(space)))
 
     def shifted(x: Array, offset: tuple[int, ...]) -> Array:
-        return jax.lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *((1 - i, i - 1, 0) for i in offset)])
+        return jax.lax.pad(
+            x, jnp.zeros((), x.dtype), [(0, 0, 0), *((1 - i, i - 1, 0) for i in offset)]
+        )
 
     # Shifted copies are made of whichever side has fewer channels.
     if len(y) <= len(weight):
@@ -52,7 +54,7 @@ class TimedConv(eqx.Module):
         require_shape(y, (self.conv.in_channels, *space))
         weight = self.conv.weight
         mixed = jax.lax.platform_dependent(weight, y, cpu=_as_matrix_product, default=_convolve)
-        return (mixed + self.conv.bias) * (1 + t * self.gain) + t * self.shift
+        return (mixed + jnp.asarray(self.conv.bias)) * (1 + t * self.gain) + t * self.shift
 
 
 @final
@@ -93,6 +95,7 @@ def conv_field(
 ) -> ConvField:
     """dy/dt is a stack of time-conditioned convolutions with `depth` hidden layers."""
     _check_dims(dims)
+    require_layers(width, depth)
     sizes = [channels, *[width] * depth, channels]
     keys = jr.split(key, depth + 1)
     return ConvField(tuple(TimedConv(dims, *sizes[i : i + 2], key=k) for i, k in enumerate(keys)))
@@ -103,6 +106,7 @@ def conv_potential(
 ) -> ConvPotential:
     """The gradient of: a timed convolution, log-sum-exp pooling and `depth` residual layers."""
     _check_dims(dims)
+    require_layers(width, depth)
     conv_key, readout_key, *keys = jr.split(key, depth + 2)
     return ConvPotential(
         TimedConv(dims, channels, width, key=conv_key),

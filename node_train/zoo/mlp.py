@@ -10,7 +10,7 @@ import jax.random as jr
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from .potential import AbstractPotential
-from .shapes import require_shape
+from .shapes import require_layers, require_shape
 
 
 @final
@@ -30,6 +30,7 @@ class Mlp(eqx.Module):
         key: PRNGKeyArray,
         activation: Callable = jnp.tanh,
     ) -> None:
+        require_layers(width, depth)
         sizes = [in_size, *[width] * depth, out_size]
         self.layers = tuple(
             eqx.nn.Linear(sizes[i], sizes[i + 1], key=layer_key)

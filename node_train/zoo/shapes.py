@@ -1,4 +1,4 @@
-"""A readable error for a state of the wrong shape."""
+"""Readable errors for a state of the wrong shape, and for layers of no size."""
 
 from jaxtyping import Array
 
@@ -11,4 +11,11 @@ def require_shape(y: Array, shape: tuple[int | str, ...]) -> None:
         raise ValueError(
             f"This model takes one state of shape ({', '.join(map(str, shape))}), but got "
             f"{y.shape}. Check its size; for a batch, use nt.solve(..., batched=True) or vmap."
+        )
+
+
+def require_layers(width: int, depth: int) -> None:
+    if not (isinstance(width, int) and isinstance(depth, int) and width >= 1 and depth >= 0):
+        raise ValueError(
+            f"width must be a whole number from 1 and depth from 0, not {width!r} and {depth!r}."
         )

@@ -1,0 +1,64 @@
+"""The workloads in PyTorch with the same weights, differentiated through torchdiffeq's steps.
+
+It has no Tsit5, so adaptive workloads use Dopri5, and a batch shares one step size.
+"""
+
+import equinox as eqx
+import jax
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torchdiffeq import odeint
+
+
+def mlp(weights, x, activation):
+    for weight, bias in zip(weights[:-2:2], weights[1:-2:2], strict=True):
+        x = activation(F.linear(x, weight, bias))
+    return F.linear(x, *weights[-2:])
+
+
+def slope(value, y):
+    return torch.autograd.grad(value.sum(), y, create_graph=True)[0]
+
+
+def tiny(weights, t, y):
+    return mlp(weights, torch.cat([t[None], y]), torch.tanh)
+
+
+def series(weights, t, y):
+    return 3 * mlp(weights, y, torch.tanh) + 3 * torch.stack([-y[:, 1], y[:, 0]], 1)
+
+
+def potential(weights, t, y):
+    features = F.conv2d(y, weights[0], weights[1].ravel(), padding=1) * (1 + t)
+    return slope(300 * mlp(weights[2:], features.logsumexp((2, 3)), F.softplus), y)
+
+
+def grid(weights, t, y):
+    neighbours = sum(y.roll(shift, axis) for shift in (1, -1) for axis in (0, 1))
+    return 20 * (neighbours - 4 * y) + mlp(weights, y, torch.tanh)
+
+
+def flow(weights, t, state):
+    y = state[0]
+    velocity = slope(100 * mlp(weights, torch.cat([t.expand(len(y), 1), y], 1), F.softplus), y)
+    return velocity, -sum(slope(velocity[:, i], y)[:, i] for i in range(2))
+
+
+def gradient(name, work):
+    def tensor(x):
+        return torch.tensor(np.array(x), requires_grad=True)
+
+    field = {fn.__name__: fn for fn in (tiny, series, potential, grid, flow)}[name]
+    weights = [tensor(x) for x in jax.tree.leaves(eqx.filter(work.model, eqx.is_array))]
+    y0, saveat = jax.tree.map(tensor, work.y0), work.options.get("saveat")
+    ts = torch.tensor(np.array(saveat.subs.ts) if saveat else [0.0, work.t1])
+    options = {"method": "midpoint"} if name == "tiny" else {"rtol": 1e-4, "atol": 1e-6}
+
+    def call():
+        ys = jax.tree.leaves(odeint(lambda t, y: field(weights, t, y), y0, ts, **options))
+        loss = sum((y if saveat else y[-1]).square().mean() for y in ys)
+        grads = torch.autograd.grad(loss, weights, allow_unused=True, materialize_grads=True)
+        return [grad.numpy() for grad in grads]
+
+    return call
