@@ -14,18 +14,22 @@ from jax.flatten_util import ravel_pytree
 MIB = 2**20
 
 
-def side_by_side(calls, seconds=12.0):
+def seconds_of(call):
+    started = time.perf_counter()
+    jax.block_until_ready(call())
+    return time.perf_counter() - started
+
+
+def side_by_side(calls, seconds=10.0, rounds=3):
     """Median seconds of each call. They take turns, so that the machine's moods hit all alike."""
     times = {name: [] for name in calls}
-    for call in calls.values():
-        jax.block_until_ready(call())
-    deadline, rounds = time.perf_counter() + seconds, 0
-    while rounds < 3 or (time.perf_counter() < deadline and rounds < 100):
-        rounds += 1
+    warm_up_s = {name: seconds_of(call) for name, call in calls.items()}
+    deadline = time.perf_counter() + seconds
+    while rounds > 0 or time.perf_counter() < deadline:
+        rounds -= 1
         for name, call in calls.items():
-            started = time.perf_counter()
-            jax.block_until_ready(call())
-            times[name].append(time.perf_counter() - started)
+            # Short calls come several in a row, as in training, or each would find cold caches.
+            times[name] += [seconds_of(call) for _ in range(5 if warm_up_s[name] < 0.2 else 1)]
     return {name: statistics.median(values) for name, values in times.items()}
 
 

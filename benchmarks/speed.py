@@ -1,6 +1,7 @@
 """Time and memory of one gradient: node_train against diffrax, odeint and torchdiffeq."""
 
 import argparse
+import contextlib
 import functools
 import importlib.util
 import json
@@ -45,7 +46,7 @@ def odeint_gradient(work, model, y0):
     return eqx.filter_grad(loss)(model)
 
 
-def contenders(name, work, *, ample=AMPLE, others=True):
+def contenders(name, work):
     """Each as (call, bytes, seconds to compile, note), and the reference gradient."""
     args, found = (work.model, work.y0), {}
 
@@ -64,33 +65,41 @@ def contenders(name, work, *, ample=AMPLE, others=True):
     # A checkpoint for every step recomputes nothing.
     enough = limit if limit < 2 * steps else steps + 1
     found["forward"] = stock(work.loss, None)
-    counts = [4] if name == "wide" else [4, 8, 16, None]
+    counts = [4] if name == "wide" else [4, 16, None]
     for count in [*counts, enough]:
         found[f"diffrax {count or 'default'}"] = stock(work.gradient, count)
     reference = jax.device_get(found[f"diffrax {enough}"][0]())
-    if found[f"diffrax {enough}"][1] > ample:
+    if found[f"diffrax {enough}"][1] > AMPLE:
         del found[f"diffrax {enough}"]
 
-    # The margin is room that the plan leaves unused, so the plan itself is no larger than stock's.
-    for count in counts[::3]:
-        size = found[f"diffrax {count or 'default'}"][1]
-        budget = size + margin_bytes(size, jax.default_backend())
-        found[f"ours, memory of diffrax {count or 'default'}"] = ours(budget)
     if name != "wide":
-        found["ours"] = ours(ample)
-    if others and name != "wide":
-        found["odeint"] = *compiled(functools.partial(odeint_gradient, work), *args), ""
-        if importlib.util.find_spec("torchdiffeq"):
-            from .torch_workloads import gradient
-
-            call = gradient(name, work)
-            found["torchdiffeq"] = call, peak_growth_bytes(call), None, "memory is resident growth"
+        found["ours"] = ours(AMPLE)
+    for label in ("diffrax 4", "diffrax default")[: len(counts)]:
+        size = found[label][1]
+        if "ours" not in found or found["ours"][1] > size:
+            # A plan leaves its margin unused, so this one is no larger than stock's program.
+            with contextlib.suppress(nt.BudgetError):  # A missing row shows it.
+                budget = size + margin_bytes(size, jax.default_backend())
+                found[f"ours, memory of {label}"] = ours(budget)
     return found, reference
 
 
-def measure(name, work, **options):
-    found, reference = contenders(name, work, **options)
+def outsiders(name, work):
+    """Timed apart, because they are slow and PyTorch's idle threads disturb what follows."""
+    yield "odeint", *compiled(functools.partial(odeint_gradient, work), work.model, work.y0), ""
+    if importlib.util.find_spec("torchdiffeq"):
+        from .torch_workloads import gradient
+
+        call = gradient(name, work)
+        yield "torchdiffeq", call, peak_growth_bytes(call), None, "memory is resident growth"
+
+
+def measure(name, work, with_outsiders):
+    found, reference = contenders(name, work)
     times = side_by_side({label: row[0] for label, row in found.items()})
+    for label, *row in outsiders(name, work) if with_outsiders else ():
+        found[label] = row
+        times |= side_by_side({label: row[0]}, seconds=2, rounds=1)
     return {
         label: {
             "s": times[label],
@@ -105,7 +114,10 @@ def measure(name, work, **options):
 
 def ratios(rows):
     stock_s = {label: row["s"] for label, row in rows.items() if label.startswith("diffrax")}
-    found = {"tight": stock_s["diffrax 4"] / rows["ours, memory of diffrax 4"]["s"]}
+    found = {}
+    tight = rows.get("ours, memory of diffrax 4") or rows.get("ours")
+    if tight and tight["bytes"] <= rows["diffrax 4"]["bytes"]:
+        found["tight"] = stock_s["diffrax 4"] / tight["s"]
     if ours := rows.get("ours"):
         found["default"] = stock_s["diffrax default"] / ours["s"]
         found["best"] = min(stock_s.values()) / ours["s"]
@@ -123,7 +135,7 @@ def summarise(results):
     found, lines = {name: ratios(rows) for name, rows in results.items()}, []
     for key, title in titles.items():
         group = ("potential", "grid", "wide") if key == "tight" else workloads.WORKLOADS
-        values = [found[name][key] for name in group if name in found]
+        values = [found[name][key] for name in group if key in found.get(name, {})]
         mean = f"{statistics.geometric_mean(values):.2f}" if len(values) == len(group) else ""
         lines.append([title, *(f"{r[key]:.2f}" if key in r else "" for r in found.values()), mean])
     print_table(["", *found, "Geometric mean"], lines)
@@ -133,12 +145,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(PROBLEMS), help=", ".join(PROBLEMS))
     parser.add_argument("--output", type=Path, default=Path("results"))
+    parser.add_argument("--diffrax-only", action="store_true", help="no odeint or torchdiffeq")
     options, results = parser.parse_args(), {}
     options.output.mkdir(parents=True, exist_ok=True)
     print(f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, jax {jax.__version__}\n")
     with tempfile.TemporaryDirectory() as os.environ["NODE_TRAIN_CACHE"]:
         for name in options.names:
-            rows = results[name] = measure(name, PROBLEMS[name]())
+            rows = results[name] = measure(
+                name, PROBLEMS[name](), name != "wide" and not options.diffrax_only
+            )
             print_table(
                 [name, "ms", "MiB", "Compile s", "Gradient error", ""],
                 [

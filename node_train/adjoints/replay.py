@@ -16,7 +16,9 @@ from .problem import Inputs, Problem, UnsupportedError, extract
 from .stepper import Keep, Stepper
 from .trees import cotangents, size_bytes
 
-_UNROLL_BYTES = 16 * 1024
+# Stages are written out in line where the state, and one step's activations, are this small.
+_UNROLL_STATE_BYTES = 16 * 2**10
+_UNROLL_ACTIVATION_BYTES = 2**20
 
 
 class ReplayAdjoint(diffrax.AbstractAdjoint):
@@ -52,15 +54,15 @@ class ReplayAdjoint(diffrax.AbstractAdjoint):
 def record_bytes(call: dict[str, Any]) -> dict[Keep, int]:
     """One sample's record of one step, for each kind of record; or raise `UnsupportedError`."""
     problem, inputs = extract(call)
+    kinds: tuple[Keep, ...] = ("stages", "activations")
+    return {keep: _record_bytes(problem, Batch((), ()), inputs, keep) for keep in kinds}
 
+
+def _record_bytes(problem: Problem, batch: Batch, inputs: Inputs, keep: Keep) -> int:
     floats = [eqx.is_inexact_array(x) for x in inputs.params]
-
-    def measure(keep: Keep) -> int:
-        return size_bytes(
-            jax.eval_shape(lambda: Stepper(problem, Batch((), ()), inputs, keep, floats).window(1))
-        )
-
-    return {"stages": measure("stages"), "activations": measure("activations")}
+    return size_bytes(
+        jax.eval_shape(lambda: Stepper(problem, batch, inputs, keep, floats).window(1))
+    )
 
 
 def _ending_like(problem: Problem, inputs: Inputs) -> tuple:
@@ -80,8 +82,11 @@ def _ending(end: sweeps.Progress, batch: Batch) -> tuple:
 
 def _run(problem: Problem, keep: Keep, layout: sweeps.Layout, batch: Batch, inputs: Inputs) -> Any:
     state_bytes = size_bytes(jax.eval_shape(lambda: batch.fill(inputs, lambda x: x.y0)))
-    # A window of one step means that memory is short.
-    if state_bytes <= _UNROLL_BYTES and layout.window > 1:
+    is_small = state_bytes <= _UNROLL_STATE_BYTES
+    if (
+        is_small
+        and _record_bytes(problem, batch, inputs, "activations") <= _UNROLL_ACTIVATION_BYTES
+    ):
         problem = replace(problem, scheme=replace(problem.scheme, unroll=True))
 
     @eqx.filter_custom_vjp

@@ -8,12 +8,12 @@ import numpy as np
 import pandas as pd
 
 from node_train.report.cells import as_text
-from node_train.training.folder import read_json, write_json
 from node_train.report.fit_plot import Panel, draw_fit
 from node_train.tasks import series
 from node_train.tasks.series.parts import read_parts
 from node_train.tasks.series.prediction import simulate
 from node_train.training import load
+from node_train.training.folder import read_json, write_json
 from node_train.zoo.known import KnownField
 
 PLOTTED_SERIES = 2

@@ -24,6 +24,7 @@ from .strategies import Adjoint
 
 _MAX_COMPILATIONS = 6
 _LONG_RUN_STEPS = 100
+_TIMING_NOISE = 1.1
 # The share of a run's time that trying one more candidate might plausibly save.
 _HOPED_GAIN = 0.2
 # A store this large is mapped afresh at every call on CPU, which can cost more than recomputing.
@@ -262,7 +263,9 @@ class Planner:
         )
         self._notes.append(f"Timed: {tried}.")
         # Within the noise of timing, the earlier candidate wins.
-        return next(adjoint for adjoint, s in times.items() if s <= 1.05 * min(times.values()))
+        return next(
+            adjoint for adjoint, s in times.items() if s <= _TIMING_NOISE * min(times.values())
+        )
 
     def _time(self, executable: Executable) -> float:
         started = time.perf_counter()

@@ -136,9 +136,14 @@ def best_within(strategy: str, room_bytes: float, solves: Sequence[Solve]) -> Ad
     slot_bytes = sum(solve.samples * solve.state_bytes for solve in solves)
     record_bytes = sum(solve.samples * solve.record_bytes[strategy] for solve in solves)
 
-    if all(solve.adaptive and solve.max_steps for solve in solves):
+    if all(solve.max_steps for solve in solves):
         bound = max(solve.max_steps or 0 for solve in solves)
-        steps = max(steps, min(8 * steps, _FREE_BYTES // max(record_bytes, 1), bound))
+        free_steps = _FREE_BYTES // max(record_bytes, 1)
+        if all(solve.adaptive for solve in solves):
+            steps = max(steps, min(8 * steps, free_steps, bound))
+        # A window for every possible step needs no code to recompute, and compiles far sooner.
+        if bound <= max(1.1 * steps, free_steps):
+            steps = bound
 
     def with_window(window: int) -> Adjoint:
         wanted = max(_SPARE_CHECKPOINTS, math.ceil(steps / window) - 1)
