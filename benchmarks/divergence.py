@@ -1,4 +1,4 @@
-"""The exact divergence of 10,000 states, sparse against dense: python benchmarks/divergence.py."""
+"""The exact divergence of 10,000 states, sparse against dense: python -m benchmarks.divergence."""
 
 import statistics
 import time

@@ -1,4 +1,4 @@
-"""Time and peak memory of reading 100,000 and 1,000,000 rows: python benchmarks/loading.py
+"""Time and peak memory of reading 100,000 and 1,000,000 rows: python -m benchmarks.loading
 
 Needs Linux. Each reading has a process of its own, and memory is the rise of its peak RSS.
 """

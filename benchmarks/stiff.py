@@ -1,4 +1,4 @@
-"""One gradient on the stiff grid: python benchmarks/stiff.py {dense,explicit,memory}.
+"""One gradient on the stiff grid: python -m benchmarks.stiff {dense,explicit,memory}.
 
 dense     against stock Kvaerno3 at 32x32, from a smooth state, in float64
 explicit  against Tsit5 at 256x256, from noise, tightening the tolerance to match its error

@@ -30,13 +30,14 @@ def with_data(experiment):
     }
     pd.DataFrame(wave).to_csv("data.csv", index=False)
     np.savez("data.npz", x=rng.normal(size=(60, 40)), y=t % 3)
-    return [f"experiment={experiment}"] + {
+    keys = {
         "classify": ["data.path=data.npz"],
         "mnist1d": ["data.path=data.npz"],
         "lynx_hare": ["data.path=data.csv"],
         "tanks": ["data.path=data.csv", "task.warmup=10"],
         "series": ["data.path=data.csv", "data.dt=4", "data.observed=[yEst]", "data.inputs=[uEst]"],
-    }.get(experiment, [])
+    }
+    return [f"experiment={experiment}", *keys.get(experiment, [])]
 
 
 @pytest.mark.parametrize("experiment", EXPERIMENTS)
@@ -72,7 +73,8 @@ def test_a_users_own_model_and_experiment_run_in_float64(tmp_path):
         "class Linear(eqx.Module):\n"
         "    matrix: jax.Array\n"
         "    def __call__(self, t, y, args): return self.matrix @ y\n"
-        "def linear(size, *, key, scale): return Linear(scale * jax.random.normal(key, (size, size)))\n"
+        "def linear(size, *, key, scale):\n"
+        "    return Linear(scale * jax.random.normal(key, (size, size)))\n"
     )
     (tmp_path / "conf/model").mkdir(parents=True)
     (tmp_path / "conf/model/linear.yaml").write_text("_target_: mine.linear\nscale: 0.1\n")

@@ -28,7 +28,7 @@ def test_a_finite_loss_with_a_nan_gradient_is_no_update(tmp_path):
         value, solution = decay_loss(model, y0, adjoint=adjoint)
         return value + jnp.sqrt(0 * value), solution
 
-    with pytest.raises(nt.TrainingError, match="3 updates in a row failed.*learning rate"):
+    with pytest.raises(nt.TrainingError, match=r"3 updates in a row failed.*learning rate"):
         train(tmp_path, 9, loss=loss, max_failures=3)
     np.testing.assert_array_equal(flat(nt.load(tmp_path)), flat(decay_model()))
 

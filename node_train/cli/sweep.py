@@ -143,7 +143,7 @@ class _Sweep:
             key: plan[key] for key in ("strategy", "checkpoints", "splits", "predicted_bytes")
         }
         figures |= {
-            "budget_bytes": plan["budget_bytes"] if row.kind == "budget" else None,
+            "budget_bytes": plan["budget_bytes"],
             "recomputation_derived": plan["recomputation"],
             "same_plan_as": next((other.label for other in self.rows if other.run == run), None),
         }

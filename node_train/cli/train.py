@@ -39,9 +39,8 @@ def run(config: Config) -> None:
         cost = f", {ratio:.1f} forward solves" if ratio else ""
         print(f"median step: {format_seconds(summary['median_step_s'])}{cost}")
     if summary["peak_bytes"]:
-        print(
-            f"peak: {format_bytes(summary['peak_bytes'])} of {format_bytes(summary['budget_bytes'])}"
-        )
+        peak, budget = (format_bytes(summary[key]) for key in ("peak_bytes", "budget_bytes"))
+        print(f"peak: {peak} of {budget}")
     if config["task"]["_target_"] == "node_train.tasks.series.build":
         from .predict import plot_fit
 

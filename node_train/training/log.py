@@ -101,7 +101,8 @@ class Log:
     def _show(self, record: dict[str, Any], budget_bytes: int) -> None:
         loss = "skipped" if record["skipped"] else f"loss {record['loss']:.4g}"
         peak = format_bytes(record["peak_bytes"]) if record["peak_bytes"] else "unmeasured"
-        text = f"{loss}, {format_seconds(record['step_s'])}, peak {peak} of {format_bytes(budget_bytes)}"
+        took = format_seconds(record["step_s"])
+        text = f"{loss}, {took}, peak {peak} of {format_bytes(budget_bytes)}"
         if self._bar is None:
             self.say(f"step {record['step']}/{self._steps}: {text}")
         else:
