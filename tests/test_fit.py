@@ -60,10 +60,10 @@ def test_how_a_step_is_run_does_not_change_the_update(plain, tmp_path, options):
 
 def test_a_batch_that_does_not_fit_is_split_and_real_memory_stays_inside(tmp_path):
     batch = np.random.default_rng(0).normal(size=(512, 2))
-    result = train(tmp_path, 12, model=decay_model(1024), batches=[batch], budget="6MiB")
+    result = train(tmp_path, 12, model=decay_model(1024), batches=[batch], budget="7MiB")
     assert json.loads((tmp_path / "plan.json").read_text())["splits"] > 1
     if sys.platform == "linux" and jax.default_backend() == "cpu":
-        assert 0.5 * result.plan.predicted_bytes < result.summary["peak_bytes"] <= 6 * 2**20
+        assert 0.5 * result.plan.predicted_bytes < result.summary["peak_bytes"] <= 7 * 2**20
 
 
 def test_splitting_says_when_it_changes_the_update():

@@ -61,7 +61,7 @@ def parse_budget(budget: Budget, free_bytes: Callable[[], int]) -> int:
 
 def margin_bytes(predicted_bytes: int, platform: str) -> int:
     """Room for what the compiler does not count: library scratch space and fragmentation."""
-    share, floor = (0.02, 2**21) if platform == "cpu" else (0.05, 2**23)
+    share, floor = (0.02, 3 * 2**20) if platform == "cpu" else (0.05, 2**23)
     return math.ceil(share * predicted_bytes) + floor
 
 

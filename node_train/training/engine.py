@@ -100,7 +100,7 @@ class Engine:
 
     def make_room(self) -> None:
         plan = self.arrangement.plan
-        self.meter.make_room(plan.predicted_bytes + plan.margin_bytes, self.budget_bytes)
+        self.meter.make_room(plan.predicted_bytes, self.budget_bytes - plan.margin_bytes)
 
     def call(self, step: int, state: tuple, inputs: tuple, meanwhile: Callable) -> tuple:
         """Run the update. Returns the new state, the stats and faults of each, and the time."""
@@ -108,6 +108,7 @@ class Engine:
             try:
                 if self.calls == 0:
                     # The first call also loads code and starts threads, which no budget covers.
+                    self.meter.expect(self.arrangement.plan.predicted_bytes)
                     seconds(self.arrangement.plan.step, *state, *inputs)
                     self.meter.rebase(device_bytes((state, inputs)))
                 self.make_room()

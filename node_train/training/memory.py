@@ -1,10 +1,14 @@
-"""Measures the peak memory that training really uses."""
+"""Measures the peak memory that training really uses, and on CPU keeps malloc from adding to it."""
 
 import contextlib
 import ctypes
 import os
 import re
 from typing import Any
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+# As far as glibc raises the mmap threshold by itself.
+_USUAL_KEPT_BYTES = 32 * 2**20
 
 
 class PeakMeter:
@@ -15,40 +19,56 @@ class PeakMeter:
     def __init__(self, devices: list[Any]) -> None:
         self._devices = devices
         self._on_cpu = devices[0].platform == "cpu"
-        self._status: int | None = None
-        self._peak_bytes = self._base_bytes = self._live_bytes = self._trimmed_bytes = 0
+        self._libc: Any = None
+        self._status = self._peak_bytes = self._base_bytes = self._live_bytes = 0
+        self._kept_bytes = _USUAL_KEPT_BYTES
+        if self._on_cpu:
+            with contextlib.suppress(OSError):  # Not Linux with glibc.
+                libc = ctypes.CDLL("libc.so.6")
+                self._reset_high_water_mark()
+                self._status, self._libc = os.open("/proc/self/status", os.O_RDONLY), libc
+
+    def _reset_high_water_mark(self) -> None:
+        with open("/proc/self/clear_refs", "w") as control:
+            control.write("5")
+
+    def _keep_freed_blocks_below(self, size_bytes: int) -> None:
+        size_bytes = min(max(size_bytes, 2**17), _USUAL_KEPT_BYTES)
+        if self._libc and size_bytes != self._kept_bytes:
+            self._libc.mallopt(_M_MMAP_THRESHOLD, size_bytes)
+            self._libc.mallopt(_M_TRIM_THRESHOLD, 2 * size_bytes)
+            self._kept_bytes = size_bytes
+
+    def expect(self, predicted_bytes: int) -> None:
+        """Call this before a warm-up, so that `rebase` finds none of its workspace left."""
+        self._keep_freed_blocks_below(predicted_bytes // 8)
 
     def rebase(self, live_bytes: int) -> None:
         """Call this after compiling: the compiler's own memory is not the budget's concern."""
-        if not self._on_cpu:
-            return
-        with contextlib.suppress(OSError, AttributeError):  # Not Linux with glibc.
-            self._trim = ctypes.CDLL("libc.so.6").malloc_trim
-            self._trim(0)
-            with open("/proc/self/clear_refs", "w") as control:
-                control.write("5")  # Resets the high-water mark.
-            self._status = self._status or os.open("/proc/self/status", os.O_RDONLY)
+        if self._libc:
+            self._libc.malloc_trim(0)
+            self._reset_high_water_mark()
             self._base_bytes, self._live_bytes = self._read(b"VmRSS"), live_bytes
-            self._trimmed_bytes = live_bytes
 
-    def make_room(self, needed_bytes: int, budget_bytes: int) -> None:
-        """Hand freed memory back to the system if the next call could overrun the budget.
+    def make_room(self, predicted_bytes: int, room_bytes: int) -> None:
+        """Before a call, make sure that it cannot take the process beyond `room_bytes`.
 
-        malloc keeps a step's freed workspace, and may yet put the next one somewhere else.
+        malloc keeps a freed workspace for each thread that has run a step. That saves page faults,
+        so it is left alone until two more would not fit.
         """
-        if self._status is None:
+        if not self._base_bytes:
             return
         held = self._in_use(b"VmRSS")
-        if held + needed_bytes > budget_bytes or held > self._trimmed_bytes + needed_bytes:
-            self._trim(0)
-            self._trimmed_bytes = self._in_use(b"VmRSS")
+        is_tight = held + 2 * predicted_bytes > room_bytes
+        self._keep_freed_blocks_below(predicted_bytes // 8 if is_tight else _USUAL_KEPT_BYTES)
+        if held + predicted_bytes > room_bytes:
+            self._libc.malloc_trim(0)
 
     def _in_use(self, field: bytes) -> int:
         # Virtual CPU devices share a process, so only their mean can be measured.
         return self._live_bytes + (self._read(field) - self._base_bytes) // len(self._devices)
 
     def _read(self, field: bytes) -> int:
-        assert self._status is not None
         found = re.search(field + rb":\s*(\d+) kB", os.pread(self._status, 8192, 0))
         assert found
         return int(found[1]) * 1024
@@ -57,12 +77,13 @@ class PeakMeter:
         if not self._on_cpu:
             peaks = [(d.memory_stats() or {}).get("peak_bytes_in_use", 0) for d in self._devices]
             return max(peaks) or None
-        if self._status is None:
+        if not self._base_bytes:
             return None
         self._peak_bytes = max(self._peak_bytes, self._in_use(b"VmHWM"))
         return self._peak_bytes
 
     def close(self) -> None:
-        if self._status is not None:
+        if self._libc:
+            self._keep_freed_blocks_below(_USUAL_KEPT_BYTES)
             os.close(self._status)
-            self._status = None
+            self._libc, self._base_bytes = None, 0
