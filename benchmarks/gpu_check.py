@@ -56,13 +56,12 @@ def device(small, scratch):
 
 
 def gradients(small, scratch):
-    import pytest
-
     chosen = (
         "finite_differences and stages" if small else "finite_differences or every_count or event"
     )
-    status = pytest.main(["-q", "tests/test_adjoints.py", "-k", chosen])
-    return {"passed": status == 0}
+    command = [sys.executable, "-m", "pytest", "-q", "tests/test_adjoints.py", "-k", chosen]
+    limit = None if small else CHECKS[gradients] - 10
+    return {"passed": subprocess.run(command, timeout=limit).returncode == 0}
 
 
 def capped_training(small, scratch):

@@ -77,7 +77,7 @@ def value_and_gradient(loss, adjoint, *inputs, argnums=0):
     return jax.jit(jax.value_and_grad(functools.partial(loss, adjoint=adjoint), argnums))(*inputs)
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(len(SOLVERS)))
 def test_strategies_match_the_reference_on_random_problems(seed, float64):
     loss, inputs, t1 = random_problem(seed)
     expected = value_and_gradient(loss, REFERENCE, inputs, t1)

@@ -131,3 +131,11 @@ def test_bad_input_gets_a_short_error_and_leaves_nothing(arguments, message, tmp
         main(arguments)
     assert message in str(stopped.value) and "Traceback" not in str(stopped.value)
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+
+
+def test_the_lynx_hare_file_gives_the_published_rates(data_dir, tmp_path):
+    path = ROOT / data_dir / "hudson_bay_lynx_hare.csv"
+    main(["train", "experiment=lynx_hare", f"data.path={path}", "run_dir=run"])
+    published = {"prey_birth": 0.55, "predation": 0.028, "predator_death": 0.8}
+    found = json.loads((tmp_path / "run/constants.json").read_text())["constants"]
+    assert found == pytest.approx(published | {"predator_growth": 0.024}, rel=0.15)

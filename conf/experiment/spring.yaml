@@ -1,5 +1,5 @@
 # @package _global_
-# A noisy ideal spring. Compare the energy error with that of model=mlp_field +model.timed=false.
+# A noisy ideal spring. Compare the energy error with that of model=mlp_field model.timed=false.
 defaults:
   - override /model: hamiltonian
 

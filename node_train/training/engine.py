@@ -132,11 +132,12 @@ class Engine:
     def _replan(self, step: int, state: tuple, inputs: tuple, reason: str) -> bool:
         self.meter.peak_bytes()
         # The strategy has been chosen already; timing the others again would not pay.
-        same = self.arrangement.plan.strategy
+        same = (
+            {"strategy": self.arrangement.plan.strategy} if self.request.strategy == "auto" else {}
+        )
         try:
-            self.plan(
-                state, inputs, **{"strategy": same} if self.request.strategy == "auto" else {}
-            )
+            # The steps left are not passed on, so that a resumed run comes to the same plan.
+            self.plan(state, inputs, steps=None, **same)
         except BudgetError as error:
             self._log.event(step, "warning", f"{reason} But no new plan fits. {error}")
             self.calls = 0
