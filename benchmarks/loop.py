@@ -1,10 +1,13 @@
 """What the training loop adds to a step, and whether memory stays flat over 10,000 steps."""
 
+import collections
 import functools
+import random
 import statistics
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import diffrax
 import jax
@@ -13,13 +16,14 @@ import optax
 
 import node_train as nt
 from node_train.tasks import Integrator, simulated
-from node_train.training.dry_run import dry_run
+from node_train.training import engine
 from node_train.training.folder import read_lines
 
 from .measure import MIB, resident_bytes
 
 OPTIONS = nt.FitOptions(progress=False, strategy="stages", updates_per_call=1)
-BLOCK = 50
+BLOCK, BATCH_SIZE = 25, 64
+BARE_LOOPS = {"that feeds new batches": True, "over one batch kept on the device": False}
 
 
 def problem(batch_size):
@@ -29,26 +33,43 @@ def problem(batch_size):
 
 
 def overhead(folder):
-    """Blocks of steps take turns with blocks of bare calls, made while `fit` waits for a batch."""
-    *rest, batches = problem(64)
-    bare = dry_run(*rest, batches, steps=None, budget="1GiB", options=OPTIONS)
-    looped_s, bare_s, resumed = [], [], []
+    """Blocks of steps take turns with bare loops, which run while `fit` waits for a batch."""
+    *rest, batches = problem(BATCH_SIZE)
+    planned, times = {}, collections.defaultdict(list)
+
+    def arrange(update, state, inputs, *more, original=engine.arrange):
+        arrangement = original(update, state, inputs, *more)
+        planned.update(step=arrangement.plan.step, state=state, inputs=inputs)
+        return arrangement
+
+    def bare_s(new_batches):
+        state, (batch, control) = planned["state"], planned["inputs"]
+        started = time.perf_counter()
+        for i in range(BLOCK):
+            batch = batches(i + 1)[None] if new_batches else batch
+            state, *_ = jax.block_until_ready(planned["step"](*state, batch, control))
+        return (time.perf_counter() - started) / BLOCK
 
     def pausing(step):
         if step % (BLOCK + 4) == 4:
-            resumed.append(time.perf_counter())
+            planned["resumed"] = time.perf_counter()
         if step % (BLOCK + 4) == 0:
-            looped_s.append((time.perf_counter() - resumed[-1]) / BLOCK)
-            time.sleep(0.1)  # For the steps that were prefetched.
-            started = time.perf_counter()
-            for _ in range(BLOCK):
-                jax.block_until_ready(bare.plan.step(*bare.arguments))
-            bare_s.append((time.perf_counter() - started) / BLOCK)
+            times["fit"].append((time.perf_counter() - planned["resumed"]) / BLOCK)
+            time.sleep(0.05)  # For the steps that were prefetched.
+            for name in random.sample(list(BARE_LOOPS), 2):
+                times[name].append(bare_s(BARE_LOOPS[name]))
         return batches(step)
 
-    nt.fit(*rest, pausing, steps=40 * (BLOCK + 4), budget="1GiB", run_dir=folder, options=OPTIONS)
-    ratio = statistics.median(np.divide(looped_s, bare_s)[1:])
-    print(f"bare step {statistics.median(bare_s) * 1e3:.2f} ms, loop {ratio - 1:+.1%}")
+    with mock.patch.object(engine, "arrange", arrange):
+        steps = 200 * (BLOCK + 4)
+        nt.fit(*rest, pausing, steps=steps, budget="1GiB", run_dir=folder, options=OPTIONS)
+    fit_s = times.pop("fit")
+    for name, values in times.items():
+        low, middle, high = statistics.quantiles(np.divide(fit_s, values) - 1)
+        print(
+            f"Against a bare loop {name} ({statistics.median(values) * 1e3:.2f} ms a step): "
+            f"{middle:+.1%}, quartiles {low:+.1%} and {high:+.1%}"
+        )
 
 
 def long_run(folder):

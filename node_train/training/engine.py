@@ -102,7 +102,7 @@ class Engine:
         plan = self.arrangement.plan
         self.meter.make_room(plan.predicted_bytes, self.budget_bytes - plan.margin_bytes)
 
-    def call(self, step: int, state: tuple, inputs: tuple, meanwhile: Callable) -> tuple:
+    def call(self, step: int, state: tuple, inputs: tuple) -> tuple:
         """Run the update. Returns the new state, the stats and faults of each, and the time."""
         while True:
             try:
@@ -114,8 +114,6 @@ class Engine:
                 self.make_room()
                 started = time.perf_counter()
                 after, rows, faults = self.arrangement.plan.step(*state, *inputs)
-                meanwhile()
-                meanwhile = lambda: None  # noqa: E731
                 stats = [Stats(*row) for row in np.asarray(rows).tolist()]
                 call_s = time.perf_counter() - started
             except jax.errors.JaxRuntimeError as error:

@@ -99,11 +99,9 @@ class Prefetcher:
         item = self._ready.get()
         if isinstance(item, BaseException):
             raise item
-        return item
-
-    def refill(self) -> None:
-        """Fetch one more. Call it once the device is busy, so as not to delay its start."""
+        # Asked for now, not after dispatch: on CPU, dispatch often returns only when it is done.
         self._wanted.put(True)
+        return item
 
     def close(self) -> None:
         self._wanted.put(False)

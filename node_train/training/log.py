@@ -16,7 +16,8 @@ from .folder import FORMAT_VERSION, plain, read_lines, write_atomically
 from .options import FitOptions
 
 _PLAIN_INTERVAL_S = 10.0
-_BAR_INTERVAL_S = 0.2
+# Short steps are written and shown several at a time, which costs far less for each.
+_FLUSH_INTERVAL_S = 0.2
 
 
 class Log:
@@ -26,7 +27,8 @@ class Log:
         self._early: list[dict[str, Any]] = []
         self._series: dict[str, array.array] = collections.defaultdict(lambda: array.array("d"))
         self._bar = self._board = None
-        self._shown_at = 0.0
+        self._pending: list[dict[str, Any]] = []
+        self._shown_at = self._flushed_at = 0.0
         if options.tensorboard and run_dir:
             try:
                 import tensorboardX
@@ -46,8 +48,7 @@ class Log:
                             self._tally(record)
                 write_atomically(path, "".join(kept).encode())
                 self._files[name] = open(path, "a", buffering=1, encoding="utf-8")  # noqa: SIM115
-            for record in self._early:
-                self._write("events", record)
+            self._write("events", *self._early)
             if self._options.tensorboard:
                 folder = str(self._run_dir / "tensorboard")
                 self._board = self._board_type(folder, purge_step=done + 1)
@@ -59,9 +60,10 @@ class Log:
             if opened is not None:
                 opened.close()
 
-    def _write(self, name: str, record: dict[str, Any]) -> None:
+    def _write(self, name: str, *records: dict[str, Any]) -> None:
         if name in self._files:
-            self._files[name].write(json.dumps({"version": FORMAT_VERSION, **record}) + "\n")
+            lines = [json.dumps({"version": FORMAT_VERSION, **record}) + "\n" for record in records]
+            self._files[name].write("".join(lines))
 
     def say(self, message: str) -> None:
         if self._shown:
@@ -86,17 +88,25 @@ class Log:
                 self._series["ratio"].append(record["step_s"] / record["forward_s"])
 
     def step(self, record: dict[str, Any], budget_bytes: int) -> None:
-        self._write("steps", record)
-        self._tally(record)
-        if self._board:
-            for name in ("loss", "step_s", "data_s", "solver_steps_mean", "peak_bytes"):
-                if record[name] is not None:
-                    self._board.add_scalar(name, record[name], record["step"])
-        interval_s = _PLAIN_INTERVAL_S if self._bar is None else _BAR_INTERVAL_S
-        due = time.monotonic() - self._shown_at > interval_s or record["step"] == self._steps
+        self._pending.append(record)
+        now, is_last = time.monotonic(), record["step"] == self._steps
+        if now - self._flushed_at < _FLUSH_INTERVAL_S and not is_last:
+            return
+        self.flush()
+        due = self._bar is not None or now - self._shown_at > _PLAIN_INTERVAL_S or is_last
         if self._shown and due:
-            self._shown_at = time.monotonic()
+            self._shown_at = now
             self._show(record, budget_bytes)
+
+    def flush(self) -> None:
+        records, self._pending, self._flushed_at = self._pending, [], time.monotonic()
+        for record in records:
+            self._tally(record)
+            if self._board:
+                for name in ("loss", "step_s", "data_s", "solver_steps_mean", "peak_bytes"):
+                    if record[name] is not None:
+                        self._board.add_scalar(name, record[name], record["step"])
+        self._write("steps", *records)
 
     def _show(self, record: dict[str, Any], budget_bytes: int) -> None:
         loss = "skipped" if record["skipped"] else f"loss {record['loss']:.4g}"

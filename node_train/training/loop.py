@@ -110,7 +110,7 @@ class Loop:
             self.log.event(before.step, "warning", "The batches ran out, so training ends here.")
             return None
         count, inputs = item
-        state, rows, faults, call_s = engine.call(before.step, before.state, inputs, feed.refill)
+        state, rows, faults, call_s = engine.call(before.step, before.state, inputs)
 
         skipped, in_a_row = before.skipped, before.failures_in_a_row
         shared = {
@@ -231,10 +231,12 @@ class Loop:
 
     def _save(self) -> None:
         step, engine = self.progress.step, self.engine
-        if self.run_dir is None or step == self._saved_step:
-            return
-        engine.make_room()
         try:
+            # A snapshot must not be ahead of the log, or resuming would leave a gap there.
+            self.log.flush()
+            if self.run_dir is None or step == self._saved_step:
+                return
+            engine.make_room()
             update, keep = engine.arrangement.update, self.options.keep_snapshots
             stored.save(self.run_dir, self.progress, update, engine.execution(), keep)
             self._saved_step = step

@@ -3,12 +3,16 @@
 import contextlib
 import ctypes
 import os
-import re
 from typing import Any
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # As far as glibc raises the mmap threshold by itself.
 _USUAL_KEPT_BYTES = 32 * 2**20
+
+
+def _bytes(status: bytes, field: bytes) -> int:
+    start = status.index(field + b":") + len(field) + 1
+    return int(status[start : status.index(b"kB", start)]) * 1024
 
 
 class PeakMeter:
@@ -21,7 +25,7 @@ class PeakMeter:
         self._on_cpu = devices[0].platform == "cpu"
         self._libc: Any = None
         self._status = self._peak_bytes = self._base_bytes = self._live_bytes = 0
-        self._kept_bytes = _USUAL_KEPT_BYTES
+        self._kept_bytes, self._unused_status = _USUAL_KEPT_BYTES, b""
         if self._on_cpu:
             with contextlib.suppress(OSError):  # Not Linux with glibc.
                 libc = ctypes.CDLL("libc.so.6")
@@ -48,7 +52,8 @@ class PeakMeter:
         if self._libc:
             self._libc.malloc_trim(0)
             self._reset_high_water_mark()
-            self._base_bytes, self._live_bytes = self._read(b"VmRSS"), live_bytes
+            self._base_bytes, self._live_bytes = _bytes(self._read(), b"VmRSS"), live_bytes
+            self._unused_status = b""
 
     def make_room(self, predicted_bytes: int, room_bytes: int) -> None:
         """Before a call, make sure that it cannot take the process beyond `room_bytes`.
@@ -58,20 +63,20 @@ class PeakMeter:
         """
         if not self._base_bytes:
             return
-        held = self._in_use(b"VmRSS")
+        # Reading the status is a cost on short steps, so a reading serves two purposes.
+        status, self._unused_status = self._unused_status or self._read(), b""
+        held = self._in_use(status, b"VmRSS")
         is_tight = held + 2 * predicted_bytes > room_bytes
         self._keep_freed_blocks_below(predicted_bytes // 8 if is_tight else _USUAL_KEPT_BYTES)
         if held + predicted_bytes > room_bytes:
             self._libc.malloc_trim(0)
 
-    def _in_use(self, field: bytes) -> int:
+    def _in_use(self, status: bytes, field: bytes) -> int:
         # Virtual CPU devices share a process, so only their mean can be measured.
-        return self._live_bytes + (self._read(field) - self._base_bytes) // len(self._devices)
+        return self._live_bytes + (_bytes(status, field) - self._base_bytes) // len(self._devices)
 
-    def _read(self, field: bytes) -> int:
-        found = re.search(field + rb":\s*(\d+) kB", os.pread(self._status, 8192, 0))
-        assert found
-        return int(found[1]) * 1024
+    def _read(self) -> bytes:
+        return os.pread(self._status, 8192, 0)
 
     def peak_bytes(self) -> int | None:
         if not self._on_cpu:
@@ -79,7 +84,8 @@ class PeakMeter:
             return max(peaks) or None
         if not self._base_bytes:
             return None
-        self._peak_bytes = max(self._peak_bytes, self._in_use(b"VmHWM"))
+        self._unused_status = self._read()
+        self._peak_bytes = max(self._peak_bytes, self._in_use(self._unused_status, b"VmHWM"))
         return self._peak_bytes
 
     def close(self) -> None:
