@@ -40,6 +40,7 @@ def resident_bytes(field="VmRSS"):
 def peak_growth_bytes(call):
     """How far one call, after a warm-up, raises the process's resident memory. Linux only."""
     jax.block_until_ready(call())
+    time.sleep(0.2)  # XLA frees the workspace a moment after the results are ready.
     ctypes.CDLL("libc.so.6").malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     before = resident_bytes()

@@ -2,12 +2,18 @@
 
 import contextlib
 import ctypes
+import math
 import os
+import time
 from typing import Any
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # As far as glibc raises the mmap threshold by itself.
 _USUAL_KEPT_BYTES = 32 * 2**20
+# XLA's thread frees a call's workspace a moment after the results are ready.
+_RELEASE_S, _POLL_S = 0.1, 1e-4
+# Resident memory wanders by this much, which the margin covers.
+_NOISE_BYTES = 2**20
 
 
 def _bytes(status: bytes, field: bytes) -> int:
@@ -26,6 +32,7 @@ class PeakMeter:
         self._libc: Any = None
         self._status = self._peak_bytes = self._base_bytes = self._live_bytes = 0
         self._kept_bytes, self._unused_status = _USUAL_KEPT_BYTES, b""
+        self._lasting_bytes = 0
         if self._on_cpu:
             with contextlib.suppress(OSError):  # Not Linux with glibc.
                 libc = ctypes.CDLL("libc.so.6")
@@ -50,10 +57,14 @@ class PeakMeter:
     def rebase(self, live_bytes: int) -> None:
         """Call this after compiling: the compiler's own memory is not the budget's concern."""
         if self._libc:
-            self._libc.malloc_trim(0)
+            # A workspace that is still being freed would raise the base, and hide the next one.
+            before = math.inf
+            while (now := self._trim()) < before - _NOISE_BYTES:
+                before = now
+                time.sleep(_RELEASE_S / 4)
             self._reset_high_water_mark()
             self._base_bytes, self._live_bytes = _bytes(self._read(), b"VmRSS"), live_bytes
-            self._unused_status = b""
+            self._lasting_bytes, self._unused_status = live_bytes, b""
 
     def make_room(self, predicted_bytes: int, room_bytes: int) -> None:
         """Before a call, make sure that it cannot take the process beyond `room_bytes`.
@@ -69,7 +80,21 @@ class PeakMeter:
         is_tight = held + 2 * predicted_bytes > room_bytes
         self._keep_freed_blocks_below(predicted_bytes // 8 if is_tight else _USUAL_KEPT_BYTES)
         if held + predicted_bytes > room_bytes:
-            self._libc.malloc_trim(0)
+            self._release_down_to(max(room_bytes - predicted_bytes, self._lasting_bytes))
+
+    def _release_down_to(self, limit_bytes: int) -> None:
+        deadline = time.monotonic() + _RELEASE_S
+        while (held := self._trim()) > limit_bytes + _NOISE_BYTES:
+            if time.monotonic() > deadline:
+                # This is no workspace, so later calls need not wait for it.
+                self._lasting_bytes = held
+                return
+            time.sleep(_POLL_S)
+
+    def _trim(self) -> int:
+        """Give freed memory back to the system, and return what is still in use."""
+        self._libc.malloc_trim(0)
+        return self._in_use(self._read(), b"VmRSS")
 
     def _in_use(self, status: bytes, field: bytes) -> int:
         # Virtual CPU devices share a process, so only their mean can be measured.
