@@ -90,11 +90,11 @@ def _recommend(timed: Sequence[Any]) -> str:
     choice = next(row for row in choices if row.median_step_s <= _NEAR_BEST * best_s)
     what = f"budget={choice.label}" if budgets else choice.label
     text = f"Recommended: {what}, the smallest within 5% of the best time."
-    if choice is choices[0] and len(choices) > 1:
-        text += " More memory buys nothing."
     for row in timed:
         if row.kind == "baseline":
             text += (
                 f" That is {row.median_step_s / choice.median_step_s:.2f}x diffrax's default speed."
             )
+    if choice is choices[0] and len(choices) > 1:
+        text += " More memory buys nothing."
     return text
