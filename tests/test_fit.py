@@ -58,6 +58,18 @@ def test_how_a_step_is_run_does_not_change_the_update(plain, tmp_path, options):
     assert calls == ([4] * 8 + [2] * 2 if "updates_per_call" in options else [1] * 10)
 
 
+@pytest.mark.parametrize(("bound_s", "updates"), [(np.inf, 25), (0, 1)])
+def test_a_long_run_shares_calls_if_its_steps_are_short(
+    plain, tmp_path, monkeypatch, bound_s, updates
+):
+    module = sys.modules[nt.fit.__module__]
+    monkeypatch.setattr(module, "_LONG_RUN_STEPS", 25)
+    monkeypatch.setattr(module, "DISPATCH_BOUND_S", bound_s)
+    train(tmp_path, 25)
+    np.testing.assert_allclose(losses(tmp_path), losses(plain[0])[:25], rtol=1e-4)
+    assert {r["updates_in_call"] for r in lines(tmp_path / "steps.jsonl")} == {updates}
+
+
 def test_a_batch_that_does_not_fit_is_split_and_real_memory_stays_inside(tmp_path):
     batch = np.random.default_rng(0).normal(size=(512, 2))
     result = train(tmp_path, 12, model=decay_model(1024), batches=[batch], budget="7MiB")

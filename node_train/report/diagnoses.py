@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ..planning.budget import format_bytes
+from ..training.options import DISPATCH_BOUND_S
 from .run import Run
 
 
@@ -28,10 +29,10 @@ def _data(run: Run) -> str | None:
 
 def _dispatch(run: Run) -> str | None:
     step_s = run.steady.step_s.median()
-    if step_s < 5e-4 and run.steady.updates_in_call.max() == 1:
+    if step_s < DISPATCH_BOUND_S and run.steady.updates_in_call.max() == 1:
         return (
-            f"A step takes only {step_s * 1e3:.2g} ms, so starting and logging it is much of its "
-            "cost. Set updates_per_call=25, or use a larger batch."
+            f"A step takes only {step_s * 1e3:.2g} ms, so the time to start and log it counts. "
+            "Set updates_per_call=25, or use a larger batch."
         )
 
 

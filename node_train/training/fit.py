@@ -28,13 +28,11 @@ from .feed import Batches, host_batches, sample_count
 from .folder import claimed, require_free, write_json
 from .log import Log
 from .loop import Loop, call_inputs
-from .options import FitOptions, require_count
+from .options import DISPATCH_BOUND_S, FitOptions, require_count
 from .progress import Progress
 from .update import Update
 
-# Below this, calling an update costs about as much as running it. Compiling a version that makes
-# several pays only in a long run.
-_DISPATCH_BOUND_S = 5e-4
+# Compiling a version that makes several updates in a call pays only in a long run.
 _LONG_RUN_STEPS = 5000
 _UPDATES_PER_CALL = 25
 
@@ -254,7 +252,7 @@ def _plan_afresh(engine: Engine, state: tuple, inputs: Callable, options: FitOpt
     if options.updates_per_call or not is_long or engine.update.devices.hosts > 1:
         return
     plan, splits = engine.arrangement.plan, engine.arrangement.update.splits
-    if min(seconds(plan.step, *state, *one) for _ in range(5)) < _DISPATCH_BOUND_S:
+    if min(seconds(plan.step, *state, *one) for _ in range(5)) < DISPATCH_BOUND_S:
         with contextlib.suppress(BudgetError):
             engine.plan(state, inputs(_UPDATES_PER_CALL), strategy=plan.adjoint, splits=splits)
 

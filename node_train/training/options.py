@@ -8,6 +8,9 @@ import diffrax
 
 from ..planning.planner import pinned
 
+# Feeding and starting a call can take a millisecond, so shorter steps gain from sharing one.
+DISPATCH_BOUND_S = 2e-3
+
 
 def require_count(name: str, value: Any, least: int = 1) -> None:
     if type(value) is not int or value < least:
