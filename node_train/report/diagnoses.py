@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ..planning.budget import format_bytes
-from ..training.options import DISPATCH_BOUND_S
+from ..training.options import DISPATCH_BOUND_S, UPDATES_PER_CALL
 from .run import Run
 
 
@@ -32,7 +32,7 @@ def _dispatch(run: Run) -> str | None:
     if step_s < DISPATCH_BOUND_S and run.steady.updates_in_call.max() == 1:
         return (
             f"A step takes only {step_s * 1e3:.2g} ms, so the time to start and log it counts. "
-            "Set updates_per_call=25, or use a larger batch."
+            f"Set updates_per_call={UPDATES_PER_CALL}, or use a larger batch."
         )
 
 

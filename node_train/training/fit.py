@@ -28,13 +28,12 @@ from .feed import Batches, host_batches, sample_count
 from .folder import claimed, require_free, write_json
 from .log import Log
 from .loop import Loop, call_inputs
-from .options import DISPATCH_BOUND_S, FitOptions, require_count
+from .options import DISPATCH_BOUND_S, UPDATES_PER_CALL, FitOptions, require_count
 from .progress import Progress
 from .update import Update
 
 # Compiling a version that makes several updates in a call pays only in a long run.
 _LONG_RUN_STEPS = 5000
-_UPDATES_PER_CALL = 25
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -254,7 +253,7 @@ def _plan_afresh(engine: Engine, state: tuple, inputs: Callable, options: FitOpt
     plan, splits = engine.arrangement.plan, engine.arrangement.update.splits
     if min(seconds(plan.step, *state, *one) for _ in range(5)) < DISPATCH_BOUND_S:
         with contextlib.suppress(BudgetError):
-            engine.plan(state, inputs(_UPDATES_PER_CALL), strategy=plan.adjoint, splits=splits)
+            engine.plan(state, inputs(UPDATES_PER_CALL), strategy=plan.adjoint, splits=splits)
 
 
 def _summary(loop: Loop, metrics: dict[str, float], wall_s: float) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from ..planning.planner import pinned
 
 # Feeding and starting a call can take a millisecond, so shorter steps gain from sharing one.
 DISPATCH_BOUND_S = 2e-3
+UPDATES_PER_CALL = 25
 
 
 def require_count(name: str, value: Any, least: int = 1) -> None:
