@@ -3,7 +3,8 @@
 A recomputed step is compiled apart from the original and may round differently. That is
 harmless until the rounding tips a decision: which step an output falls in, whether a step is
 accepted, whether an event has happened. So the forward pass writes its decisions on a tape, and
-a recomputation reads them instead of deciding again.
+a recomputation reads them instead of deciding again. It also learns which steps were rejected,
+and keeps those out of the gradient.
 """
 
 import functools
@@ -16,6 +17,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PyTree
 
 from . import _private
+from .shielded import Shielded
+
+TAPE_COLUMNS = 3
 
 
 class _Decision(NamedTuple):
@@ -64,6 +68,28 @@ class _Obedient(diffrax.AbstractAdaptiveStepSizeController):
         return accepted, start, end, jumped, (state, decision), result
 
 
+def _as_recorded(old: _Decision, new: Any, went_on: Array) -> _Decision:
+    """What follows the step that led to `new`: the tape's word if it has one, with derivatives."""
+
+    def recorded(value: Array, taped: Array) -> Array:
+        return jnp.where(old.recorded, taped, value)
+
+    def tangent(x: Array) -> Array:
+        return x - jax.lax.stop_gradient(x)
+
+    # A rejected step is not really taken again, so the controller shortens it by another factor.
+    length = new.tnext - new.tprev
+    is_rescaled = old.recorded & ~old.accepted & (length > 0)
+    factor = jnp.where(is_rescaled, (old.end - old.start) / jax.lax.stop_gradient(length), 1)
+    return old._replace(
+        recorded=jnp.array(True),
+        jumped=recorded(new.made_jump, old.jumped),
+        went_on=recorded(went_on, old.went_on),
+        start=recorded(new.tprev, old.start + tangent(new.tprev)),
+        end=recorded(new.tnext, old.end + tangent(new.tprev) + factor * tangent(length)),
+    )
+
+
 def _taped_loop(
     cond: Callable,
     body: Callable,
@@ -75,46 +101,39 @@ def _taped_loop(
     adaptive: bool,
 ) -> Any:
     def taped_body(carry: PyTree) -> PyTree:
-        state, index, _, tape = carry
+        state, index, is_going, tape = carry
         # Blank on the way forward; filled in when the step is recomputed.
         old = _Decision.unpack(tape[index])
+        is_void = ~is_going | (old.recorded & ~old.accepted)
+        told = {"solver_state": (state.solver_state, is_void)}
         if adaptive:
-            state = _private.with_fields(state, controller_state=(state.controller_state[0], old))
-        new = body(state)
+            told["controller_state"] = (state.controller_state, old)
+        new = body(_private.with_fields(state, **told))
 
-        def as_recorded(value: Array, recorded: Array) -> Array:
-            if jnp.issubdtype(recorded.dtype, jnp.floating):
-                recorded = recorded + (value - jax.lax.stop_gradient(value))
-            return jnp.where(old.recorded, recorded, value)
-
-        decision = _Decision(
-            recorded=jnp.array(True),
-            accepted=new.num_accepted_steps > state.num_accepted_steps,
-            jumped=as_recorded(new.made_jump, old.jumped),
-            went_on=as_recorded(cond(new), old.went_on),
-            start=as_recorded(new.tprev, old.start),
-            end=as_recorded(new.tnext, old.end),
-        )
+        accepted = new.num_accepted_steps > state.num_accepted_steps
+        decision = _as_recorded(old, new, cond(new))._replace(accepted=accepted)
         new = _private.with_fields(
             new,
             tprev=decision.start,
             tnext=decision.end,
             made_jump=decision.jumped,
-            controller_state=(new.controller_state[0], init.controller_state[1])
-            if adaptive
-            else new.controller_state,
+            **{name: getattr(new, name)[0] for name in told},
         )
         return new, index + 1, decision.went_on, tape.at[index].set(decision.pack())
 
+    wrapped = ["solver_state", *["controller_state"] * adaptive]
+    bare = _private.with_fields(init, **{name: getattr(init, name)[0] for name in wrapped})
     final, *_ = _private.checkpointed_loop(
         lambda carry: carry[2],
         taped_body,
-        (init, 0, cond(init), jnp.zeros((max_steps, 3), init.tprev.dtype)),
+        (bare, 0, cond(init), jnp.zeros((max_steps, TAPE_COLUMNS), init.tprev.dtype)),
         max_steps=max_steps,
         buffers=lambda carry: [*buffers(carry[0]), carry[3]],
         checkpoints=checkpoints,
     )
-    return final
+    return _private.with_fields(
+        final, **{name: (getattr(final, name), getattr(init, name)[1]) for name in wrapped}
+    )
 
 
 class CheckpointAdjoint(diffrax.RecursiveCheckpointAdjoint):
@@ -122,25 +141,29 @@ class CheckpointAdjoint(diffrax.RecursiveCheckpointAdjoint):
 
     def loop(self, **problem: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
         controller, state = problem["stepsize_controller"], problem["init_state"]
-        if problem["max_steps"] is None or _private.is_unsafe_sde(problem["terms"]):
+        max_steps = problem["max_steps"]
+        if max_steps == 0 or _private.is_unsafe_sde(problem["terms"]):
+            return super().loop(**problem)
+        adaptive = isinstance(controller, diffrax.AbstractAdaptiveStepSizeController)
+        problem["solver"] = Shielded.around(problem)
+        state = _private.with_fields(state, solver_state=(state.solver_state, jnp.array(False)))
+
+        if max_steps is None:
             # With no bound there is no tape. Hiding the controller's constants from the
             # compiler at least makes both passes compute fixed step times alike.
             hidden = jax.lax.optimization_barrier(state.controller_state)
-            problem["init_state"] = _private.with_fields(state, controller_state=hidden)
-            return super().loop(**problem)
+            state = _private.with_fields(state, controller_state=hidden)
+        # If every fixed step starts from its own checkpoint, that holds its times.
+        if max_steps is None or (not adaptive and (self.checkpoints or 0) >= max_steps):
+            final, stats = super().loop(**problem | {"init_state": state})
+            return _private.with_fields(final, solver_state=final.solver_state[0]), stats
 
-        adaptive = isinstance(controller, diffrax.AbstractAdaptiveStepSizeController)
-        if not adaptive and (self.checkpoints or 0) >= problem["max_steps"]:
-            # Every step starts from its own checkpoint, which holds its times.
-            return super().loop(**problem)
         if adaptive:
             problem["stepsize_controller"] = _Obedient(controller)  # pyright: ignore[reportCallIssue]
-            blank = _Decision.unpack(jnp.zeros(3, state.tprev.dtype))
-            problem["init_state"] = _private.with_fields(
-                state, controller_state=(state.controller_state, blank)
-            )
+            blank = _Decision.unpack(jnp.zeros(TAPE_COLUMNS, state.tprev.dtype))
+            state = _private.with_fields(state, controller_state=(state.controller_state, blank))
         loop = functools.partial(_taped_loop, checkpoints=self.checkpoints, adaptive=adaptive)
-        final, stats = _private.diffrax_loop(self, loop, **problem)
+        final, stats = _private.diffrax_loop(self, loop, **problem | {"init_state": state})
         if adaptive:
             final = _private.with_fields(final, controller_state=final.controller_state[0])
-        return final, stats
+        return _private.with_fields(final, solver_state=final.solver_state[0]), stats

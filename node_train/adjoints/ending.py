@@ -5,10 +5,44 @@ from typing import Any
 import diffrax
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PyTree
+from jaxtyping import Array, Int, PyTree
 
 from . import _private
 from .problem import sub_saveats
+from .trees import put
+
+# The times and the values of some saved outputs.
+Rows = tuple[Array, PyTree]
+
+
+def _row(sub: diffrax.SubSaveAt, t: Array, y: PyTree, args: PyTree) -> Rows:
+    return jax.tree.map(jnp.asarray, (t, sub.fn(t, y, args)))
+
+
+def _at_save_times(
+    call: dict[str, Any], sub: Any, buffer: PyTree, reached: Int[Array, ""]
+) -> tuple[Rows, Int[Array, ""]]:
+    """The outputs at `sub.ts`, and how many of them there are."""
+    t0, is_empty = call["t0"], call["t0"] == call["t1"]
+
+    def initial_state_throughout() -> PyTree:
+        value = _row(sub, t0, call["init_state"].y, call["args"])[1]
+        return jax.tree.map(lambda x, like: jnp.broadcast_to(x, like.shape), value, buffer)
+
+    # Not `where`, which would differentiate `sub.fn` at a state that was not asked for.
+    values = jax.lax.cond(is_empty, initial_state_throughout, lambda: buffer)
+    reached = jnp.where(is_empty, len(sub.ts), reached)
+    is_reached = jnp.arange(len(sub.ts), dtype=reached.dtype) < reached
+    return (jnp.where(is_reached, sub.ts, _never(call)), values), reached
+
+
+def _never(call: dict[str, Any]) -> Array:
+    """The time that diffrax gives to an output which the solve did not reach."""
+    return jnp.inf * _private.direction(call["terms"]).astype(call["t0"].dtype)
+
+
+def _joined(*parts: Rows) -> Rows:
+    return jax.tree.map(lambda *xs: jnp.concatenate(xs), *parts)
 
 
 def end_state(call: dict[str, Any], values: tuple, counts: tuple) -> Any:
@@ -21,18 +55,22 @@ def end_state(call: dict[str, Any], values: tuple, counts: tuple) -> Any:
     t, t0, t1 = jax.lax.stop_gradient(t), call["t0"], call["t1"]
     interpolated = iter(zip(buffers, cursors, strict=True))
 
-    def single(sub: diffrax.SubSaveAt, t: Array, y: PyTree) -> tuple[Array, PyTree]:
-        return jax.tree.map(lambda x: jnp.asarray(x)[None], (t, sub.fn(t, y, call["args"])))
+    def one_row(sub: diffrax.SubSaveAt, t: Array, y: PyTree) -> Rows:
+        return jax.tree.map(lambda x: x[None], _row(sub, t, y, call["args"]))
 
-    def saves(sub: diffrax.SubSaveAt) -> tuple[Array, PyTree]:
-        parts = [single(sub, t0, call["init_state"].y)] if sub.t0 else []
+    def saves(sub: diffrax.SubSaveAt) -> Rows:
+        parts = [one_row(sub, t0, call["init_state"].y)] if sub.t0 else []
         if sub.ts is not None:
-            buffer, cursor = next(interpolated)
-            unreached = jnp.inf * _private.direction(call["terms"])
-            parts.append((jnp.where(jnp.arange(len(sub.ts)) < cursor, sub.ts, unreached), buffer))
-        if sub.t1:
-            parts.append(single(sub, t, y))
-        return jax.tree.map(lambda *xs: jnp.concatenate(xs), *parts)
+            rows, reached = _at_save_times(call, sub, *next(interpolated))
+            if sub.t1:
+                # The last state follows the last output reached, even if the solve failed early.
+                last = _row(sub, t, y, call["args"])
+                blank = jax.tree.map(lambda x: jnp.full_like(x, jnp.inf)[None], last[1])
+                rows = put(_joined(rows, (_never(call)[None], blank)), reached, last)
+            parts.append(rows)
+        elif sub.t1:
+            parts.append(one_row(sub, t, y))
+        return _joined(*parts)
 
     cut_short = (t < t1) & (result == diffrax.RESULTS.successful)
     attempts, accepted = jnp.where(t0 == t1, 0, attempts), jnp.where(t0 == t1, 0, accepted)

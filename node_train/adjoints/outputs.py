@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from ._private import any_in_batch
 from .runge_kutta import Scheme, Time
-from .trees import add, combine, scale, select
+from .trees import accumulate, add, combine, scale, select
 
 Cursor = Int[Array, "*clock"]
 
@@ -77,7 +77,7 @@ class Outputs:
             y = add(y0, combine(self.scheme.weights(t0, t1, t), slopes))
             value = y if self.fn is None else self.fn(params, t, y)
             value = select(now, value, self._read(buffer, cursor))
-            return cursor + now, self._write(buffer, cursor, value)
+            return cursor + now.astype(cursor.dtype), self._write(buffer, cursor, value)
 
         return jax.lax.while_loop(lambda saved: any_in_batch(due(saved[0])), save_one, saved)
 
@@ -105,13 +105,14 @@ class Outputs:
             y_bar = self._read(buffer_bar, cursor - 1)
             y_bar = select(now, y_bar, jax.tree.map(jnp.zeros_like, y_bar))
             if (fn := self.fn) is not None:
-                y = add(y0, combine(weights, slopes))
+                # Its slopes may be those of a rejected step, and NaN.
+                y = select(now, add(y0, combine(weights, slopes)), y0)
                 params_part, y_bar = jax.vjp(lambda p, y: fn(p, t, y), params, y)[1](y_bar)
-                params_bar = add(params_bar, params_part)
+                params_bar = accumulate(params_bar, params_part)
             slope_bars = [
                 add(bar, scale(w, y_bar)) for bar, w in zip(slope_bars, weights, strict=True)
             ]
-            return cursor - now, (add(y0_bar, y_bar), slope_bars, params_bar)
+            return cursor - now.astype(cursor.dtype), (add(y0_bar, y_bar), slope_bars, params_bar)
 
         return jax.lax.while_loop(
             lambda carry: any_in_batch(due(carry[0])), transpose_one, (cursor, bars)

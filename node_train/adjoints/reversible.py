@@ -23,7 +23,7 @@ from .ending import end_state
 from .outputs import Outputs
 from .problem import close, strong, sub_saveats
 from .runge_kutta import Scheme, Time
-from .trees import add, cotangents, scale
+from .trees import accumulate, add, cast_like, cotangents, scale, widened
 
 Pair = tuple[PyTree, PyTree]
 
@@ -219,15 +219,15 @@ def _(
             return after, (pair[0], [_slope(t0, t1, pair[0], after[0])], None)
 
         params_part, pair_bar = jax.vjp(retake, params, pair)[1]((pair_bar, seen))
-        return pair, pair_bar, add(params_bar, params_part), cursors
+        return pair, pair_bar, accumulate(params_bar, params_part), cursors
 
-    start = (last, (y_bar, zero), jax.tree.map(jnp.zeros_like, params), cursors)
+    start = (last, (y_bar, zero), jax.tree.map(jnp.zeros_like, widened(params)), cursors)
     (rebuilt, _), pair_bar, params_bar, _ = jax.lax.fori_loop(jnp.int32(0), grid.steps, step, start)
 
     size = optax.tree.norm((y0, last[0]))
     drifted = jnp.isfinite(size) & ~(optax.tree.norm(_minus(rebuilt, y0)) <= tolerance * size)
     params_bar, y0_bar = eqx.error_if(
-        (params_bar, add(*pair_bar)),
+        (cast_like(params_bar, params), add(*pair_bar)),
         drifted,
         "Running the reversible solve backwards did not lead back to y0, so the gradient would be "
         "wrong. Use a coupling nearer 1, smaller steps, float64, or another strategy.",

@@ -14,7 +14,7 @@ from .outputs import Cursor, Outputs
 from .problem import Inputs, Problem
 from .residuals import Activations
 from .runge_kutta import Time
-from .trees import add, allocate, at, put, select
+from .trees import accumulate, add, allocate, at, put, select
 
 Keep = Literal["stages", "activations"]
 
@@ -35,6 +35,8 @@ class Stepper:
         # Samples on fixed steps share one clock, unless their times differ.
         own_time = problem.adaptive or batch.maps(lambda x: (x.clock, x.controller_params))
         self.clock = batch.fill(inputs, lambda x: x.clock) if own_time else inputs.clock
+        # Whether one sample can sit a step out while another takes it.
+        self.may_idle = own_time and bool(batch.shape)
         control = problem.control
         if own_time:
             control = batch.lift(control, lambda x: x.controller_params, 0, 0, 0, 0)
@@ -59,6 +61,24 @@ class Stepper:
     def pull(self, t: Time, y: PyTree, slope_bar: PyTree) -> tuple[PyTree, PyTree]:
         return jax.vjp(lambda params, y: self._field(params, t, y), self.params, y)[1](slope_bar)
 
+    def _parked(self, moves: Array, t: Time, z: PyTree) -> tuple[Time, PyTree]:
+        """Samples that sit a step out are differentiated at the start of their solve.
+
+        Their cotangents are zero, but where they are now the field's derivative may be NaN.
+        """
+        return select(moves, (t, z), (self.clock.t0, self.y0)) if self.may_idle else (t, z)
+
+    def spoils(self, window: PyTree, slot: Array, rejected: Array) -> Array:
+        """Whether the records of this step cannot be transposed because of who rejected it."""
+        if not (self._keep == "activations" and self.may_idle and self.problem.adaptive):
+            return jnp.array(False)
+        count = len(self.scheme.evaluated)
+        rows = [
+            jax.lax.dynamic_slice_in_dim(x, slot * count, count) for x in jax.tree.leaves(window[0])
+        ]
+        finite = [jnp.isfinite(x).all() for x in rows if eqx.is_inexact_array(x)]
+        return rejected.any() & ~jnp.array(finite, bool).all()
+
     def _evaluate(self, t: Time, z: PyTree) -> tuple[PyTree, PyTree]:
         """A slope, and the record from which it can be differentiated."""
         if self._keep == "activations":
@@ -82,6 +102,8 @@ class Stepper:
         stages, interpolants = window or (None, [])
 
         def field(stage: Any, point: tuple[Time, PyTree], stages: PyTree) -> tuple[PyTree, PyTree]:
+            if self._keep == "activations":
+                point = self._parked(t1 > t0, *point)
             slope, record = self._evaluate(*point)
             return slope, window and put(stages, self._row(slot, stage), record)
 
@@ -127,8 +149,8 @@ class Stepper:
             if self._keep == "activations":
                 params_part, z_bar = self._activations.pull(record, slope_bar)
             else:
-                params_part, z_bar = self.pull(t, record, slope_bar)
-            return z_bar, add(params_bar, params_part)
+                params_part, z_bar = self.pull(*self._parked(moved, t, record), slope_bar)
+            return z_bar, accumulate(params_bar, params_part)
 
         # A sample that sat this step out has t0 == t1, and hands its slope on untouched.
         moved = t1 > t0

@@ -20,7 +20,7 @@ from .outputs import Cursor
 from .runge_kutta import Time
 from .schedule import next_checkpoint
 from .stepper import Stepper
-from .trees import add, allocate, at, combine, put, scale, select
+from .trees import accumulate, add, allocate, at, cast_like, combine, put, scale, select, widened
 
 Index = Int[Array, ""]
 _NEVER = jnp.iinfo(jnp.int32).max
@@ -48,6 +48,8 @@ class Progress(NamedTuple):
 
 class Tape(NamedTuple):
     length: Index
+    # Of those entries, all but a last one that nobody accepted.
+    useful: Index
     # Entry i + 1 ends step i. Starts differ from the previous end only across a jump.
     ends: Float[Array, "steps+1 *clock"]
     starts: Float[Array, "steps *clock"] | None
@@ -93,6 +95,10 @@ def _attempt(
         now.t, now.next_t, evidence, now.controller_state
     )
     accepted = accepted & now.active
+    # Activations cannot be mended afterwards. If a rejected trial left NaN among them, only the
+    # rejections count, and the other samples take their step again.
+    waits = accepted & stepper.spoils(window, slot, now.active & ~accepted) if window else False
+    accepted = accepted & ~jnp.asarray(waits)
     t = jnp.minimum(t, t1)
     next_t = jnp.where(next_t > snap, jnp.where(accepted, t1, t + 0.5 * (t1 - t)), next_t)
     t, result = select(now.active, (t, result), (now.t, now.result))
@@ -107,14 +113,18 @@ def _attempt(
         next_t=jnp.where(active, next_t, t),
         controller_state=controller_state,
         result=result,
-        attempts=now.attempts + now.active,
-        accepted=now.accepted + accepted,
+        attempts=now.attempts + now.active.astype(jnp.int32),
+        accepted=now.accepted + accepted.astype(jnp.int32),
         active=active,
         saved=[
             outputs.save(saved, accepted, stepper.params, step)
             for outputs, saved in zip(stepper.outputs, now.saved, strict=True)
         ],
     )
+    if waits is not False:
+        unmoved = {"y": None, "f": None, "saved": []}
+        kept = select(waits, now._replace(**unmoved), after._replace(**unmoved))
+        after = kept._replace(y=after.y, f=after.f, saved=after.saved)
     return after, accepted, window
 
 
@@ -125,15 +135,14 @@ def start(stepper: Stepper) -> Progress:
         y=y0,
         f=stepper.first_slope(clock.t0, y0),
         t=clock.t0,
-        next_t=clock.first_end,
+        next_t=jnp.where(clock.t0 < clock.t1, clock.first_end, clock.t0),
         controller_state=clock.controller_state,
         result=jax.tree.map(
             lambda code: jnp.full(count.shape, code, jnp.int32), diffrax.RESULTS.successful
         ),
         attempts=count,
         accepted=count,
-        # Even if t0 == t1: a step of length zero is what saves the outputs.
-        active=jnp.ones(count.shape, bool),
+        active=clock.t0 < clock.t1,
         saved=[outputs.blank(stepper.params, clock.t0, y0) for outputs in stepper.outputs],
     )
 
@@ -154,13 +163,14 @@ def forward(stepper: Stepper, layout: Layout) -> tuple[Progress, Memory]:
     max_steps = stepper.problem.max_steps
 
     def attempt(carry: tuple[Progress, Tape, PyTree]) -> tuple[Progress, Tape, PyTree]:
-        now, (i, ends, starts), window = carry
+        now, (i, _, ends, starts), window = carry
         after, accepted, window = _attempt(stepper, now, snap, window, i % layout.window)
         ends = put(ends, i + 1, jnp.where(accepted, now.next_t, now.t))
         starts = None if starts is None else put(starts, i, now.t)
         # A step that all reject is overwritten by the next, unless there is no next.
-        stays = any_in_batch(accepted) | ~any_in_batch(after.active)
-        return after, Tape(i + stays, ends, starts), window
+        useful = jnp.where(any_in_batch(accepted), i + 1, i)
+        length = jnp.where(any_in_batch(after.active), useful, i + 1)
+        return after, Tape(length, useful, ends, starts), window
 
     def run_to(stop: Index | int, carry: tuple[Progress, Tape, PyTree]) -> PyTree:
         return jax.lax.while_loop(
@@ -169,6 +179,7 @@ def forward(stepper: Stepper, layout: Layout) -> tuple[Progress, Memory]:
 
     zero = jnp.int32(0)
     tape = Tape(
+        zero,
         zero,
         put(allocate(max_steps + 1, first.t), zero, first.t),
         allocate(max_steps, first.t) if stepper.problem.jumps else None,
@@ -195,15 +206,18 @@ def _refill(stepper: Stepper, memory: Memory, size: int, end: Index, needed: Arr
     """Recompute from the last checkpoint before `end`, so that the window ends there."""
     tape, window, stack = memory
     assert stack is not None
-    behind = (jnp.arange(len(stack.positions)) < stack.depth) & (stack.positions < end)
+    behind = (jnp.arange(len(stack.positions), dtype=jnp.int32) < stack.depth) & (
+        stack.positions < end
+    )
     top = jnp.sum(behind, dtype=jnp.int32) - 1
     position, y = at((stack.positions, stack.states), top)
 
     def step(i: Index, carry: PyTree) -> PyTree:
         y, f, window = carry
         t0, t1 = tape.step(i)
-        y, slopes, window = stepper.step(t0, t1, y, f, window, i % size)
-        return y, slopes[-1] if stepper.scheme.fsal else None, window
+        y1, slopes, window = stepper.step(t0, t1, y, f, window, i % size)
+        after = (y1, slopes[-1] if stepper.scheme.fsal else None)
+        return *(select(t1 > t0, after, (y, f)) if stepper.may_idle else after), window
 
     def leg(outer: tuple[Index, PyTree, Stack]) -> tuple[Index, PyTree, Stack]:
         position, carry, stack = outer
@@ -215,7 +229,7 @@ def _refill(stepper: Stepper, memory: Memory, size: int, end: Index, needed: Arr
     _, (_, _, window), stack = jax.lax.while_loop(
         lambda outer: needed & (outer[0] < end),
         leg,
-        (position, carry, stack._replace(depth=top + ~needed)),
+        (position, carry, stack._replace(depth=jnp.where(needed, top, top + 1))),
     )
     return Memory(tape, window, stack)
 
@@ -233,6 +247,8 @@ def backward(
     steps = tape.length
 
     def reverse(start: Index, end: Index, window: PyTree, bars: PyTree) -> PyTree:
+        end = jnp.minimum(end, tape.useful)
+
         def step(done: Index, bars: PyTree) -> PyTree:
             i = end - 1 - done
             previous_end = jnp.where(i > 0, at(tape.ends, i), -jnp.inf)
@@ -242,14 +258,14 @@ def backward(
         return jax.lax.fori_loop(jnp.int32(0), end - start, step, bars)
 
     f_bar = y_bar if stepper.scheme.fsal else None
-    bars = (y_bar, *jax.tree.map(jnp.zeros_like, (f_bar, stepper.params)), cursors)
+    bars = (y_bar, *jax.tree.map(jnp.zeros_like, (f_bar, widened(stepper.params))), cursors)
     if memory.stack is None:
         bars = reverse(jnp.int32(0), steps, memory.window, bars)
     else:
         # Far past the expected count, the forward pass's checkpoints would leave a long stretch
         # with none to spare. Placing them afresh costs one more solve at most.
-        excess = jnp.maximum(steps - layout.expected_steps, 0) / size
-        depth = jnp.where(excess**2 > 2 * steps / size, 1, memory.stack.depth)
+        excess = jnp.maximum(steps - layout.expected_steps, 0).astype(jnp.float32)
+        depth = jnp.where(excess**2 > 2 * size * steps.astype(jnp.float32), 1, memory.stack.depth)
         memory = memory._replace(stack=memory.stack._replace(depth=depth))
 
         def block(carry: tuple[Index, Index, Memory, PyTree]) -> PyTree:
@@ -262,7 +278,9 @@ def backward(
         *_, bars = jax.lax.while_loop(lambda carry: carry[1] > 0, block, first)
 
     y_bar, f_bar, params_bar, _ = bars
-    if f_bar is None:
-        return y_bar, params_bar
-    params_part, y_part = stepper.pull(stepper.clock.t0, stepper.y0, f_bar)
-    return add(y_bar, y_part), add(params_bar, params_part)
+    if f_bar is not None:
+        parts = stepper.pull(stepper.clock.t0, stepper.y0, f_bar)
+        # With no step, the field was never used, and may have no derivative at y0.
+        params_part, y_part = jax.tree.map(lambda x: jnp.where(tape.useful > 0, x, 0), parts)
+        y_bar, params_bar = add(y_bar, y_part), accumulate(params_bar, params_part)
+    return y_bar, cast_like(params_bar, stepper.params)

@@ -57,6 +57,24 @@ def allocate(count: int, like: PyTree) -> PyTree:
     return jax.tree.map(lambda x: jax.lax.empty((count, *x.shape), x.dtype), like)
 
 
+def is_narrow(x: Array) -> bool:
+    """Whether `x` has too few bits to add many terms up in."""
+    return jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 4
+
+
+def widened(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: x.astype(jnp.float32) if is_narrow(x) else x, tree)
+
+
+def accumulate(total: PyTree, part: PyTree) -> PyTree:
+    """Add to a sum that began as `widened` zeros."""
+    return jax.tree.map(lambda x, y: x + y.astype(x.dtype), total, part)
+
+
+def cast_like(tree: PyTree, like: PyTree) -> PyTree:
+    return jax.tree.map(lambda x, y: x.astype(y.dtype), tree, like)
+
+
 def size_bytes(tree: PyTree) -> int:
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
 

@@ -1,0 +1,161 @@
+"""Draws solves from all that the strategies claim to handle.
+
+A *program* is what has to be compiled: solver, controller, SaveAt, batching, dtypes and adjoint.
+A *case* is a program with drawn arrays, which set the direction, the lengths and who fails.
+"""
+
+import dataclasses
+import functools
+
+import diffrax
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from node_train.adjoints import CheckpointAdjoint, ReplayAdjoint
+
+MAX_STEPS = 48
+SOLVERS = ["Euler", "Heun", "Midpoint", "Ralston", "Bosh3", "Tsit5", "Dopri5", "Dopri8"]
+CONTROLLERS = ["constant", "step_to", "pid", "pid", "pi", "jumps", "dtmin"]
+SAVES = ["t1", "ts", "ts_and_t1", "all", "fn", "subs"]
+BATCHINGS = ["none", "states", "times", "everything", "nested"]
+# Of the state and the times, and of the weights.
+DTYPES = [("float64", "float64")] * 3 + [("float32", "float32"), ("float64", "float32")]
+DRAWS = ["plain", "backwards", "empty", "drains", "too_long", "mixed"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    solver: str
+    controller: str
+    save: str
+    batching: str
+    dtypes: tuple
+    adjoints: tuple
+
+    @classmethod
+    def draw(cls, seed):
+        rng = np.random.default_rng(seed)
+        solver, controller, save, batching, dtypes = (
+            options[rng.integers(len(options))]
+            for options in (SOLVERS, CONTROLLERS, SAVES, BATCHINGS, DTYPES)
+        )
+        if solver == "Euler" and controller != "step_to":
+            controller = "constant"
+        window = int(rng.choice([1, 2, 5, MAX_STEPS]))
+        count, guess = rng.integers(1, [4, 30]).tolist()
+        replay = ReplayAdjoint(("stages", "activations")[seed % 2], window, count, guess)
+        checkpoint = CheckpointAdjoint(int(rng.choice([1, 3, MAX_STEPS])))
+        adjoints = (replay, checkpoint) if seed % 3 == 0 else (replay,)
+        return cls(solver, controller, save, batching, dtypes, adjoints)
+
+    @property
+    def is_adaptive(self):
+        return self.controller not in ("constant", "step_to")
+
+    def _controller(self, t0, t1):
+        pid = functools.partial(diffrax.PIDController, 1e-3, 1e-3)
+        return {
+            "constant": diffrax.ConstantStepSize,
+            "step_to": lambda: diffrax.StepTo(jnp.linspace(t0, t1, 14)),
+            "pid": pid,
+            "pi": lambda: pid(pcoeff=0.3, icoeff=0.4, dtmax=0.9),
+            "jumps": lambda: diffrax.ClipStepSizeController(
+                pid(), jump_ts=jnp.array([0.7], t0.dtype)
+            ),
+            "dtmin": lambda: pid(dtmin=0.05, force_dtmin=False),
+        }[self.controller]()
+
+    def _saveat(self, ts):
+        def fn(t, y, args):
+            return jnp.sin(t + y["x"]) * args["drain"].astype(t.dtype)
+
+        observed = diffrax.SubSaveAt(ts=ts, fn=fn)
+        return {
+            "t1": lambda: diffrax.SaveAt(t1=True),
+            "ts": lambda: diffrax.SaveAt(ts=ts),
+            "ts_and_t1": lambda: diffrax.SaveAt(ts=ts, t1=True),
+            "all": lambda: diffrax.SaveAt(t0=True, ts=ts, t1=True),
+            "fn": lambda: diffrax.SaveAt(subs=observed),
+            "subs": lambda: diffrax.SaveAt(
+                subs=[observed, diffrax.SubSaveAt(ts=ts[1::2], t1=True)]
+            ),
+        }[self.save]()
+
+    def _solve(self, y0, args, clock, adjoint):
+        t0, t1, dt0, ts = clock
+        solution = diffrax.diffeqsolve(
+            diffrax.ODETerm(field),
+            getattr(diffrax, self.solver)(),
+            t0,
+            t1,
+            None if self.controller == "step_to" else dt0,
+            y0,
+            args,
+            saveat=self._saveat(ts),
+            stepsize_controller=self._controller(t0, t1),
+            max_steps=MAX_STEPS,
+            throw=False,
+            adjoint=adjoint,
+        )
+        counts = [solution.stats[f"num_{kind}steps"] for kind in ("", "accepted_", "rejected_")]
+        return {"ys": solution.ys, "ts": solution.ts, "result": solution.result, "counts": counts}
+
+    def loss(self, inputs, clock, adjoint):
+        solve = functools.partial(self._solve, adjoint=adjoint)
+        levels = {
+            "none": [],
+            "states": [(0, None, None)],
+            "times": [(None, None, 0)],
+            "everything": [(0, 0, 0)],
+            "nested": [(0, None, None), (None, None, 0)],
+        }
+        for axes in levels[self.batching]:
+            solve = jax.vmap(solve, axes)
+        found = solve(*inputs, clock)
+        # Each slot has its own weight, so an output in the wrong slot changes the gradient.
+        reached = [jnp.where(jnp.isfinite(y), y, 0).ravel() for y in jax.tree.leaves(found["ys"])]
+        values = jnp.concatenate(reached)
+        return jnp.sin(values) @ jnp.cos(jnp.arange(len(values), dtype=values.dtype)), found
+
+    def arrays(self, kind, rng):
+        """The differentiated inputs and the times of one case."""
+        state, weights = self.dtypes
+        mapped = {
+            "y0": self.batching in ("states", "everything", "nested"),
+            "args": self.batching == "everything",
+            "clock": self.batching in ("times", "everything", "nested"),
+        }
+        y0_batch, args_batch, clock_batch = ((3,) if has else () for has in mapped.values())
+        # A tank that drains fast has trial steps below zero, where its square root is NaN.
+        drains = kind in ("drains", "mixed") and self.is_adaptive
+        y0 = {"x": rng.normal(size=(*y0_batch, 2)), "level": rng.uniform(1, 6, y0_batch)}
+        args = {
+            "w": rng.normal(size=(*args_batch, 2, 2)),
+            "drain": rng.uniform(0.8, 1.2, args_batch) * (2 if drains else 0.1),
+        }
+        length = rng.uniform(0.8, 1.6, clock_batch) * (3 if drains else 1)
+        dt0 = np.full(clock_batch, 2.0 if drains else rng.uniform(0.08, 0.2))
+        is_chosen = np.array([False, True, False]) if clock_batch else True
+        if kind == "too_long" and self.controller != "step_to":
+            length = np.where(is_chosen, 150.0 if self.is_adaptive else 12.0, length)
+        if kind in ("empty", "mixed") and self.controller != "step_to":
+            length = np.where(is_chosen, 0.0, length)
+        if kind == "backwards":
+            length, dt0 = -length, -dt0
+        t0 = rng.uniform(-0.3, 0.3, clock_batch) + 1.2 * (kind == "backwards")
+        shares = np.sort([0, *rng.uniform(0, 0.5, 3) ** 2, rng.choice([0.9, 1])])
+        ts = t0[..., None] + length[..., None] * shares
+        y0, clock = jax.tree.map(lambda x: jnp.asarray(x, state), (y0, (t0, t0 + length, dt0, ts)))
+        return (y0, jax.tree.map(lambda x: jnp.asarray(x, weights), args)), clock
+
+
+def field(t, y, args):
+    w, drain = args["w"].astype(t.dtype), args["drain"].astype(t.dtype)
+    inflow = jnp.where(t < 0.7, 0.3, 0.2).astype(t.dtype)
+    x, level = y["x"], y["level"]
+    turn = 2 * jnp.stack([-x[1], x[0]])
+    return {
+        "x": turn + jnp.tanh(w @ x + level) - 0.3 * x,
+        "level": inflow - drain * jnp.sqrt(level),
+    }

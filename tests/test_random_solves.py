@@ -1,0 +1,98 @@
+"""Values, results, step counts and gradients equal stock diffrax's with no recomputation."""
+
+import collections
+import functools
+import os
+
+import diffrax
+import jax
+import numpy as np
+import pytest
+from helpers import flat
+from random_solves import DRAWS, MAX_STEPS, Program
+
+# NODE_TRAIN_PROGRAMS=N runs the first N programs in place of this sample.
+SAMPLE = range(6)
+PROGRAMS = int(os.environ.get("NODE_TRAIN_PROGRAMS", 0))
+REFERENCE = diffrax.RecursiveCheckpointAdjoint(MAX_STEPS)
+TOLERANCES = {
+    ("float64", "float64"): 1e-7,
+    ("float64", "float32"): 1e-5,
+    ("float32", "float32"): 2e-4,
+}
+
+
+def compiled(program, adjoint):
+    loss = functools.partial(program.loss, adjoint=adjoint)
+    return jax.jit(jax.value_and_grad(loss, has_aux=True))
+
+
+def same(a, b):
+    return jax.tree.all(jax.tree.map(np.array_equal, a, b))
+
+
+class Truth:
+    """Stock diffrax on one program."""
+
+    def __init__(self, program):
+        self.program, self.reverse = program, compiled(program, REFERENCE)
+
+        def slope(inputs, clock, way):
+            loss = lambda inputs: program.loss(inputs, clock, diffrax.ForwardMode())[0]  # noqa: E731
+            return jax.jvp(loss, (inputs,), (way,))[1]
+
+        self.forward = jax.jit(slope)
+
+    def difference(self, inputs, clock, way):
+        """A central difference, or None if it crosses from one sequence of steps to another."""
+        moved = [jax.tree.map(lambda x, d, h=h: x + h * d, inputs, way) for h in (1e-6, -1e-6)]
+        (up, above), (down, below) = (self.reverse(point, clock)[0] for point in moved)
+        return (up - down) / 2e-6 if same(above["counts"], below["counts"]) else None
+
+    def check(self, found, inputs, clock):
+        """Returns what the gradient could be compared with."""
+        (_, outputs), gradient = found
+        (_, expected), stock_gradient = self.reverse(inputs, clock)
+        dtypes, size = self.program.dtypes, np.linalg.norm(flat(gradient))
+        tolerance = TOLERANCES[dtypes]
+        assert np.isfinite(size)
+        if dtypes[0] == "float32" and self.program.is_adaptive:
+            # Rounding moves two float32 programs' steps apart, and may flip one's acceptance.
+            tolerance = 2e-2
+            if not same(outputs["counts"], expected["counts"]):
+                np.testing.assert_allclose(outputs["counts"][0], expected["counts"][0], atol=3)
+                return "nothing, as float32 took other steps"
+        for name in ("counts", "result"):
+            assert same(outputs[name], expected[name]), name
+        for name in ("ts", "ys"):
+            for x, y in zip(*(jax.tree.leaves(o[name]) for o in (outputs, expected)), strict=True):
+                np.testing.assert_allclose(x, y, rtol=tolerance, atol=tolerance, strict=True)
+        if np.isfinite(flat(stock_gradient)).all():
+            assert np.linalg.norm(flat(gradient) - flat(stock_gradient)) <= tolerance * size
+            return "stock reverse mode"
+
+        # Forward mode drops a rejected step's NaN, so it is exact where reverse mode fails.
+        way = jax.tree.map(jax.numpy.cos, inputs)
+        slope, bound = flat(gradient) @ flat(way), size * np.linalg.norm(flat(way))
+        assert abs(slope - self.forward(inputs, clock, way)) <= tolerance * bound
+        difference = self.difference(inputs, clock, way) if dtypes[1] == "float64" else None
+        if difference is None:
+            return "stock forward mode"
+        # Differences also see the step sizes move, which no adjoint differentiates.
+        assert abs(slope - difference) <= 0.05 * bound
+        return "stock forward mode and finite differences"
+
+
+@pytest.mark.parametrize("seed", range(PROGRAMS) if PROGRAMS else SAMPLE)
+def test_a_drawn_program_matches_stock_diffrax(seed, float64, record_property):
+    program, evidence = Program.draw(seed), collections.Counter()
+    truth = Truth(program)
+    for adjoint in program.adjoints:
+        ours = compiled(program, adjoint)
+        for number, kind in enumerate(DRAWS * 2):
+            inputs, clock = program.arrays(kind, np.random.default_rng([seed, number]))
+            print(program, adjoint, kind)
+            with jax.numpy_dtype_promotion("strict"):
+                found = ours(inputs, clock)
+            evidence[truth.check(found, inputs, clock)] += 1
+    record_property("evidence", dict(evidence))
