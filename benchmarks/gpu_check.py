@@ -68,8 +68,9 @@ def capped_training(small, scratch):
     summary = nt.fit(*grid_problem(small), steps=8, budget=BUDGET, options=OPTIONS).summary
     keys = ("budget_bytes", "predicted_bytes", "peak_bytes", "median_step_s", "forward_s", "plans")
     cap = (jax.devices()[0].memory_stats() or {}).get("bytes_limit")
+    peak = summary["peak_bytes"]
     # A second plan would be the fallback after running out of memory.
-    passed = summary["plans"] == 1 and (summary["peak_bytes"] or 0) <= BUDGET
+    passed = summary["plans"] == 1 and peak is not None and peak <= BUDGET
     return {"passed": passed, "cap_bytes": cap} | {key: summary[key] for key in keys}
 
 
@@ -77,7 +78,7 @@ def estimate_without_gpu(small, scratch):
     target = None if small else str(scratch / "target.txt")
     plan = dry_run(
         *grid_problem(small), steps=8, budget=BUDGET, options=OPTIONS, target=target
-    ).plan
+    ).run_plan.plan
     return {"device": plan.device, "estimated_bytes": plan.predicted_bytes}
 
 

@@ -15,9 +15,9 @@ import numpy as np
 import optax
 
 import node_train as nt
+from node_train.runs.folder import read_lines
 from node_train.tasks import Integrator, simulated
 from node_train.training import engine
-from node_train.training.folder import read_lines
 
 from .measure import MIB, resident_bytes
 

@@ -1,9 +1,10 @@
 """Train neural ODEs as fast as a memory budget allows."""
 
-from . import adjoints, solvers, zoo
+from . import adjoints, solvers, strategies, zoo
 from .planning import BudgetError, Plan, plan
+from .runs import load
 from .solve import solve
-from .training import Evaluation, FitOptions, FitResult, TrainingError, fit, load
+from .training import Evaluation, FitOptions, FitResult, TrainingError, fit
 
 __all__ = [
     "BudgetError",
@@ -18,5 +19,6 @@ __all__ = [
     "plan",
     "solve",
     "solvers",
+    "strategies",
     "zoo",
 ]

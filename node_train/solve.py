@@ -59,7 +59,8 @@ def solve(
         ts = jnp.asarray(ts) if traced else np.asarray(ts)
     if np.ndim(ts) not in ((1, 2) if batched else (1,)) or np.shape(ts)[-1] < 2:
         raise ValueError(f"ts must list at least two times, but has shape {np.shape(ts)}.")
-    if batched and len({np.shape(x)[:1] or None for x in jax.tree.leaves(y0)} | {None}) != 2:
+    first_axes = {np.shape(x)[:1] for x in jax.tree.leaves(y0)}
+    if batched and (len(first_axes) != 1 or () in first_axes):
         raise ValueError("With batched=True, all arrays in y0 must start with the same batch axis.")
 
     defaults: dict[str, Any] = {"solver": diffrax.Tsit5(), "max_steps": _MAX_STEPS}

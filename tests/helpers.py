@@ -17,6 +17,7 @@ from jax.flatten_util import ravel_pytree
 import node_train as nt
 
 ROOT = Path(__file__).parents[1]
+MEASURES_MEMORY = sys.platform == "linux"
 KEY = jax.random.key(0)
 
 
@@ -58,9 +59,12 @@ def decay_model(width=4):
     return nt.zoo.mlp_field(2, key=KEY, width=width, depth=1)
 
 
+OWN_KEYS = ("budget", "validation", "test", "trainable", "on_step")
+
+
 def train(run_dir=None, steps=6, *, model=None, loss=decay_loss, batches=decay_batch, **keys):
     """`nt.fit` on the decay problem. `keys` are its own arguments, or options."""
-    own = {name: keys.pop(name) for name in ("budget", "validation", "test") if name in keys}
+    own = {name: keys.pop(name) for name in OWN_KEYS if name in keys}
     optimizer = keys.pop("optimizer", optax.adam(0.02))
     options = nt.FitOptions(**{"progress": False, "strategy": "stages"} | keys)
     model = decay_model() if model is None else model

@@ -11,6 +11,7 @@ import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optimistix
 
 from node_train.adjoints import CheckpointAdjoint, ReplayAdjoint
 
@@ -32,6 +33,8 @@ class Program:
     batching: str
     dtypes: tuple
     adjoints: tuple
+    # Whether the state and the arguments are tuples of copies, on the first one's steps.
+    has_copies: bool = False
 
     @classmethod
     def draw(cls, seed):
@@ -53,8 +56,17 @@ class Program:
     def is_adaptive(self):
         return self.controller not in ("constant", "step_to")
 
+    def _on_copies(self, fn):
+        def on_each(t, ys, args):
+            return tuple(fn(t, *copy) for copy in zip(ys, args, strict=True))
+
+        return on_each if self.has_copies else fn
+
     def _controller(self, t0, t1):
-        pid = functools.partial(diffrax.PIDController, 1e-3, 1e-3)
+        def norm(error):
+            return optimistix.rms_norm(error[0] if self.has_copies else error)
+
+        pid = functools.partial(diffrax.PIDController, 1e-3, 1e-3, norm=norm)
         return {
             "constant": diffrax.ConstantStepSize,
             "step_to": lambda: diffrax.StepTo(jnp.linspace(t0, t1, 14)),
@@ -70,7 +82,7 @@ class Program:
         def fn(t, y, args):
             return jnp.sin(t + y["x"]) * args["drain"].astype(t.dtype)
 
-        observed = diffrax.SubSaveAt(ts=ts, fn=fn)
+        observed = diffrax.SubSaveAt(ts=ts, fn=self._on_copies(fn))
         return {
             "t1": lambda: diffrax.SaveAt(t1=True),
             "ts": lambda: diffrax.SaveAt(ts=ts),
@@ -85,7 +97,7 @@ class Program:
     def _solve(self, y0, args, clock, adjoint):
         t0, t1, dt0, ts = clock
         solution = diffrax.diffeqsolve(
-            diffrax.ODETerm(field),
+            diffrax.ODETerm(self._on_copies(field)),
             getattr(diffrax, self.solver)(),
             t0,
             t1,
@@ -101,7 +113,7 @@ class Program:
         counts = [solution.stats[f"num_{kind}steps"] for kind in ("", "accepted_", "rejected_")]
         return {"ys": solution.ys, "ts": solution.ts, "result": solution.result, "counts": counts}
 
-    def loss(self, inputs, clock, adjoint):
+    def solve(self, inputs, clock, adjoint):
         solve = functools.partial(self._solve, adjoint=adjoint)
         levels = {
             "none": [],
@@ -112,11 +124,11 @@ class Program:
         }
         for axes in levels[self.batching]:
             solve = jax.vmap(solve, axes)
-        found = solve(*inputs, clock)
-        # Each slot has its own weight, so an output in the wrong slot changes the gradient.
-        reached = [jnp.where(jnp.isfinite(y), y, 0).ravel() for y in jax.tree.leaves(found["ys"])]
-        values = jnp.concatenate(reached)
-        return jnp.sin(values) @ jnp.cos(jnp.arange(len(values), dtype=values.dtype)), found
+        return solve(*inputs, clock)
+
+    def loss(self, inputs, clock, adjoint):
+        found = self.solve(inputs, clock, adjoint)
+        return score(found["ys"]), found
 
     def arrays(self, kind, rng):
         """The differentiated inputs and the times of one case."""
@@ -148,6 +160,14 @@ class Program:
         ts = t0[..., None] + length[..., None] * shares
         y0, clock = jax.tree.map(lambda x: jnp.asarray(x, state), (y0, (t0, t0 + length, dt0, ts)))
         return (y0, jax.tree.map(lambda x: jnp.asarray(x, weights), args)), clock
+
+
+def score(ys):
+    """Each slot has its own weight, so an output in the wrong slot changes the gradient."""
+    values = jnp.concatenate(
+        [jnp.where(jnp.isfinite(y), y, 0).ravel() for y in jax.tree.leaves(ys)]
+    )
+    return jnp.sin(values) @ jnp.cos(jnp.arange(len(values), dtype=values.dtype))
 
 
 def field(t, y, args):

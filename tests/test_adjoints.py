@@ -12,13 +12,21 @@ from helpers import flat, relative_error
 import node_train as nt
 from benchmarks import workloads
 from node_train.adjoints import CheckpointAdjoint, ReplayAdjoint
-from node_train.planning import strategies
+from node_train.strategies.choice import Choice
 
 MAX_STEPS = 96
 REFERENCE = diffrax.RecursiveCheckpointAdjoint(MAX_STEPS)
 SOLVERS = ["Euler", "Heun", "Midpoint", "Ralston", "Bosh3", "Tsit5", "Dopri5", "Dopri8"]
 CONTROLLERS = ["constant", "pid", "step_to", "jumps", "pi"]
 SAVES = ["t1", "ts", "ts_and_ends", "fn", "subs", "on_steps", "ts"]
+
+
+def strategy(adjoint):
+    return Choice.of(adjoint).tiers[0][0]
+
+
+def name(adjoint):
+    return strategy(adjoint).name
 
 
 def field(t, y, args):
@@ -113,7 +121,7 @@ TIGHT = [
 ]
 
 
-@pytest.mark.parametrize("adjoint", TIGHT, ids=strategies.name)
+@pytest.mark.parametrize("adjoint", TIGHT, ids=name)
 def test_gradients_match_finite_differences(adjoint, float64):
     loss, inputs, t1 = random_problem(5)
     evaluate = jax.jit(jax.value_and_grad(functools.partial(loss, adjoint=adjoint)))
@@ -184,7 +192,7 @@ def test_an_event_time_has_its_exact_gradient_with_few_checkpoints(float64):
     assert slope == pytest.approx(-float(time) / 18, rel=1e-6)
 
 
-@pytest.mark.parametrize("adjoint", TIGHT[:2], ids=strategies.name)
+@pytest.mark.parametrize("adjoint", TIGHT[:2], ids=name)
 def test_a_solve_cut_short_is_reported_as_diffrax_reports_it(adjoint):
     def run(adjoint):
         options = {"dt": 0.1, "max_steps": 6, "throw": False, "adjoint": adjoint}
@@ -205,7 +213,7 @@ def test_a_solve_cut_short_is_reported_as_diffrax_reports_it(adjoint):
         ReplayAdjoint("stages", 41, 1, 41),
         ReplayAdjoint("stages", 1, 3, 40),
     ],
-    ids=lambda adjoint: "-".join(map(str, strategies.to_json(adjoint).values())),
+    ids=lambda adjoint: "-".join(map(str, strategy(adjoint).to_json().values())),
 )
 def test_derived_field_evaluations_match_a_real_counter(adjoint, solver):
     calls = []
@@ -229,5 +237,5 @@ def test_derived_field_evaluations_match_a_real_counter(adjoint, solver):
     plan = nt.plan(step, jnp.array(0.5), strategy=adjoint, progress=False)
     calls.clear()
     plan.step(jnp.array(0.5)).block_until_ready()
-    derived = strategies.field_evaluations(adjoint, plan._solves[0], 40, 40)
+    derived = strategy(adjoint).field_evaluations(plan._solves[0], 40, 40)
     assert derived == pytest.approx(len(calls), rel=0.1)

@@ -6,10 +6,20 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import decay_batch, decay_loss, decay_model, events, flat, lines, train
+from helpers import (
+    MEASURES_MEMORY,
+    decay_batch,
+    decay_loss,
+    decay_model,
+    events,
+    flat,
+    lines,
+    train,
+)
 
 import node_train as nt
 from node_train.planning.program import Executable
+from node_train.training.feed import Inputs
 
 
 def test_a_nan_leaves_the_weights_and_the_optimiser_untouched_and_is_named(tmp_path):
@@ -76,8 +86,8 @@ def test_solves_that_grow_tenfold_finish_in_budget_with_few_plans(tmp_path):
     assert 1 <= len(plans) - 1 <= 4
     assert any("Raising max_steps from 64 to 256" in (plan["message"] or "") for plan in plans)
     assert max(r["predicted_bytes"] for r in records) <= 12 * 2**20
-    if jax.default_backend() == "cpu":
-        assert (result.summary["peak_bytes"] or 0) <= 12 * 2**20
+    if MEASURES_MEMORY:
+        assert 0 < result.summary["peak_bytes"] <= 12 * 2**20
 
 
 def test_running_out_of_memory_falls_back_to_a_smaller_plan(tmp_path, monkeypatch):
@@ -85,7 +95,7 @@ def test_running_out_of_memory_falls_back_to_a_smaller_plan(tmp_path, monkeypatc
 
     def crowded(self, *args):
         # Another program takes some of the device after the third step.
-        if len(args) == 4 and int(args[3][0, 0, 0]) > 3:
+        if isinstance(args[-1], Inputs) and int(np.asarray(args[-1].control)[0, 0, 0]) > 3:
             limits.append(0.8 * self.predicted_bytes)
             if self.predicted_bytes > limits[0]:
                 raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")

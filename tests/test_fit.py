@@ -1,16 +1,16 @@
 import dataclasses
 import json
 import sys
-import time
 
 import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import decay_batch, decay_loss, decay_model, events, flat, lines, losses, train
+from helpers import decay_loss, decay_model, events, flat, lines, losses, train
 
 import node_train as nt
+from node_train.training import run_plan
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +62,7 @@ def test_how_a_step_is_run_does_not_change_the_update(plain, tmp_path, options):
 def test_a_long_run_shares_calls_if_its_steps_are_short(
     plain, tmp_path, monkeypatch, bound_s, updates
 ):
-    module = sys.modules[nt.fit.__module__]
+    module = run_plan
     monkeypatch.setattr(module, "_LONG_RUN_STEPS", 25)
     monkeypatch.setattr(module, "DISPATCH_BOUND_S", bound_s)
     train(tmp_path, 25)
@@ -92,26 +92,6 @@ def test_splitting_says_when_it_changes_the_update():
 
     assert "Warning: that changes the loss" in str(train(steps=1, loss=pairwise, splits=4).plan)
     assert "share a step size controller" in str(train(steps=1, loss=shared_steps, splits=2).plan)
-
-
-def test_a_short_last_batch_and_new_epochs_compile_nothing(tmp_path, caplog):
-    class Loader:
-        def __iter__(self):
-            for size in (8, 8, 3):
-                if len(seen) == 6:
-                    caplog.clear()
-                seen.append(size)
-                time.sleep(0.02)
-                yield decay_batch(size)[:size]
-
-    seen = []
-    jax.config.update("jax_log_compiles", True)
-    try:
-        result = train(tmp_path, 12, batches=Loader())
-    finally:
-        jax.config.update("jax_log_compiles", False)
-    assert len(seen) > 12 and "Compiling" not in caplog.text
-    assert result.summary["median_data_s"] > 0.005
 
 
 def test_early_stopping_returns_the_best_model(tmp_path):

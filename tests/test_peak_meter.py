@@ -1,13 +1,15 @@
-"""The CPU meter, against blocks of known size that another thread frees late, as XLA's does."""
+"""The CPU meter and allocator, against blocks that another thread frees late, as XLA's does."""
 
 import contextlib
 import mmap
 import sys
 import threading
+import types
 
 import jax
 import pytest
 
+from node_train.planning.allocator import Allocator
 from node_train.training.memory import PeakMeter
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -24,12 +26,30 @@ def workspace():
     return mmap.mmap(-1, SIZE, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE, prot=mmap.PROT_WRITE)
 
 
-def test_a_call_waits_for_the_last_workspace_when_two_would_not_fit(meter):
-    meter.rebase(0)
+def freed_late():
     threading.Timer(0.01, workspace().close).start()
-    meter.make_room(SIZE, int(1.5 * SIZE))
-    with workspace():
-        assert meter.peak_bytes() == pytest.approx(SIZE, rel=0.2)
+
+
+def allocator(budget_bytes):
+    found = Allocator("cpu", budget_bytes)
+    found.expect(types.SimpleNamespace(needed_bytes=SIZE, fresh_bytes=SIZE))
+    return contextlib.closing(found)
+
+
+def test_calls_wait_for_the_last_workspace_when_two_would_not_fit(meter):
+    meter.rebase(0)
+    with allocator(int(1.5 * SIZE)) as tight:
+        for _ in range(3):
+            tight.run(freed_late)
+    assert meter.peak_bytes() == pytest.approx(SIZE, rel=0.2)
+    assert tight.waited_s > 0.01
+
+
+def test_nothing_waits_where_there_is_room():
+    with allocator(10 * SIZE) as roomy:
+        for _ in range(3):
+            roomy.run(freed_late)
+    assert roomy.waited_s == 0
 
 
 def test_the_warm_ups_workspace_does_not_hide_the_next(meter):
@@ -41,11 +61,11 @@ def test_the_warm_ups_workspace_does_not_hide_the_next(meter):
         assert meter.peak_bytes() == pytest.approx(SIZE, rel=0.2)
 
 
-def test_memory_that_stays_is_waited_for_only_once(meter, monkeypatch):
-    meter.rebase(0)
-    with workspace():
-        meter.make_room(SIZE, int(1.5 * SIZE))
-        waits = []
-        monkeypatch.setattr("time.sleep", waits.append)
-        meter.make_room(SIZE, int(1.5 * SIZE))
-        assert not waits
+def test_memory_that_the_user_holds_is_not_waited_for(monkeypatch):
+    with allocator(int(1.5 * SIZE)) as tight:
+        tight.rebase()
+        with workspace():
+            waits = []
+            monkeypatch.setattr("time.sleep", waits.append)
+            tight.run(lambda: None)
+            assert not waits

@@ -1,6 +1,7 @@
 """Values, results, step counts and gradients equal stock diffrax's with no recomputation."""
 
 import collections
+import dataclasses
 import functools
 import os
 
@@ -9,7 +10,7 @@ import jax
 import numpy as np
 import pytest
 from helpers import flat
-from random_solves import DRAWS, MAX_STEPS, Program
+from random_solves import DRAWS, MAX_STEPS, Program, score
 
 # NODE_TRAIN_PROGRAMS=N runs the first N programs in place of this sample.
 SAMPLE = range(6)
@@ -20,6 +21,7 @@ TOLERANCES = {
     ("float64", "float32"): 1e-5,
     ("float32", "float32"): 2e-4,
 }
+H = 1e-7
 
 
 def compiled(program, adjoint):
@@ -41,13 +43,18 @@ class Truth:
             loss = lambda inputs: program.loss(inputs, clock, diffrax.ForwardMode())[0]  # noqa: E731
             return jax.jvp(loss, (inputs,), (way,))[1]
 
-        self.forward = jax.jit(slope)
+        def difference(inputs, clock, way):
+            # On the steps of the unmoved solve, since no adjoint differentiates the step sizes.
+            copies = [jax.tree.map(lambda x, d, h=h: x + h * d, inputs, way) for h in (0, H, -H)]
+            together = dataclasses.replace(program, has_copies=True)
+            ys = together.solve(tuple(zip(*copies, strict=True)), clock, REFERENCE)["ys"]
+            up, down = (
+                score(jax.tree.map(lambda x, i=i: x[i], ys, is_leaf=lambda x: type(x) is tuple))
+                for i in (1, 2)
+            )
+            return (up - down) / (2 * H)
 
-    def difference(self, inputs, clock, way):
-        """A central difference, or None if it crosses from one sequence of steps to another."""
-        moved = [jax.tree.map(lambda x, d, h=h: x + h * d, inputs, way) for h in (1e-6, -1e-6)]
-        (up, above), (down, below) = (self.reverse(point, clock)[0] for point in moved)
-        return (up - down) / 2e-6 if same(above["counts"], below["counts"]) else None
+        self.forward, self.difference = jax.jit(slope), jax.jit(difference)
 
     def check(self, found, inputs, clock):
         """Returns what the gradient could be compared with."""
@@ -56,6 +63,9 @@ class Truth:
         dtypes, size = self.program.dtypes, np.linalg.norm(flat(gradient))
         tolerance = TOLERANCES[dtypes]
         assert np.isfinite(size)
+        if self.program.solver == "Dopri8" and self.program.is_adaptive:
+            # Its error estimate is so small that rounding shows in the step sizes.
+            tolerance = max(tolerance, 1e-5)
         if dtypes[0] == "float32" and self.program.is_adaptive:
             # Rounding moves two float32 programs' steps apart, and may flip one's acceptance.
             tolerance = 2e-2
@@ -71,16 +81,14 @@ class Truth:
             assert np.linalg.norm(flat(gradient) - flat(stock_gradient)) <= tolerance * size
             return "stock reverse mode"
 
-        # Forward mode drops a rejected step's NaN, so it is exact where reverse mode fails.
         way = jax.tree.map(jax.numpy.cos, inputs)
         slope, bound = flat(gradient) @ flat(way), size * np.linalg.norm(flat(way))
+        if dtypes == ("float64", "float64"):
+            assert abs(slope - self.difference(inputs, clock, way)) <= 1e-5 * bound
+            return "finite differences"
+        # Differences need float64. Forward mode drops a rejected step's NaN, so it is exact too.
         assert abs(slope - self.forward(inputs, clock, way)) <= tolerance * bound
-        difference = self.difference(inputs, clock, way) if dtypes[1] == "float64" else None
-        if difference is None:
-            return "stock forward mode"
-        # Differences also see the step sizes move, which no adjoint differentiates.
-        assert abs(slope - difference) <= 0.05 * bound
-        return "stock forward mode and finite differences"
+        return "stock forward mode"
 
 
 @pytest.mark.parametrize("seed", range(PROGRAMS) if PROGRAMS else SAMPLE)

@@ -11,7 +11,7 @@ from helpers import ROOT, decay_batch, decay_loss, decay_model, events, flat, lo
 
 import node_train as nt
 from node_train.report import write_report
-from node_train.training.folder import claimed
+from node_train.runs.folder import claimed
 
 
 def noisy_loss(model, y0, *, adjoint, key):

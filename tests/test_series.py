@@ -13,8 +13,9 @@ import pytest
 
 import node_train as nt
 from node_train.cli import predict as cli
+from node_train.integrator import Integrator
 from node_train.tasks import series
-from node_train.tasks.integrator import Integrator
+from node_train.tasks.series import plot
 from node_train.tasks.series.parts import read_parts
 
 SMALL = functools.partial(nt.zoo.driven_field, width=8, depth=1)
@@ -263,9 +264,10 @@ def test_the_plot_shows_each_part_on_its_dates_and_constants_are_saved(save, tmp
     days = pd.date_range("2024-01-01", periods=40)
     y = 50 * np.exp(-0.1 * np.arange(40))
     data = save({"t": days, "$y_$": y}, observed=["$y_$"])
-    drawn, draw = [], cli.draw_fit
-    monkeypatch.setattr(cli, "draw_fit", lambda p, *rest: (drawn.extend(p), draw(p, *rest)))
-    cli.plot_fit(build(data, known(decay, rate=0.1)).model, data, tmp_path)
+    drawn, draw = [], plot.draw_fit
+    monkeypatch.setattr(plot, "draw_fit", lambda p, *rest: (drawn.extend(p), draw(p, *rest)))
+    task = build(data, known(decay, rate=0.1))
+    task.present(task.model, tmp_path)
     assert [panel.title for panel in drawn] == ["training", "validation", "test"]
     np.testing.assert_array_equal(np.concatenate([panel.times for panel in drawn]), days)
     np.testing.assert_allclose(np.vstack([p.simulated for p in drawn])[:, 0], y, atol=0.01)

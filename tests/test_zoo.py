@@ -11,7 +11,7 @@ from scipy.ndimage import correlate
 
 import node_train as nt
 from node_train import zoo
-from node_train.training import snapshots
+from node_train.runs import snapshots
 from node_train.zoo.conv import TimedConv
 
 RATES = dict.fromkeys(["prey_birth", "predation", "predator_death", "predator_growth"], 0.5)

@@ -67,3 +67,18 @@ def with_fields(state: Any, **fields: Any) -> Any:
         list(fields.values()),
         is_leaf=lambda x: x is None,
     )
+
+
+def results(state: Any) -> PyTree:
+    """The parts of diffrax's final loop state that a loss can depend on."""
+    return state.save_state, state.dense_infos, state.solver_state
+
+
+def with_results(state: Any, new: PyTree) -> Any:
+    names = ("save_state", "dense_infos", "solver_state")
+    return type(state)(**vars(state) | dict(zip(names, new, strict=True)))
+
+
+def step_counts(state: Any) -> tuple[Array, Array]:
+    """Attempted and accepted steps, from diffrax's final loop state."""
+    return state.num_steps, state.num_accepted_steps

@@ -7,6 +7,7 @@ a recomputation reads them instead of deciding again. It also learns which steps
 and keeps those out of the gradient.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PyTree
 
 from . import _private
+from .call import Call
 from .shielded import Shielded
 
 TAPE_COLUMNS = 3
@@ -136,34 +138,47 @@ def _taped_loop(
     )
 
 
+def tape_bytes(call: Call) -> int:
+    """One sample's tape. Its size follows `max_steps`, however few steps are taken."""
+    return (call.max_steps or 0) * TAPE_COLUMNS * call.t0.dtype.itemsize
+
+
 class CheckpointAdjoint(diffrax.RecursiveCheckpointAdjoint):
     """`RecursiveCheckpointAdjoint`, whose recomputed steps repeat the forward pass's decisions."""
 
-    def loop(self, **problem: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
-        controller, state = problem["stepsize_controller"], problem["init_state"]
-        max_steps = problem["max_steps"]
-        if max_steps == 0 or _private.is_unsafe_sde(problem["terms"]):
-            return super().loop(**problem)
-        adaptive = isinstance(controller, diffrax.AbstractAdaptiveStepSizeController)
-        problem["solver"] = Shielded.around(problem)
+    def loop(self, **keywords: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
+        call = Call(**keywords)
+        if call.max_steps == 0 or _private.is_unsafe_sde(call.terms):
+            return super().loop(**keywords)
+        state = call.init_state
         state = _private.with_fields(state, solver_state=(state.solver_state, jnp.array(False)))
+        call = dataclasses.replace(call, solver=Shielded.around(call), init_state=state)
 
-        if max_steps is None:
+        if call.max_steps is None:
             # With no bound there is no tape. Hiding the controller's constants from the
             # compiler at least makes both passes compute fixed step times alike.
-            hidden = jax.lax.optimization_barrier(state.controller_state)
+            hidden = jax.lax.optimization_barrier(call.controller_state)
             state = _private.with_fields(state, controller_state=hidden)
-        # If every fixed step starts from its own checkpoint, that holds its times.
-        if max_steps is None or (not adaptive and (self.checkpoints or 0) >= max_steps):
-            final, stats = super().loop(**problem | {"init_state": state})
-            return _private.with_fields(final, solver_state=final.solver_state[0]), stats
-
-        if adaptive:
-            problem["stepsize_controller"] = _Obedient(controller)  # pyright: ignore[reportCallIssue]
-            blank = _Decision.unpack(jnp.zeros(TAPE_COLUMNS, state.tprev.dtype))
-            state = _private.with_fields(state, controller_state=(state.controller_state, blank))
-        loop = functools.partial(_taped_loop, checkpoints=self.checkpoints, adaptive=adaptive)
-        final, stats = _private.diffrax_loop(self, loop, **problem | {"init_state": state})
-        if adaptive:
-            final = _private.with_fields(final, controller_state=final.controller_state[0])
+            final, stats = super().loop(**call.keywords(init_state=state))
+        elif not call.is_adaptive and (self.checkpoints or 0) >= call.max_steps:
+            # Every step starts from its own checkpoint, which holds its times.
+            final, stats = super().loop(**call.keywords())
+        else:
+            final, stats = self._taped(call)
         return _private.with_fields(final, solver_state=final.solver_state[0]), stats
+
+    def _taped(self, call: Call) -> Any:
+        loop = functools.partial(
+            _taped_loop, checkpoints=self.checkpoints, adaptive=call.is_adaptive
+        )
+        if not call.is_adaptive:
+            return _private.diffrax_loop(self, loop, **call.keywords())
+        blank = _Decision.unpack(jnp.zeros(TAPE_COLUMNS, call.t0.dtype))
+        keywords = call.keywords(
+            stepsize_controller=_Obedient(call.stepsize_controller),  # pyright: ignore[reportCallIssue]
+            init_state=_private.with_fields(
+                call.init_state, controller_state=(call.controller_state, blank)
+            ),
+        )
+        final, stats = _private.diffrax_loop(self, loop, **keywords)
+        return _private.with_fields(final, controller_state=final.controller_state[0]), stats

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int, PyTree
 
 from . import _private
-from .problem import sub_saveats
+from .call import Call
 from .trees import put
 
 # The times and the values of some saved outputs.
@@ -20,13 +20,13 @@ def _row(sub: diffrax.SubSaveAt, t: Array, y: PyTree, args: PyTree) -> Rows:
 
 
 def _at_save_times(
-    call: dict[str, Any], sub: Any, buffer: PyTree, reached: Int[Array, ""]
+    call: Call, sub: Any, buffer: PyTree, reached: Int[Array, ""]
 ) -> tuple[Rows, Int[Array, ""]]:
     """The outputs at `sub.ts`, and how many of them there are."""
-    t0, is_empty = call["t0"], call["t0"] == call["t1"]
+    t0, is_empty = call.t0, call.t0 == call.t1
 
     def initial_state_throughout() -> PyTree:
-        value = _row(sub, t0, call["init_state"].y, call["args"])[1]
+        value = _row(sub, t0, call.y0, call.args)[1]
         return jax.tree.map(lambda x, like: jnp.broadcast_to(x, like.shape), value, buffer)
 
     # Not `where`, which would differentiate `sub.fn` at a state that was not asked for.
@@ -36,35 +36,35 @@ def _at_save_times(
     return (jnp.where(is_reached, sub.ts, _never(call)), values), reached
 
 
-def _never(call: dict[str, Any]) -> Array:
+def _never(call: Call) -> Array:
     """The time that diffrax gives to an output which the solve did not reach."""
-    return jnp.inf * _private.direction(call["terms"]).astype(call["t0"].dtype)
+    return jnp.inf * call.direction.astype(call.t0.dtype)
 
 
 def _joined(*parts: Rows) -> Rows:
     return jax.tree.map(lambda *xs: jnp.concatenate(xs), *parts)
 
 
-def end_state(call: dict[str, Any], values: tuple, counts: tuple) -> Any:
+def end_state(call: Call, values: tuple, counts: tuple) -> Any:
     """Lay the results out as diffrax's own loop would.
 
     `values` are the last state and a buffer for each set of save times. `counts` are the last
     time, the result, the attempted and accepted steps, and how full each buffer is.
     """
     (y, buffers), (t, result, attempts, accepted, cursors) = values, counts
-    t, t0, t1 = jax.lax.stop_gradient(t), call["t0"], call["t1"]
+    t, t0, t1 = jax.lax.stop_gradient(t), call.t0, call.t1
     interpolated = iter(zip(buffers, cursors, strict=True))
 
     def one_row(sub: diffrax.SubSaveAt, t: Array, y: PyTree) -> Rows:
-        return jax.tree.map(lambda x: x[None], _row(sub, t, y, call["args"]))
+        return jax.tree.map(lambda x: x[None], _row(sub, t, y, call.args))
 
     def saves(sub: diffrax.SubSaveAt) -> Rows:
-        parts = [one_row(sub, t0, call["init_state"].y)] if sub.t0 else []
+        parts = [one_row(sub, t0, call.y0)] if sub.t0 else []
         if sub.ts is not None:
             rows, reached = _at_save_times(call, sub, *next(interpolated))
             if sub.t1:
                 # The last state follows the last output reached, even if the solve failed early.
-                last = _row(sub, t, y, call["args"])
+                last = _row(sub, t, y, call.args)
                 blank = jax.tree.map(lambda x: jnp.full_like(x, jnp.inf)[None], last[1])
                 rows = put(_joined(rows, (_never(call)[None], blank)), reached, last)
             parts.append(rows)
@@ -75,8 +75,8 @@ def end_state(call: dict[str, Any], values: tuple, counts: tuple) -> Any:
     cut_short = (t < t1) & (result == diffrax.RESULTS.successful)
     attempts, accepted = jnp.where(t0 == t1, 0, attempts), jnp.where(t0 == t1, 0, accepted)
     return _private.end_state(
-        call["init_state"],
-        [saves(sub) for sub in sub_saveats(call["saveat"])],
+        call.init_state,
+        [saves(sub) for sub in call.subs],
         y=y,
         tprev=t,
         result=diffrax.RESULTS.where(cut_short, diffrax.RESULTS.max_steps_reached, result),

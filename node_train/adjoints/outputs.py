@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from ._private import any_in_batch
-from .runge_kutta import Scheme, Time
-from .trees import accumulate, add, combine, scale, select
+from .trees import Time, accumulate, add, combine, scale, select
 
 Cursor = Int[Array, "*clock"]
 
@@ -18,7 +17,8 @@ Cursor = Int[Array, "*clock"]
 class Outputs:
     """One set of save times. Buffers are laid out as (*batch, times, ...)."""
 
-    scheme: Scheme
+    # `weights(t0, t1, t)` gives the `w` with y(t) = y(t0) + sum(w * slopes).
+    weights: Callable[[Time, Time, Time], list[Time]]
     times: Float[Array, "*clock times"]
     # `fn(params, t, y)` over the batch, or None to save the state itself.
     fn: Callable | None
@@ -74,7 +74,7 @@ class Outputs:
         def save_one(saved: tuple[Cursor, PyTree]) -> tuple[Cursor, PyTree]:
             cursor, buffer = saved
             t, now = self._time(cursor), due(cursor)
-            y = add(y0, combine(self.scheme.weights(t0, t1, t), slopes))
+            y = add(y0, combine(self.weights(t0, t1, t), slopes))
             value = y if self.fn is None else self.fn(params, t, y)
             value = select(now, value, self._read(buffer, cursor))
             return cursor + now.astype(cursor.dtype), self._write(buffer, cursor, value)
@@ -101,7 +101,7 @@ class Outputs:
             now = due(cursor)
             # A sample with nothing due is parked at t0, where it cannot extrapolate to NaN.
             t = jnp.where(now, self._time(cursor - 1), t0)
-            weights = self.scheme.weights(t0, t1, t)
+            weights = self.weights(t0, t1, t)
             y_bar = self._read(buffer_bar, cursor - 1)
             y_bar = select(now, y_bar, jax.tree.map(jnp.zeros_like, y_bar))
             if (fn := self.fn) is not None:

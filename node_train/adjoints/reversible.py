@@ -19,11 +19,11 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Int, PyTree
 
+from .call import Call
+from .closure import close, strong
 from .ending import end_state
 from .outputs import Outputs
-from .problem import close, strong, sub_saveats
-from .runge_kutta import Scheme, Time
-from .trees import accumulate, add, cast_like, cotangents, scale, widened
+from .trees import Time, accumulate, add, cast_like, cotangents, scale, widened
 
 Pair = tuple[PyTree, PyTree]
 
@@ -100,26 +100,26 @@ class ReversibleAdjoint(diffrax.AbstractAdjoint):
 
     drift_tolerance: float = 1e-3
 
-    def loop(self, **call: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
-        solver, state, args = call["solver"], call["init_state"], call["args"]
-        subs: list[Any] = sub_saveats(call["saveat"])
+    def loop(self, **keywords: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
+        call = Call(**keywords)
+        solver, args, subs = call.solver, call.args, call.timed_subs
         if not (
             isinstance(solver, Reversible)
-            and type(call["stepsize_controller"]) is diffrax.ConstantStepSize
-            and not (call["event"] or call["saveat"].dense or any(sub.steps for sub in subs))
+            and type(call.stepsize_controller) is diffrax.ConstantStepSize
+            and not (call.event or call.saves_steps)
         ):
             raise ValueError(
                 "The reversible strategy needs solver=nt.adjoints.Reversible(...), a constant step "
                 "size, no events, and a SaveAt of t0, t1 or ts."
             )
-        subs = [sub for sub in subs if sub.ts is not None]
-        t0, t1, y0 = strong((call["t0"], call["t1"], state.y))
+        t0, t1, y0 = strong((call.t0, call.t1, call.y0))
         increment, params = close(
-            lambda *point: (solver.increment(call["terms"], args, *point),), t0, t1, y0
+            lambda *point: (solver.increment(call.terms, args, *point),), t0, t1, y0
         )
-        total = jnp.maximum(state.controller_state[1], 1)
-        steps = jnp.minimum(total, call["max_steps"] or total)
-        grid = _Grid(t0, state.tnext, t1, total, steps, [sub.ts for sub in subs])
+        total = jnp.maximum(call.constant_step_count, 1)
+        steps = jnp.minimum(total, call.max_steps or total)
+        first_end = jnp.maximum(call.first_end, t0)  # diffrax turns an empty interval around.
+        grid = _Grid(t0, first_end, t1, total, steps, [sub.ts for sub in subs])
         y, saved = _solve((params, y0, grid), increment, solver.coupling, self.drift_tolerance)
         buffers = [
             jax.vmap(sub.fn, (0, 0, None))(sub.ts, buffer, args)
@@ -145,8 +145,7 @@ class _Grid(NamedTuple):
         return jnp.where(i == self.total, self.t1, t)
 
     def outputs(self) -> list[Outputs]:
-        linear = Scheme.of(diffrax.Euler(), adaptive=False, interpolated=True, jumps=False)
-        return [Outputs(linear, times, None, 0) for times in self.save_times]
+        return [Outputs(lambda t0, t1, t: [t - t0], times, None, 0) for times in self.save_times]
 
 
 def _slope(t0: Time, t1: Time, y0: PyTree, y1: PyTree) -> PyTree:

@@ -14,6 +14,7 @@ import jax.core
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
+from .call import Call
 from .trees import is_narrow, select, widened
 
 
@@ -50,10 +51,10 @@ class Shielded(diffrax.AbstractWrappedSolver):
     term_structure: ClassVar = diffrax.AbstractTerm
 
     @classmethod
-    def around(cls, call: dict[str, Any]) -> "Shielded":
-        solver, t0, y0 = call["solver"], call["t0"], call["init_state"].y
-        narrow = narrow_weights(call["terms"], solver, t0, y0, call["args"])
-        start = jax.lax.stop_gradient((t0, call["t1"], y0))
+    def around(cls, call: Call) -> "Shielded":
+        solver, t0, y0 = call.solver, call.t0, call.y0
+        narrow = narrow_weights(call.terms, solver, t0, y0, call.args)
+        start = jax.lax.stop_gradient((t0, call.t1, y0))
         return cls(solver, *start, narrow, widened(narrow))
 
     @property

@@ -6,7 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, PyTree
+from jaxtyping import Array, Bool, Float, PyTree
+
+# One time for a batch that shares a clock, or one for each sample.
+Time = Float[Array, "*clock"]
 
 
 def per_sample(scalar: Array, like: Array) -> Array:

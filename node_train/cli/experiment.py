@@ -1,19 +1,22 @@
 """Builds what a config describes: JAX's settings, the task, the optimiser and the options."""
 
 import dataclasses
+import hashlib
 import inspect
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
 import optax
 from hydra.utils import instantiate
 
-from ..planning import strategies
+from ..checks import require_count
 from ..planning.budget import parse_budget
-from ..tasks import Integrator, Task
+from ..runs.changes import FILE_CHECKSUMS, flattened
+from ..strategies.choice import adjoint_from_json
+from ..tasks import Task
 from ..training import FitOptions
-from ..training.options import require_count
 
 Config = dict[str, Any]
 
@@ -38,7 +41,7 @@ def checked_options(config: Config) -> FitOptions:
     names = [field.name for field in dataclasses.fields(FitOptions) if field.name != "config"]
     given = {name: config[name] for name in names}
     if isinstance(given["strategy"], dict):
-        given["strategy"] = strategies.from_json(given["strategy"])
+        given["strategy"] = adjoint_from_json(given["strategy"])
     return FitOptions(**given, config=config)
 
 
@@ -92,7 +95,7 @@ def _escaped(node: Any) -> Any:
 
 
 def build_task(config: Config) -> Task:
-    solver = {"solver": {"_target_": f"{Integrator.__module__}.Integrator", **config["solver"]}}
+    solver = {"solver": {"_target_": "node_train.tasks.Integrator", **config["solver"]}}
     task = _builder(config, "task")(
         field=_builder(config, "model"),
         integrator=_builder(solver, "solver")(),
@@ -104,6 +107,16 @@ def build_task(config: Config) -> Task:
     if jax.process_count() > 1:
         return task.share(jax.process_index(), jax.process_count())
     return task
+
+
+def with_file_checksums(config: Config) -> Config:
+    """So that a resumed run can tell whether its data changed."""
+    checksums = {}
+    for key, value in flattened(config["task"]).items():
+        if key.endswith(".path") and value and (path := Path(str(value)).expanduser()).is_file():
+            with open(path, "rb") as file:
+                checksums[key] = hashlib.file_digest(file, "sha256").hexdigest()
+    return config | {FILE_CHECKSUMS: checksums} if checksums else config
 
 
 def build_optimizer(config: Config) -> optax.GradientTransformation:

@@ -2,14 +2,15 @@
 
 import contextlib
 import dataclasses
+import sys
 from pathlib import Path
 
 import jax
 
 from ..planning import targets
 from ..planning.budget import format_seconds
+from ..runs.folder import claimed, write_json
 from ..training.dry_run import dry_run
-from ..training.folder import claimed, write_json
 from .experiment import Config, build_optimizer, build_task, checked_options, start_jax
 
 
@@ -26,11 +27,14 @@ def run(config: Config) -> None:
         task = build_task(config)
         problem = (task.model, task.loss, build_optimizer(config), task.batches)
         settings = {"budget": config["budget"], "steps": config.get("tuned_steps", config["steps"])}
-        found = dry_run(*problem, **settings, options=options, target=target)
-        print(found.plan)
-        content, device = found.to_json(), jax.local_devices()[0]
+        scored = {"validation": task.validation, "test": task.test}
+        dry = dry_run(*problem, **settings, **scored, options=options, target=target)
+        for warning in dry.warnings:
+            print(f"Warning: {warning}", file=sys.stderr)
+        print(dry.run_plan.plan)
+        content, device = dry.run_plan.to_json(), jax.local_devices()[0]
         if config["time"]:
-            content["step_s"] = {device.device_kind: found.step_s()}
+            content["step_s"] = {device.device_kind: dry.step_s()}
             if device.platform != "cpu":
                 alone = dataclasses.replace(options, devices=None)
                 with jax.default_device(jax.devices("cpu")[0]):

@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from ..checks import require_count
 from ..planning.budget import Budget, format_bytes, parse_budget
 from ..report import write_report
 from ..report.sweep import Row, table, write_csv
-from ..training.folder import claimed, read_json, read_lines, write_json
-from ..training.options import require_count
-from ..training.structure import differences
+from ..runs.changes import of_config
+from ..runs.folder import claimed, read_json, read_lines, write_json
 from . import jobs
 from .experiment import Config, checked_options
 
@@ -74,9 +74,10 @@ class _Sweep:
         if not (folder / "sweep.json").exists():
             self._save()
         earlier = read_json(folder / "sweep.json")["config"]
-        if change := next(differences(earlier, self._shared, "config"), None):
+        if changes := of_config(earlier, self._shared):
             raise FileExistsError(
-                f"{folder} holds a sweep with other settings: {change}. Choose another run_dir."
+                f"{folder} holds a sweep with other settings: config.{changes[0]}. Choose "
+                "another run_dir."
             )
 
     def _save(self) -> None:

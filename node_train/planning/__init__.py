@@ -1,7 +1,7 @@
 """Budgets, footprints, and the search for the fastest adjoint that fits."""
 
+from .api import plan
 from .budget import BudgetError
-from .planner import plan
 from .result import Plan
 
 __all__ = ["BudgetError", "Plan", "plan"]

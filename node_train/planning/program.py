@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import hashlib
-import inspect
 import math
 import re
 import time
@@ -19,14 +18,21 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, subjaxprs
 from jaxtyping import PyTree
 
 from . import targets
+from .arguments import (
+    Layout,
+    Shapes,
+    Static,
+    changed_layout,
+    is_dynamic,
+    join,
+    names_of,
+    shapes_of,
+    split,
+)
 from .budget import Budget, free_bytes, margin_bytes, parse_budget
 
 WORKING = "working memory"
 _LIVE_ARRAYS = 32
-
-
-def _is_dynamic(leaf: Any) -> bool:
-    return eqx.is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)
 
 
 def default_device() -> Any:
@@ -43,7 +49,7 @@ def device_bytes(tree: PyTree) -> int:
         dtype: Any = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)
         return math.prod(shape) * dtype.itemsize
 
-    return sum(of(leaf) for leaf in jax.tree.leaves(tree) if _is_dynamic(leaf))
+    return sum(of(leaf) for leaf in jax.tree.leaves(tree) if is_dynamic(leaf))
 
 
 def fingerprint(jaxpr: Any) -> str:
@@ -76,8 +82,10 @@ class Executable:
     compiled: Any
     parts: dict[str, int]
     platform: str
-    _inputs: tuple[Any, list[Any]]
-    _outputs: tuple[Any, list[Any]]
+    names: list[str]
+    shapes: Shapes
+    _inputs: Layout
+    _outputs: Layout
 
     @property
     def predicted_bytes(self) -> int:
@@ -87,35 +95,43 @@ class Executable:
     def needed_bytes(self) -> int:
         return self.predicted_bytes + margin_bytes(self.predicted_bytes, self.platform)
 
-    def __call__(self, *args: PyTree) -> PyTree:
-        arrays, layout = _split(args)
+    @property
+    def fresh_bytes(self) -> int:
+        """What each call allocates."""
+        return self.parts[WORKING] + self.parts["outputs"]
+
+    def require_layout(self, layout: Layout) -> None:
         if layout != self._inputs:
-            raise ValueError(
-                "The arguments differ from the planned ones in structure or in a value that is "
-                "not an array. Pass changing numbers as arrays, or plan again."
-            )
-        return _join(self.compiled(*arrays), self._outputs)
+            raise ValueError(changed_layout(self.names, layout, self._inputs))
+
+    def on_arrays(self, arrays: Sequence[Any]) -> PyTree:
+        return join(self.compiled(*arrays)[0], self._outputs)
+
+    def __call__(self, *args: PyTree) -> PyTree:
+        arrays, layout = split(args)
+        self.require_layout(layout)
+        return self.on_arrays(arrays)
 
 
-def _split(tree: PyTree) -> tuple[list[Any], tuple[Any, list[Any]]]:
-    """The arrays in `tree`, and all the rest, with None where the arrays were."""
-    leaves, structure = jax.tree.flatten(tree)
-    dynamic = [_is_dynamic(leaf) for leaf in leaves]
-    rest = [None if is_array else leaf for leaf, is_array in zip(leaves, dynamic, strict=True)]
-    return [leaf for leaf, is_array in zip(leaves, dynamic, strict=True) if is_array], (
-        structure,
-        rest,
-    )
+@dataclasses.dataclass(frozen=True, eq=False)
+class Traced:
+    lowerable: Any
+    outputs: Layout
 
+    @property
+    def closed(self) -> ClosedJaxpr:
+        return self.lowerable.jaxpr
 
-def _join(arrays: Sequence[Any], layout: tuple[Any, list[Any]]) -> PyTree:
-    structure, rest = layout
-    remaining = iter(arrays)
-    return structure.unflatten([next(remaining) if leaf is None else leaf for leaf in rest])
+    @property
+    def jaxpr(self) -> Jaxpr:
+        return getattr(self.closed, "jaxpr", self.closed)  # pyright: ignore[reportReturnType]
 
 
 class Program:
-    """A function and example arguments, to be compiled with one adjoint or another."""
+    """A function and example arguments, to be compiled with one adjoint or another.
+
+    `held` names all that is on the device while it runs, if that is more than its arguments.
+    """
 
     def __init__(
         self,
@@ -123,26 +139,27 @@ class Program:
         args: tuple[PyTree, ...],
         *,
         donate: Sequence[int] = (),
-        reserved: dict[str, int] | None = None,
+        held: dict[str, int] | None = None,
         target: str | None = None,
     ) -> None:
         self._fn, self._args, self._target = fn, args, target
-        self._arrays, self._layout = _split(args)
+        self._arrays, self._layout = split(args)
         if any(isinstance(x, jax.core.Tracer) for x in self._arrays):
             raise ValueError(
                 "Call nt.plan outside jit, grad and vmap: it compiles the step itself."
             )
         if not set(donate) <= set(range(len(args))):
             raise ValueError(f"donate={donate} must list positions among {len(args)} arguments.")
-        owners = [i for i, arg in enumerate(args) for _ in _split(arg)[0]]
+        owners = [i for i, arg in enumerate(args) for _ in split(arg)[0]]
         self._donated = tuple(n for n, owner in enumerate(owners) if owner in donate)
-        self._held = dict(zip(_names(fn, len(args)), map(device_bytes, args), strict=True))
-        self._held |= reserved or {}
+        self._names = names_of(fn, len(args))
+        self._held = held or dict(zip(self._names, map(device_bytes, args), strict=True))
 
         placed = [x for x in self._arrays if isinstance(x, jax.Array)]
         self._across_hosts = any(not x.is_fully_addressable for x in placed)
         homes = [x.sharding.addressable_devices for x in placed if x.committed]
         self.device = min(homes[0], key=lambda device: device.id) if homes else default_device()
+        self.local_device_count = max(map(len, homes), default=1)
         self._placed_bytes = device_bytes(placed)
         self.card = targets.load(target) if target else None
         self.platform = "gpu" if self.card else self.device.platform
@@ -173,36 +190,36 @@ class Program:
     def shares_plan(self) -> bool:
         return self._across_hosts
 
-    def trace(self, *, effects_only: bool = False, **kwargs: Any) -> tuple[Any, list]:
-        outputs = []
+    def trace(self, **kwargs: Any) -> Traced:
+        def step(*arrays: Any) -> PyTree:
+            return self._fn(*join(arrays, self._layout), **kwargs)
 
-        def step(*arrays: Any) -> list[Any]:
-            result = self._fn(*_join(arrays, self._layout), **kwargs)
-            arrays_out, layout = _split(None if effects_only else result)
-            outputs.append(layout)
-            return arrays_out
+        return self.trace_arrays(step, self._donated)
 
-        donated = () if effects_only else self._donated
+    def trace_arrays(self, fn: Callable, donated: tuple[int, ...] = ()) -> Traced:
+        """Trace another function of the same arrays."""
+
+        def step(*arrays: Any) -> tuple[list[Any], Static]:
+            outputs, layout = split(fn(*arrays))
+            return outputs, Static(layout)
+
         jitted = jax.jit(step, donate_argnums=donated, keep_unused=True)
         started = time.perf_counter()
         with targets.without_host_checks() if self.card else contextlib.nullcontext():
-            arrays = self.card.place(self._arrays) if self.card else self._arrays
-            traced = jitted.trace(*arrays)
+            traced = jitted.trace(*(self.card.place(self._arrays) if self.card else self._arrays))
         self.compile_s += time.perf_counter() - started
-        return traced, outputs
+        return Traced(traced, traced.out_info[1].value)
 
-    def rough_bytes(self, traced: tuple[Any, list]) -> int:
+    def rough_bytes(self, traced: Traced) -> int:
         """A generous guess at a program's need, which saves compiling it where memory abounds."""
-        jaxpr = traced[0].jaxpr
-        held = sum(self._held.values()) + 2 * device_bytes(list(_constants(jaxpr)))
-        guess = 2 * held + _LIVE_ARRAYS * _largest_array_bytes(getattr(jaxpr, "jaxpr", jaxpr))
+        held = sum(self._held.values()) + 2 * device_bytes(list(_constants(traced.closed)))
+        guess = 2 * held + _LIVE_ARRAYS * _largest_array_bytes(traced.jaxpr)
         return guess + margin_bytes(guess, self.platform)
 
-    def compile(self, traced: tuple[Any, list]) -> Executable:
-        program, outputs = traced
+    def compile(self, traced: Traced) -> Executable:
         started = time.perf_counter()
         with targets.without_host_checks() if self.card else contextlib.nullcontext():
-            compiled = program.lower().compile()
+            compiled = traced.lowerable.lower().compile()
         self.compilations += 1
         self.compile_s += time.perf_counter() - started
 
@@ -213,7 +230,7 @@ class Program:
                 f"The compiler gives no memory figures for {self.device_name}, so no budget can "
                 "be kept. Use a CPU or CUDA build of jaxlib."
             )
-        closed = device_bytes(list({id(x): x for x in _constants(program.jaxpr)}.values()))
+        closed = device_bytes(list({id(x): x for x in _constants(traced.closed)}.values()))
         # Closed-over arrays stay alive, and unless JAX passes them as arguments the executable
         # holds a second copy.
         copied = memory.argument_size_in_bytes - arguments < closed
@@ -223,7 +240,10 @@ class Program:
             WORKING: memory.temp_size_in_bytes,
             "code": memory.generated_code_size_in_bytes,
         }
-        return Executable(compiled, parts, self.platform, self._layout, outputs[0])
+        shapes = shapes_of(self._arrays)
+        return Executable(
+            compiled, parts, self.platform, self._names, shapes, self._layout, traced.outputs
+        )
 
     @property
     def donated_bytes(self) -> int:
@@ -237,12 +257,6 @@ class Program:
         jax.block_until_ready(executable.compiled(*arrays))
         return time.perf_counter() - started
 
-    def run_for_effects(self, executable: Executable) -> None:
-        executable.compiled(*self._arrays)
-        jax.effects_barrier()
-
-
-def _names(fn: Callable, count: int) -> list[str]:
-    parameters = inspect.signature(fn).parameters.values()
-    named = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    return [named[i] if i < len(named) else f"argument {i}" for i in range(count)]
+    def call(self, executable: Executable) -> PyTree:
+        """For an executable that overwrites no argument."""
+        return executable.on_arrays(self._arrays)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 Option = TypeVar("Option")
+_SHRINKS = (0.02, 0.02, 0.06, 0.18, 0.54)
 
 
 def largest_fitting(
@@ -24,7 +25,8 @@ def largest_fitting(
     for attempt in range(64):
         room = points[-1][0] + (limit - points[-1][1]) / slope
         # Each miss shrinks the next try more, so that a model that is far off still ends soon.
-        option = within(min(room, ceiling * (1 - 0.02 * 3 ** max(0, min(attempt - 1, 3)))))
+        shrink = _SHRINKS[min(attempt, len(_SHRINKS) - 1)]
+        option = within(min(room, ceiling * (1 - shrink)))
         size = estimate(option)
         if size >= ceiling or (best is not None and size <= 1.15 * estimate(best)):
             break

@@ -1,5 +1,7 @@
 """Picks the checkpoint count for one solve, from inside whatever is tracing it."""
 
+import dataclasses
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -9,30 +11,48 @@ import equinox as eqx
 import jax
 import jax.core
 import jax.numpy as jnp
-from jaxtyping import Array
+from jax.custom_batching import custom_vmap
+from jaxtyping import Array, PyTree
 
 from ..adjoints import CheckpointAdjoint
+from ..strategies.checkpoint import Checkpoint
+from ..strategies.choice import Choice
 from .budget import Budget, BudgetError
 from .planner import Planner
-from .probe import count_samples
 from .program import Program, fingerprint
 
 Run = Callable[[diffrax.AbstractAdjoint], diffrax.Solution]
 
-# Without jit, every call of a function plans its solve again.
-_counts: dict[tuple[str, Budget], int | BudgetError] = {}
+
+@dataclasses.dataclass(unsafe_hash=True)
+class _Question:
+    """Equal questions have the same answer."""
+
+    program: str
+    # A closed-over array can be differentiated only while it is being traced.
+    is_traced: tuple[bool, ...]
+    budget: Budget
+    answer: Callable[[], int | BudgetError] | None = dataclasses.field(compare=False)
+
+
+# Without jit, every call of a function would plan its solve again.
+@functools.lru_cache(maxsize=256)
+def _answer(question: _Question) -> int | BudgetError:
+    # The cache keeps the question, which must not keep the solve's arrays alive.
+    answer, question.answer = question.answer, None
+    assert answer is not None
+    return answer()
 
 
 def solve_within(run: Run, budget: Budget) -> diffrax.Solution:
     """`run(adjoint)`, with as many checkpoints as suit its gradient in `budget`."""
     traced = _trace(run, CheckpointAdjoint(1))
-    key = (fingerprint(traced), budget)
-    if key not in _counts:
-        _counts[key] = _count(run, traced, budget)
-    count = _counts[key]
+    is_traced = tuple(isinstance(x, jax.core.Tracer) for x in traced.consts)
+    plan = functools.partial(_count, run, traced, budget)
+    count = _answer(_Question(fingerprint(traced), is_traced, budget, plan))
     fits = isinstance(count, int)
     solution = run(CheckpointAdjoint(count if fits else 1))
-    count_samples(solution.ys, on_vmap=_warn_of_vmap)
+    _warn_under_vmap(solution.ys)
     if not fits:
         # Only the gradient is too large, and nobody may ask for it.
         arrays, rest = eqx.partition(solution, eqx.is_inexact_array)
@@ -60,22 +80,22 @@ def _count(run: Run, traced: Any, budget: Budget) -> int | BudgetError:
         outputs, pull = eqx.filter_vjp(lambda inputs: forward(inputs, adjoint=adjoint), inputs)
         return outputs, pull([jnp.sin(x) for x in outputs])
 
-    def plan(fn: Callable, strategy: Any) -> int:
+    def plan(fn: Callable, choice: Choice) -> int:
         program = Program(fn, (shapes,))
         program.runnable = False
-        return Planner(program, budget, progress=False).plan(strategy, None).checkpoints
+        return Planner(program, choice, budget, progress=False).plan(None).checkpoints
 
+    least = Choice.exactly(Checkpoint(1))
     if not tracers:
-        plan(forward, CheckpointAdjoint(1))
-        return 1
+        return plan(forward, least)
     try:
-        return plan(gradient, "checkpoint")
+        return plan(gradient, Choice.of("checkpoint"))
     except BudgetError as error:
         try:
-            plan(forward, CheckpointAdjoint(1))
+            plan(forward, least)
         except BudgetError:
             raise error from None
-        return error
+        return error.with_traceback(None)
 
 
 def _refuse_gradient(error: BudgetError, arrays: Any) -> Any:
@@ -88,9 +108,18 @@ def _refuse_gradient(error: BudgetError, arrays: Any) -> Any:
     return identity(arrays)
 
 
-def _warn_of_vmap(size: int) -> None:
-    warnings.warn(
-        f"nt.solve planned for one sample, but a vmap runs {size} at once, so it may exceed its "
-        "budget. Pass the batch as y0 with batched=True, or plan the whole step with nt.plan.",
-        stacklevel=2,
-    )
+def _warn_under_vmap(tree: PyTree) -> None:
+    watched = custom_vmap(lambda anchor: anchor)
+
+    @watched.def_vmap
+    def _(size: int, mapped: list[bool], anchor: Array) -> tuple[Array, bool]:
+        warnings.warn(
+            f"nt.solve planned for one sample, but a vmap runs {size} at once, so it may exceed "
+            "its budget. Pass the batch as y0 with batched=True, or plan the whole step with "
+            "nt.plan.",
+            stacklevel=2,
+        )
+        return anchor, mapped[0]
+
+    corners = [jnp.abs(x.ravel()[:1]).sum().astype(jnp.float32) for x in jax.tree.leaves(tree)]
+    watched(jax.lax.stop_gradient(sum(corners, jnp.float32(0))))

@@ -9,8 +9,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
+import equinox._errors
 import jax
 from jax.experimental import topologies
 
@@ -89,7 +89,7 @@ class Card:
     device: Any
 
     def place(self, arrays: list[Any]) -> list[jax.ShapeDtypeStruct]:
-        sharding = jax.sharding.SingleDeviceSharding(self.device)
+        sharding = jax.sharding.make_single_device_sharding(self.device)
         return [
             jax.ShapeDtypeStruct(x.shape, jax.typeof(x).dtype, sharding=sharding) for x in arrays
         ]
@@ -145,9 +145,10 @@ def without_host_checks() -> Iterator[None]:
 
     The public switch is an environment variable that is read on import, which is too early.
     """
-    with mock.patch("equinox._errors.EQX_ON_ERROR", "off"):
+    before, equinox._errors.EQX_ON_ERROR = equinox._errors.EQX_ON_ERROR, "off"
+    jax.clear_caches()
+    try:
+        yield
+    finally:
+        equinox._errors.EQX_ON_ERROR = before
         jax.clear_caches()
-        try:
-            yield
-        finally:
-            jax.clear_caches()

@@ -10,7 +10,7 @@ import jinja2
 from matplotlib.figure import Figure
 
 from ..planning.budget import format_bytes, format_seconds
-from ..training.folder import read_json, write_atomically
+from ..runs.folder import read_json, write_atomically
 from . import plots, sweep
 from .diagnoses import diagnose
 from .run import Run

@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from ..training.folder import read_json, read_lines
+from ..runs.folder import read_json, read_lines
 
 _FIGURES = (
     "step loss step_s data_s forward_s updates_in_call solver_steps_mean solver_steps_max "

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..planning.budget import format_bytes
-from ..training.folder import FORMAT_VERSION, write_atomically
+from ..runs.folder import FORMAT_VERSION, write_atomically
 from .cells import as_text
 
 _NEAR_BEST = 1.05

@@ -14,8 +14,8 @@ import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ..data.labelled import Labelled, read_labelled
+from ..integrator import Integrator
 from ..training import Evaluation
-from .integrator import Integrator
 from .task import Task, shuffled, split
 
 

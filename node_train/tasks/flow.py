@@ -12,10 +12,10 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ..data import read_table
+from ..integrator import Integrator
 from ..solvers import sparse_divergence
 from ..training import Evaluation
 from . import toys
-from .integrator import Integrator
 from .task import Task, shuffled, split
 
 Point = Float[Array, " size"]

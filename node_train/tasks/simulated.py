@@ -1,5 +1,6 @@
 """Tasks that recover a known system from its trajectories. The model is the field itself."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,8 +15,8 @@ import scipy.ndimage
 from jaxtyping import Array
 
 from .. import zoo
+from ..integrator import Integrator
 from ..training import Evaluation
-from .integrator import Integrator
 from .task import Task, shuffled
 
 
@@ -57,8 +58,9 @@ def oscillator(
         solution: Any = jax.vmap(lambda y: integrator(model, y[0], ts, adjoint=adjoint))(ys)
         return jnp.mean((solution.ys - ys) ** 2, axis=(1, 2)), solution
 
-    def measure(model: Any, ys: Array) -> dict[str, Array]:
-        predicted = jax.vmap(lambda y: _trusted(integrator(model, y[0], test_ts)))(ys)
+    def measure(model: Any, ys: Array, *, adjoint: Any = None) -> dict[str, Array]:
+        solve = functools.partial(integrator, model, ts=test_ts, adjoint=adjoint)
+        predicted = jax.vmap(lambda y: _trusted(solve(y[0])))(ys)
         energy_error = 0.5 * jnp.sum(predicted**2 - ys**2, axis=2)
         return {
             "square_error": jnp.mean((predicted - ys) ** 2, axis=(1, 2)),
@@ -107,8 +109,8 @@ def grid(
         solution: Any = jax.vmap(lambda y0: end(model, y0, adjoint))(batch[0])
         return jnp.mean((solution.ys[:, 0] - batch[1]) ** 2, axis=(1, 2, 3)), solution
 
-    def measure(model: Any, batch: tuple) -> dict[str, Array]:
-        predicted = jax.vmap(lambda y0: _trusted(end(model, y0))[0])(batch[0])
+    def measure(model: Any, batch: tuple, *, adjoint: Any = None) -> dict[str, Array]:
+        predicted = jax.vmap(lambda y0: _trusted(end(model, y0, adjoint))[0])(batch[0])
         return {"square_error": jnp.mean((predicted - batch[1]) ** 2, axis=(1, 2, 3))}
 
     batches = shuffled((starts[1:], ends[1:]), batch_size, seed)

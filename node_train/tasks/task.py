@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
 
 import jax
 import numpy as np
@@ -11,6 +12,15 @@ from jaxtyping import PyTree
 
 from ..training import Evaluation
 from ..training.feed import Batches, sample_count
+
+
+@runtime_checkable
+class Predictor(Protocol):
+    """A model that `node-train predict` can use."""
+
+    def predict(self, data: Mapping[str, Any]) -> Any:
+        """A pandas table for the `data` keys of the command."""
+        ...
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -22,6 +32,8 @@ class Task:
     batches: Batches
     validation: Evaluation | None = None
     test: Evaluation | None = None
+    # `present(model, run_dir)` shows the trained model: it may print, and write into the folder.
+    present: Callable[[PyTree, Path], None] | None = None
 
     def share(self, host: int, hosts: int) -> "Task":
         """The task with one host's part of every batch."""

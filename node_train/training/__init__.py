@@ -1,9 +1,9 @@
-"""The training loop, its cost log and its snapshots."""
+"""The training loop: a pure step, a plan for the run, and the loop around them."""
 
 from .evaluation import Evaluation
 from .fit import FitResult, fit
 from .loop import TrainingError
 from .options import FitOptions
-from .snapshots import load
+from .output import Output
 
-__all__ = ["Evaluation", "FitOptions", "FitResult", "TrainingError", "fit", "load"]
+__all__ = ["Evaluation", "FitOptions", "FitResult", "Output", "TrainingError", "fit"]

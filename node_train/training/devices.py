@@ -3,8 +3,10 @@
 from collections.abc import Callable
 
 import jax
+import jax.core
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
 from ..planning.program import default_device
@@ -33,8 +35,10 @@ class Devices:
 
     def _put(self, tree: PyTree, spec: PartitionSpec) -> PyTree:
         if self._mesh is None:
-            return jax.device_put(tree, SingleDeviceSharding(self.first))
+            return jax.device_put(tree, self.first)
         sharding = NamedSharding(self._mesh, spec)
+        if self.hosts == 1:
+            return jax.device_put(tree, sharding)
         return jax.make_array_from_process_local_data(sharding, tree)
 
     def replicate(self, tree: PyTree) -> PyTree:
@@ -48,17 +52,39 @@ class Devices:
         """This host's view of replicated arrays, on its first device."""
         return jax.tree.map(lambda x: x.addressable_data(0), tree)
 
-    def each(self, fn: Callable, replicated: int) -> Callable:
-        """Run `fn` on every device's samples. Its first arguments and its results are replicated.
+    def each(self, fn: Callable, state: PyTree, inputs: PyTree) -> PyTree:
+        """`fn(state, inputs)` on every device's samples. The state and the results are replicated.
 
         With `shard_map` each device runs its own adaptive loop. Sharded automatically, the devices
         would synchronise at every solver step.
         """
         if self._mesh is None:
-            return fn
-        specs = (*[PartitionSpec()] * replicated, _BY_SAMPLE, _BY_SAMPLE)
-        return jax.shard_map(
-            fn, mesh=self._mesh, in_specs=specs, out_specs=PartitionSpec(), check_vma=False
+            return fn(state, inputs)
+
+        def like(x: jax.Array, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(shape, x.dtype, weak_type=jax.typeof(x).weak_type)
+
+        by_sample = NamedSharding(self._mesh, _BY_SAMPLE)
+        shares = (
+            jax.tree.map(lambda x: like(x, x.shape), state),
+            jax.tree.map(lambda x: like(x, by_sample.shard_shape(x.shape)), inputs),
+        )
+        # Traced outside `shard_map`, in which Equinox's checkpointed loop cannot be differentiated.
+        trace = jax.make_jaxpr(fn, axis_env=[(AXIS, self.count)], return_shape=True)
+        traced, results = trace(*shares)
+
+        def on_device(*args: PyTree) -> PyTree:
+            arrays = jax.core.eval_jaxpr(traced.jaxpr, traced.consts, *jax.tree.leaves(args))
+            return jax.tree.structure(results).unflatten(arrays)
+
+        specs = {"in_specs": (PartitionSpec(), _BY_SAMPLE), "out_specs": PartitionSpec()}
+        return jax.shard_map(on_device, mesh=self._mesh, check_vma=False, **specs)(state, inputs)
+
+    def any_host(self, flag: bool) -> bool:
+        return (
+            bool(multihost_utils.process_allgather(np.array(flag)).any())
+            if self.hosts > 1
+            else flag
         )
 
     def reduce(self, collective: Callable, tree: PyTree) -> PyTree:

@@ -1,25 +1,29 @@
-"""Keeps a compiled update that suits the budget, as solves get harder or memory runs out."""
+"""Keeps a plan for each shape of batch, and plans again as solves grow or memory runs out."""
 
 import dataclasses
-import functools
 import math
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from ..planning import BudgetError, strategies
-from ..planning.budget import format_bytes
-from ..planning.program import device_bytes
-from .arrangement import Arrangement, Request, arrange
-from .folder import write_json
-from .log import Log
+from ..planning import BudgetError
+from ..planning.allocator import Allocator
+from ..planning.budget import Budget, format_bytes
+from ..planning.program import Program, device_bytes
+from ..planning.step import MANY_SHAPES, MANY_SHAPES_ADVICE
+from ..runs.folder import write_json
+from ..runs.log import Log
+from ..strategies.choice import Choice
+from .feed import PREFETCHED, Inputs
+from .figures import Stats
+from .job import Job
 from .memory import PeakMeter
-from .options import FitOptions
-from .update import Stats, Update
+from .run_plan import PREFETCHED_PART, Request, RunPlan, plan_run
+from .state import TrainState
 
 _WARMUP_CALLS = 3
 # Plan again when solves are this much longer than planned for, and that costs recomputation.
@@ -33,142 +37,282 @@ def _is_out_of_memory(error: Exception) -> bool:
     return "RESOURCE_EXHAUSTED" in str(error) or "out of memory" in str(error).lower()
 
 
-def seconds(executable: Callable, *args: Any) -> float:
-    started = time.perf_counter()
-    jax.block_until_ready(executable(*args))
-    return time.perf_counter() - started
+def first_request(
+    job: Job,
+    state: TrainState,
+    inputs: Inputs,
+    budget: Budget,
+    steps: int | None,
+    target: str | None = None,
+) -> Request:
+    options = job.options
+    program = Program(job.update.train, (state, inputs), target=target)
+    return Request(
+        budget_bytes=program.budget_bytes(budget),
+        choice=Choice.of(options.strategy, options.checkpoints),
+        splits=options.splits,
+        steps=steps,
+        may_share_calls=options.updates_per_call is None,
+        target=target,
+    )
+
+
+class Outcome(NamedTuple):
+    """Of one call."""
+
+    state: TrainState
+    stats: list[Stats]
+    sample_faults: jax.Array
+    call_s: float
+
+
+@dataclasses.dataclass
+class _InUse:
+    """A plan, and what has happened since it was made."""
+
+    run_plan: RunPlan
+    planned_steps: int
+    calls: int = 0
+    costs: dict[tuple[int, int], tuple] = dataclasses.field(default_factory=dict)
+
+    def recipe(self) -> dict[str, Any]:
+        """Enough to compile the very same program again."""
+        return {
+            "adjoint": self.run_plan.plan._strategy.to_json(),
+            "splits": self.run_plan.update.splits,
+            "planned_steps": self.planned_steps,
+        }
 
 
 class Engine:
-    arrangement: Arrangement
+    _current: _InUse
 
-    def __init__(
-        self, update: Update, request: Request, options: FitOptions, log: Log, run_dir: Path | None
-    ) -> None:
-        self.update, self._options, self._log, self._run_dir = update, options, log, run_dir
-        self.request, self.budget_bytes = request, request.budget_bytes
-        self.meter = PeakMeter(update.devices.local)
-        self.compile_s, self.plans, self.calls = 0.0, 0, 0
-        self.planned_steps = 0
-        self.updates_per_call = 1
+    def __init__(self, job: Job, request: Request, log: Log, run_dir: Path | None) -> None:
+        self.job, self._log, self._run_dir = job, log, run_dir
+        self._request, self.budget_bytes = request, request.budget_bytes
+        local = job.update.devices.local
+        self.meter = PeakMeter(local)
+        self.allocator = Allocator(local[0].platform, self.budget_bytes, len(local))
+        self.compile_s, self.plans = 0.0, 0
+        # Each by `Inputs.signature`.
+        self._in_use: dict[str, _InUse] = {}
+        self._recipes: dict[str, dict[str, Any]] = {}
+        self._seen: set[str] = set()
+        self._winner: str | None = None
         self._warned_of: int | None = None
+
+    @property
+    def run_plan(self) -> RunPlan:
+        return self._current.run_plan
+
+    @property
+    def calls(self) -> int:
+        """Of the plan in force."""
+        return self._current.calls
 
     @property
     def warming_up(self) -> bool:
         return self.calls <= _WARMUP_CALLS
 
-    def plan(self, state: tuple, inputs: tuple, **changes: Any) -> None:
-        """Compile an update for the standing request, with `changes` for this once."""
-        request = dataclasses.replace(self.request, **changes)
-        shown = self._options.progress and self.update.devices.is_writer
-        self.arrangement = arrange(self.update, state, inputs, request, shown)
-        self.compile_s += self.arrangement.compile_s
-        self.planned_steps = self.arrangement.plan.solver_steps or 0
-        self.calls, self.updates_per_call = 0, len(inputs[1])
-        self._cost = functools.lru_cache(maxsize=256)(self._derive_cost)
+    def close(self) -> None:
+        self.meter.close()
+        self.allocator.close()
 
-    def plan_json(self) -> dict[str, Any]:
-        return self.arrangement.plan.to_json() | {
-            "budget_bytes": self.budget_bytes,
-            "splits": self.arrangement.update.splits,
-            "updates_per_call": self.updates_per_call,
-            "devices": self.update.devices.count,
-        }
-
-    def announce(self, step: int, reason: str | None) -> None:
-        self.plans += 1
-        if self._run_dir:
-            write_json(self._run_dir / "plan.json", self.plan_json())
-        self._log.event(step, "plan", reason, plan=self.plan_json())
-        self._log.say(str(self.arrangement.plan))
+    def start(self, state: TrainState, inputs: Inputs, earlier: dict[str, Any] | None) -> None:
+        """Make the first plan. `earlier` is the `execution` of the run that this one resumes."""
+        if earlier:
+            self._request = dataclasses.replace(self._request, max_steps=earlier["max_steps"])
+            # The same program gives the same bits, so it is used again if nothing that shaped it
+            # has changed. "auto" and shares come out a little different each time.
+            same_budget = abs(earlier["budget_bytes"] / self.budget_bytes - 1) < 0.2
+            settings = self._settings()
+            if same_budget and earlier["settings"][: len(settings)] == settings:
+                devices = self.job.update.devices
+                inputs = inputs.repeated(devices, earlier["updates_per_call"])
+                self._winner = earlier["adjoint"]["strategy"]
+                self._recipes = _recipes_of(earlier, inputs, inputs.samples_per_device(devices))
+                self._seen = set(self._recipes)
+        self._plan_shape(state, inputs)
 
     def execution(self) -> dict[str, Any]:
         """What a resumed run needs to repeat this one's arithmetic."""
-        return self.arrangement.recipe() | {
-            "settings": self.settings(),
+        recipes = {signature: entry.recipe() for signature, entry in self._in_use.items()}
+        return self._current.recipe() | {
+            "shapes": self._recipes | recipes,
+            "max_steps": self._request.max_steps,
+            "settings": self._settings(),
             "budget_bytes": self.budget_bytes,
-            "planned_steps": self.planned_steps,
-            "updates_per_call": self.updates_per_call,
+            "updates_per_call": self.run_plan.updates_per_call,
         }
 
-    def settings(self) -> list[Any]:
-        options = self._options
-        named = isinstance(options.strategy, str)
-        strategy = options.strategy if named else strategies.to_json(options.strategy)  # pyright: ignore
+    def _settings(self) -> list[Any]:
+        options, strategy = self.job.options, self.job.options.strategy
+        if not isinstance(strategy, str):
+            strategy = self._request.choice.tiers[0][0].to_json()
         chosen = [strategy, options.checkpoints, options.splits, options.updates_per_call]
-        return [*chosen, self.update.devices.count, self.update.samples]
+        return [*chosen, self.job.update.devices.count]
 
-    def make_room(self) -> None:
-        plan = self.arrangement.plan
-        self.meter.make_room(plan.predicted_bytes, self.budget_bytes - plan.margin_bytes)
+    def announce(self, step: int, reason: str | None) -> None:
+        self.plans += 1
+        content = self.run_plan.to_json() | {"budget_bytes": self.budget_bytes}
+        if self._run_dir:
+            write_json(self._run_dir / "plan.json", content)
+        self._log.event(step, "plan", reason, plan=content)
+        self._log.say(str(self.run_plan.plan))
 
-    def call(self, step: int, state: tuple, inputs: tuple) -> tuple:
-        """Run the update. Returns the new state, the stats and faults of each, and the time."""
+    def _plan(self, state: TrainState, inputs: Inputs, **changes: Any) -> None:
+        """Plan for the standing request, with `changes` for this once."""
+        self.meter.pause()
+        request = dataclasses.replace(self._request, **changes)
+        found = plan_run(self.job, state, inputs, request, self.run_plan if self._in_use else None)
+        self.compile_s += found.compile_s
+        self._winner = found.plan.strategy
+        self._current = _InUse(found, found.plan.solver_steps or 0)
+        self._in_use[inputs.signature] = self._current
+        self._seen.add(inputs.signature)
+        self.allocator.expect(*(x for e in self._in_use.values() for x in e.run_plan.executables))
+
+    def _plan_again(self, state: TrainState, inputs: Inputs) -> None:
+        """Plan without timing, and without the steps left, as a resumed run would too."""
+        samples = inputs.samples_per_device(self.job.update.devices) or 1
+        splits = self._request.splits
+        changes = {"steps": None, "splits": splits if samples % (splits or 1) == 0 else None}
+        choice = self._request.choice
+        try:
+            self._plan(state, inputs, choice=choice.narrowed(self._winner or ""), **changes)
+        except BudgetError:
+            if len(choice.tiers) == 1:
+                raise
+            # Another strategy may have a lower floor.
+            self._plan(state, inputs, **changes | {"steps": 1})
+
+    def _plan_shape(self, state: TrainState, inputs: Inputs) -> None:
+        recipe = self._recipes.pop(inputs.signature, None)
+        if recipe and (strategy := self._request.choice.restore(recipe["adjoint"])):
+            same = {"choice": Choice.exactly(strategy), "splits": recipe["splits"]}
+            try:
+                self._plan(state, inputs, may_share_calls=False, **same)
+            except BudgetError:
+                self._plan_again(state, inputs)
+            else:
+                self._current.planned_steps = recipe["planned_steps"]
+        elif self._winner:
+            self._plan_again(state, inputs)
+        else:
+            self._plan(state, inputs)
+
+    def _switch_shape(self, step: int, state: TrainState, inputs: Inputs) -> None:
+        largest = max(
+            self._request.largest_inputs_bytes,
+            device_bytes(inputs),
+            self.run_plan.plan.parts[PREFETCHED_PART] // (PREFETCHED + 1),
+        )
+        self._request = dataclasses.replace(self._request, largest_inputs_bytes=largest)
+        is_new = inputs.signature not in self._seen
+        self._plan_shape(state, inputs)
+        self._forget(lambda run_plan: not self._leaves_room(run_plan, largest))
+        self.announce(step, None)
+        message = f"A batch holds {inputs.signature}, so that is planned in the same budget."
+        self._log.event(step, "new_shape", message)
+        if is_new and len(self._seen) == MANY_SHAPES:
+            self._log.event(step, "warning", f"Batches keep changing shape. {MANY_SHAPES_ADVICE}")
+
+    def _leaves_room(self, run_plan: RunPlan, inputs_bytes: int) -> bool:
+        """Whether the plan still fits while batches of this size wait."""
+        extra = (PREFETCHED + 1) * inputs_bytes - run_plan.plan.parts[PREFETCHED_PART]
+        needs = [executable.needed_bytes for executable in run_plan.executables if executable]
+        return max(needs) + extra <= self._request.budget_bytes
+
+    def _forget(self, is_stale: Callable[[RunPlan], bool]) -> None:
+        self._in_use = {
+            signature: entry
+            for signature, entry in self._in_use.items()
+            if entry is self._current or not is_stale(entry.run_plan)
+        }
+
+    def call(self, step: int, state: TrainState, inputs: Inputs) -> Outcome:
+        """Run the update, planning first if need be."""
+        if inputs.signature not in self._in_use:
+            self._switch_shape(step, state, inputs)
+        self._current = self._in_use[inputs.signature]
         while True:
             try:
-                if self.calls == 0:
-                    # The first call also loads code and starts threads, which no budget covers.
-                    self.meter.expect(self.arrangement.plan.predicted_bytes)
-                    seconds(self.arrangement.plan.step, *state, *inputs)
-                    self.meter.rebase(device_bytes((state, inputs)))
-                self.make_room()
-                started = time.perf_counter()
-                after, rows, faults = self.arrangement.plan.step(*state, *inputs)
-                stats = [Stats(*row) for row in np.asarray(rows).tolist()]
-                call_s = time.perf_counter() - started
+                outcome = self._attempt(state, inputs)
             except jax.errors.JaxRuntimeError as error:
                 # One host cannot change the plan alone.
-                if not _is_out_of_memory(error) or self.update.devices.hosts > 1:
+                if not _is_out_of_memory(error) or self.job.update.devices.hosts > 1:
                     raise
                 self._shrink(step, state, inputs)
                 continue
-            self.calls += 1
             # The state is still intact, so a solve that was cut short can be done again.
-            if not (any(s.cut_short for s in stats) and self._raise_max_steps(step, state, inputs)):
-                return after, stats, faults, call_s
+            is_cut_short = any(stats.cut_short for stats in outcome.stats)
+            if not (is_cut_short and self._raise_max_steps(step, state, inputs)):
+                return outcome
 
-    def _replan(self, step: int, state: tuple, inputs: tuple, reason: str) -> bool:
-        self.meter.peak_bytes()
-        # The strategy has been chosen already; timing the others again would not pay.
-        same = (
-            {"strategy": self.arrangement.plan.strategy} if self.request.strategy == "auto" else {}
-        )
+    def _attempt(self, state: TrainState, inputs: Inputs) -> Outcome:
+        def timed() -> tuple:
+            started = time.perf_counter()
+            after, rows, faults = self.run_plan.plan.step(state, inputs)
+            return after, np.asarray(rows), faults, time.perf_counter() - started
+
+        if self.calls == 0:
+            # The first call also loads code and starts threads, which no budget covers.
+            self.allocator.run(timed, keep_nothing=True)
+            self.meter.rebase(device_bytes((state, inputs)))
+            self.allocator.rebase()
+        self._current.calls += 1
+        after, rows, faults, call_s = self.allocator.run(timed, keep_nothing=self.warming_up)
+        if self.warming_up:
+            self.meter.note_warm_up()
+        stats = [Stats.read(row, self.job.update.metric_names) for row in rows.tolist()]
+        return Outcome(after._replace(frozen=state.frozen), stats, faults, call_s)
+
+    def _replan(self, step: int, state: TrainState, inputs: Inputs, reason: str) -> bool:
         try:
-            # The steps left are not passed on, so that a resumed run comes to the same plan.
-            self.plan(state, inputs, steps=None, **same)
+            self._plan_again(state, inputs)
         except BudgetError as error:
             self._log.event(step, "warning", f"{reason} But no new plan fits. {error}")
-            self.calls = 0
+            self._current.calls = 0
             return False
         self.announce(step, f"{reason} Planned again.")
         return True
 
-    def _shrink(self, step: int, state: tuple, inputs: tuple) -> None:
-        plan = self.arrangement.plan
+    def _change_request(
+        self, step: int, state: TrainState, inputs: Inputs, reason: str, **changes: Any
+    ) -> bool:
+        """Change what every shape is planned for, unless this one then has no plan."""
+        before, self._request = self._request, dataclasses.replace(self._request, **changes)
+        if not self._replan(step, state, inputs, reason):
+            self._request = before
+            return False
+        self._forget(lambda _: True)
+        self._recipes = {}
+        return True
+
+    def _shrink(self, step: int, state: TrainState, inputs: Inputs) -> None:
+        plan = self.run_plan.plan
         limit = int(_AFTER_OUT_OF_MEMORY * plan.predicted_bytes) + plan.margin_bytes
-        self.request = dataclasses.replace(self.request, budget_bytes=min(limit, self.budget_bytes))
         reason = (
             f"The device ran out of memory although {format_bytes(plan.predicted_bytes)} was "
             f"predicted, so the run now keeps to {format_bytes(limit)}."
         )
         self._log.event(step, "out_of_memory", predicted_bytes=plan.predicted_bytes)
-        if not self._replan(step, state, inputs, reason):
+        limit = min(limit, self.budget_bytes)
+        if not self._change_request(step, state, inputs, reason, budget_bytes=limit):
             raise MemoryError(
                 "The device ran out of memory, and no smaller plan exists. Stop other programs "
                 "that use it, or shrink the model."
             )
 
-    def _raise_max_steps(self, step: int, state: tuple, inputs: tuple) -> bool:
-        limit, before = self.arrangement.plan.max_steps, self.request
-        wanted = min(_MAX_STEPS_FACTOR * (limit or 0), self._options.max_steps_ceiling or 0)
+    def _raise_max_steps(self, step: int, state: TrainState, inputs: Inputs) -> bool:
+        limit = self.run_plan.plan.max_steps
         if limit is None or limit == self._warned_of:
             return False
         self._warned_of = limit
-        if wanted > limit:
-            self.request = dataclasses.replace(before, max_steps=wanted)
-            if self._replan(step, state, inputs, f"Raising max_steps from {limit} to {wanted}."):
-                return True
-            self.request = before
+        wanted = min(_MAX_STEPS_FACTOR * limit, self.job.options.max_steps_ceiling or 0)
+        reason = f"Raising max_steps from {limit} to {wanted}."
+        if wanted > limit and self._change_request(step, state, inputs, reason, max_steps=wanted):
+            return True
         self._log.event(
             step,
             "warning",
@@ -177,31 +321,34 @@ class Engine:
         )
         return False
 
-    def adapt(self, step: int, state: tuple, inputs: tuple, stats: Stats) -> None:
+    def adapt(self, step: int, state: TrainState, inputs: Inputs, stats: Stats) -> None:
         """After a good update, prepare for solves as long as its longest."""
-        plan, longest = self.arrangement.plan, int(stats.solver_steps_max)
+        plan, longest = self.run_plan.plan, int(stats.solver_steps_max)
         near = longest > _NEAR_MAX_STEPS * (plan.max_steps or math.inf)
         adaptive = any(solve.adaptive for solve in plan._solves)
         if near and adaptive and self._raise_max_steps(step, state, inputs):
             return
-        grown = (
-            isinstance(self.request.strategy, str) and longest > _GROWTH * self.planned_steps > 0
-        )
-        if grown and (self.cost(stats)[1] or 0) > (plan.recomputation or 0) + 0.25:
-            reason = f"Solves have grown from {self.planned_steps} to {longest} steps."
-            self._replan(step, state, inputs, reason)
-            self.planned_steps = max(self.planned_steps, longest)
+        planned = self._current.planned_steps
+        has_grown = self._request.choice.is_resized and longest > _GROWTH * planned > 0
+        if has_grown and (self.cost(stats)[1] or 0) > (plan.recomputation or 0) + 0.25:
+            self._replan(
+                step, state, inputs, f"Solves have grown from {planned} to {longest} steps."
+            )
+            self._current.planned_steps = max(self._current.planned_steps, longest)
 
     def cost(self, stats: Stats) -> tuple[int | None, float | None]:
         """Field evaluations and recomputed steps for each solver step, from the schedule."""
-        return self._cost(int(stats.solver_steps_max), int(stats.accepted_steps_max))
+        counts, costs = (
+            (int(stats.solver_steps_max), int(stats.accepted_steps_max)),
+            self._current.costs,
+        )
+        if counts not in costs:
+            costs[counts] = self.run_plan.cost(*counts)
+        return costs[counts]
 
-    def _derive_cost(self, attempts: int, accepted: int) -> tuple[int | None, float | None]:
-        plan = self.arrangement.plan
-        solve = dataclasses.replace(plan._solves[0], attempts=attempts, accepted=accepted)
-        # With several solves, the stats do not say which took how many steps.
-        if len(plan._solves) > 1:
-            return None, strategies.recomputation(plan.adjoint, [solve])
-        count = strategies.field_evaluations(plan.adjoint, solve, attempts, accepted)
-        splits = self.arrangement.update.splits
-        return count and count * splits, strategies.recomputation(plan.adjoint, [solve])
+
+def _recipes_of(execution: dict[str, Any], inputs: Inputs, samples: int | None) -> dict[str, Any]:
+    if "shapes" in execution:
+        return dict(execution["shapes"])
+    # The first release had one shape, and ended its settings with the sample count.
+    return {inputs.signature: execution} if execution["settings"][-1] == samples else {}

@@ -1,5 +1,6 @@
-"""Turns a user's batches into equally shaped ones, placed on the device ahead of need."""
+"""Turns a user's batches into the inputs of each call, placed on the device ahead of need."""
 
+import dataclasses
 import itertools
 import queue
 import threading
@@ -8,7 +9,9 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import PyTree
+from jaxtyping import Array, Int, PyTree
+
+from .devices import Devices
 
 Batches = Iterable[PyTree] | Callable[[int], PyTree]
 # One in the queue and one in the fetching thread's hands.
@@ -31,8 +34,85 @@ def sample_count(batch: PyTree) -> int | None:
     return lengths.pop() if len(lengths) == 1 else None
 
 
-def _shapes(batch: PyTree, skip: int = 0) -> Any:
-    return jax.tree.map(lambda x: f"{x.dtype}{list(x.shape[skip:])}", batch)
+def signature(batch: PyTree, skip: int = 0) -> str:
+    """The dtypes and shapes in a batch, without the first `skip` axes."""
+    leaves = jax.tree.leaves_with_path(batch)
+    return ", ".join(f"{_label(path)}{x.dtype.name}{list(x.shape[skip:])}" for path, x in leaves)
+
+
+def _label(path: tuple) -> str:
+    return f"{jax.tree_util.keystr(path, simple=True, separator='.')}: " if path else ""
+
+
+def _form(batch: PyTree) -> Any:
+    """Equal where `signature` is, and quicker."""
+    leaves, structure = jax.tree.flatten(batch)
+    return structure, [(x.shape, x.dtype) for x in leaves]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Inputs:
+    """What one call trains on. It has a row for each update that the call has room for."""
+
+    batches: PyTree
+    # Each row's step number, 0 if the row is unused, and any stop signal that this host has had.
+    # They share an array because each transfer costs time.
+    control: Int[Array, "rows devices 2"]
+    signature: str = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(
+        cls,
+        devices: Devices,
+        batches: list[PyTree],
+        done: int,
+        rows: int,
+        signal: int = 0,
+        known_signature: str | None = None,
+    ) -> "Inputs":
+        samples, local = sample_count(batches[0]), len(devices.local)
+        if devices.count > 1 and (samples is None or samples % local):
+            raise ValueError(
+                f"To be shared by {local} devices, all arrays in a batch must start with a sample "
+                f"axis whose length is a multiple of {local}, but a batch holds "
+                f"{signature(batches[0])}. Change batch_size or devices."
+            )
+        control = np.zeros((rows, local, 2), np.int32)
+        control[: len(batches), :, 0] = done + 1 + np.arange(len(batches))[:, None]
+        control[..., 1] = signal
+        padded = batches + batches[-1:] * (rows - len(batches))
+        stack = (lambda x: x[None]) if rows == 1 else (lambda *x: np.stack(x))
+        placed = devices.share_out((jax.tree.map(stack, *padded), control))
+        return cls(*placed, known_signature or signature(batches[0]))
+
+    @property
+    def rows(self) -> int:
+        return len(self.control)
+
+    @property
+    def steps(self) -> Int[Array, " rows"]:
+        return self.control[:, 0, 0]
+
+    @property
+    def stop_signal(self) -> Int[Array, ""]:
+        return self.control[0, 0, 1]
+
+    def batch(self, row: Any) -> PyTree:
+        return jax.tree.map(lambda x: x[row], self.batches)
+
+    def samples_per_device(self, devices: Devices) -> int | None:
+        """None if the batch's arrays share no first axis."""
+        lengths = {x.shape[1:2] for x in jax.tree.leaves(self.batches)}
+        shared = lengths.pop() if len(lengths) == 1 else ()
+        return shared[0] // devices.count if shared else None
+
+    def repeated(self, devices: Devices, rows: int) -> "Inputs":
+        """An example with so many rows, for planning. Only a run on one host changes its rows."""
+        if rows == self.rows:
+            return self
+        first = jax.tree.map(lambda x: np.asarray(x)[0], self.batches)
+        return Inputs.of(devices, [first] * rows, int(np.asarray(self.control)[0, 0, 0]) - 1, rows)
 
 
 def _epochs(batches: Iterable[PyTree]) -> Iterator[PyTree]:
@@ -46,34 +126,39 @@ def _epochs(batches: Iterable[PyTree]) -> Iterator[PyTree]:
             return
 
 
-def host_batches(batches: Batches, done: int) -> Iterator[PyTree[np.ndarray]]:
-    """The batches after `done` steps, all shaped like the first so that nothing recompiles."""
+def host_batches(batches: Batches, done: int, refill: bool = False) -> Iterator[PyTree[np.ndarray]]:
+    """The batches after `done` steps. With `refill`, an iterable's all have as many samples."""
     if isinstance(batches, dict | np.ndarray | jax.Array):
         raise ValueError("batches must be an iterable of batches. To repeat one, pass [batch].")
-    if isinstance(batches, Iterable):
-        return itertools.islice(_same_shape(map(to_numpy, _epochs(batches))), done, None)
-    return _same_shape(to_numpy(batches(step)) for step in itertools.count(done + 1))
+    if not isinstance(batches, Iterable):
+        return (to_numpy(batches(step)) for step in itertools.count(done + 1))
+    stream = map(to_numpy, _epochs(batches))
+    return itertools.islice(_refilled(stream) if refill else stream, done, None)
 
 
-def _same_shape(batches: Iterator[PyTree]) -> Iterator[PyTree]:
+def _refilled(batches: Iterator[PyTree]) -> Iterator[PyTree]:
     """A short batch, as at the end of an epoch, is filled up from the batches after it."""
-    first = next(batches, None)
-    if first is None:
-        return
-    size, shapes, held = sample_count(first), _shapes(first), None
-    for batch in itertools.chain([first], batches):
-        if held is None and _shapes(batch) == shapes:
+    size, held = None, None
+    for batch in batches:
+        size = size or sample_count(batch)
+        if not size or sample_count(batch) is None:
             yield batch
             continue
-        if not size or sample_count(batch) is None or _shapes(batch, 1) != _shapes(first, 1):
-            raise ValueError(
-                f"A batch holds {_shapes(batch)}, but the first held {shapes}. Pad batches to one "
-                "shape; only a first axis that all arrays share may vary."
-            )
+        if held is not None and signature(held, 1) != signature(batch, 1):
+            # What is left over cannot be joined to a batch of another form.
+            yield held
+            held = None
         held = batch if held is None else jax.tree.map(lambda *x: np.concatenate(x), held, batch)
         while held is not None and (count := sample_count(held) or 0) >= size:
-            yield jax.tree.map(lambda x: x[:size], held)
-            held = jax.tree.map(lambda x: x[size:], held) if count > size else None
+            yield jax.tree.map(lambda x, n=size: x[:n], held)
+            held = jax.tree.map(lambda x, n=size: x[n:], held) if count > size else None
+
+
+def runs_of_one_shape(batches: Iterator[PyTree]) -> Iterator[tuple[str, Iterator[PyTree]]]:
+    """Each stretch of batches that can share a program, with its signature."""
+    for _, stretch in itertools.groupby(batches, _form):
+        first = next(stretch)
+        yield signature(first), itertools.chain([first], stretch)  # noqa: B031
 
 
 class Prefetcher:

@@ -13,16 +13,15 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from . import progress as stored
-from .devices import Devices
-from .engine import Engine, seconds
-from .evaluation import Evaluator
-from .feed import Prefetcher
-from .log import Log
-from .options import FitOptions
-from .progress import Progress
+from ..runs.folder import plain
+from ..runs.log import Log
+from .engine import Engine, Outcome
+from .feed import Inputs, Prefetcher, runs_of_one_shape
+from .figures import SOLVE_FAILED, Stats
+from .keeper import Keeper
+from .run_plan import seconds
 from .signals import StopSignals
-from .update import SOLVE_FAILED, Stats
+from .state import Progress, TrainState
 
 # How many times in a run the loss is timed without its gradient.
 _FORWARD_TIMINGS = 20
@@ -32,29 +31,22 @@ class TrainingError(RuntimeError):
     """Training cannot go on. The last good state has been saved."""
 
 
-def call_inputs(
-    devices: Devices, batches: list[PyTree], done: int, rows: int, signal: int = 0
-) -> tuple:
-    """The batch and control arguments of one call, which has room for `rows` updates."""
-    padded = batches + batches[-1:] * (rows - len(batches))
-    control = np.zeros((rows, len(devices.local), 2), np.int32)
-    control[: len(batches), :, 0] = done + 1 + np.arange(len(batches))[:, None]
-    control[..., 1] = signal
-    stack = (lambda x: x[None]) if rows == 1 else (lambda *x: np.stack(x))
-    return devices.share_out((jax.tree.map(stack, *padded), control))
-
-
 @dataclasses.dataclass
 class Loop:
     engine: Engine
+    keeper: Keeper
     log: Log
-    options: FitOptions
     steps: int
     run_dir: Path | None
-    validate: Evaluator | None
     progress: Progress
-    status: str = "failed"
+    # None while it is running, and if it fails.
+    status: str | None = None
     _saved_step: int = -1
+    _waited_s: float = 0.0
+
+    def __post_init__(self) -> None:
+        self._options, self._devices = self.engine.job.options, self.engine.job.update.devices
+        self._validates = "validation" in self.engine.job.evaluations
 
     def run(self, batches: Iterator[PyTree]) -> None:
         with StopSignals() as signals, contextlib.ExitStack() as profiling:
@@ -62,120 +54,147 @@ class Loop:
             try:
                 while not self._has_ended():
                     self._profile(profiling)
-                    if self._advance(feed, signals) is None:
-                        return
+                    self._advance(feed, signals)
             finally:
                 feed.close()
                 self._save()
 
+    def score(self, name: str, state: TrainState) -> dict[str, float]:
+        """The evaluation of that name, of a model on this host's first device."""
+        scores = self.engine.run_plan.evaluators[name].score(state, self.engine.allocator)
+        if bad := [key for key, value in scores.items() if not math.isfinite(value)]:
+            self.log.event(
+                self.progress.counters.step,
+                "warning",
+                f"The {name} {', '.join(bad)} is not finite. Its solves may have failed or run "
+                "into max_steps, or its data may hold NaN.",
+            )
+        return scores
+
+    def _stop(self, status: str, kind: str, message: str) -> None:
+        self.status = status
+        self.log.event(self.progress.counters.step, kind, message)
+
     def _has_ended(self) -> bool:
-        if self.progress.step >= self.steps:
+        counters, patience = self.progress.counters, self._options.patience or math.inf
+        if counters.step >= self.steps:
             self.status = "finished"
-        elif self.progress.validations_since_best >= (self.options.patience or math.inf):
-            self.status = "stopped_early"
-            self.log.event(self.progress.step, "stop", "Validation has stopped improving.")
-        return self.status != "failed"
+        elif self.status is None and counters.validations_since_best >= patience:
+            self._stop("stopped_early", "stop", "Validation has stopped improving.")
+        return self.status is not None
 
     def _calls(self, batches: Iterator[PyTree], signals: StopSignals) -> Iterator[tuple]:
-        done, rows = self.progress.step, self.engine.updates_per_call
-        periods = [
-            self.options.snapshot_every,
-            *[self.options.validate_every] * bool(self.validate),
-        ]
-        devices = self.engine.arrangement.update.devices
-        while done < self.steps:
-            count = min(rows, self.steps - done, *(period - done % period for period in periods))
-            if not (taken := list(itertools.islice(batches, count))):
-                return
-            yield len(taken), call_inputs(devices, taken, done, rows, signals.received)
-            done += len(taken)
+        done, rows = self.progress.counters.step, self.engine.run_plan.updates_per_call
+        periods = [self._options.snapshot_every, *[self._options.validate_every] * self._validates]
+        wanted = itertools.islice(batches, max(self.steps - done, 0))
+        for signature, stretch in runs_of_one_shape(wanted):
+            while True:
+                count = min(rows, *(period - done % period for period in periods))
+                if not (taken := list(itertools.islice(stretch, count))):
+                    break
+                yield (
+                    len(taken),
+                    Inputs.of(self._devices, taken, done, rows, signals.received, signature),
+                )
+                done += len(taken)
 
     def _profile(self, profiling: contextlib.ExitStack) -> None:
-        if self.options.profile_steps and self.run_dir:
-            first, last = self.options.profile_steps
-            done, rows = self.progress.step, self.engine.updates_per_call
+        if self._options.profile_steps and self.run_dir:
+            first, last = self._options.profile_steps
+            done, rows = self.progress.counters.step, self.engine.run_plan.updates_per_call
             if done >= last or done < first <= done + rows:
                 profiling.close()
             if done < first <= done + rows:
                 profiling.enter_context(jax.profiler.trace(self.run_dir / "profile"))
 
-    def _advance(self, feed: Prefetcher, signals: StopSignals) -> Progress | None:
+    def _advance(self, feed: Prefetcher, signals: StopSignals) -> None:
         """One call of the compiled update, and all that follows from it."""
-        before, engine = self.progress, self.engine
         started = time.perf_counter()
         item = feed.take()
         data_s = time.perf_counter() - started
         if item is None:
-            self.status = "out_of_data"
-            self.log.event(before.step, "warning", "The batches ran out, so training ends here.")
-            return None
+            self._stop("out_of_data", "warning", "The batches ran out, so training ends here.")
+            return
         count, inputs = item
-        state, rows, faults, call_s = engine.call(before.step, before.state, inputs)
+        outcome = self.engine.call(self.progress.counters.step, self.progress.state, inputs)
+        lines = self._take_in(outcome, inputs, count, data_s)
+        step, last = self.progress.counters.step, outcome.stats[count - 1]
 
-        skipped, in_a_row = before.skipped, before.failures_in_a_row
-        shared = {
-            "step_s": call_s / count,
-            "data_s": data_s / count,
-            "updates_in_call": count,
-            "warmup": engine.warming_up or self._is_profiled(before.step + count),
-            "forward_s": self._time_forward(inputs, count),
-            "peak_bytes": engine.meter.peak_bytes(),
-        }
-        for i, stats in enumerate(rows[:count]):
-            record = self._record(before.step + i + 1, stats) | shared
-            if stats.fault:
-                record |= self._report_fault(record["step"], stats, np.asarray(faults)[i])
-            skipped, in_a_row = skipped + bool(stats.fault), in_a_row + 1 if stats.fault else 0
-            self.log.step(record, engine.budget_bytes)
-        after = dataclasses.replace(
-            before,
-            parameters=state[0],
-            optimiser_state=state[1],
-            step=before.step + count,
-            skipped=skipped,
-            failures_in_a_row=in_a_row,
-        )
-        if self.validate and (
-            after.step % self.options.validate_every == 0 or after.step == self.steps
+        is_last = step == self.steps
+        if self._validates and (step % self._options.validate_every == 0 or is_last):
+            self._validate()
+        self.log.show(lines[-1], self.engine.budget_bytes, is_last)
+        counters = self.progress.counters
+        if counters.failures_in_a_row >= self._options.max_failures or (
+            counters.skipped == step == self.steps
         ):
-            after = self._validated(after, self.validate)
-        self.progress, last = after, rows[count - 1]
-
-        if in_a_row >= self.options.max_failures or skipped == after.step == self.steps:
             raise TrainingError(self._advice(last))
-        if not last.fault and after.step < self.steps:
-            engine.adapt(after.step, after.state, inputs, last)
-        if after.step % self.options.snapshot_every == 0:
+        if not (last.fault or is_last):
+            self.engine.adapt(step, self.progress.state, inputs, last)
+        if step % self._options.snapshot_every == 0:
             self._save()
         # Hosts must stop at the same step, so they go by the signal that the update passed round.
-        devices = engine.arrangement.update.devices
-        if signal := int(last.stop_signal) if devices.hosts > 1 else signals.received:
+        if signal := int(last.stop_signal) if self._devices.hosts > 1 else signals.received:
             self._save()
-            self.status = "interrupted"
-            self.log.event(after.step, "stop", "Interrupted. Continue with resume=true.")
+            before = self.status
+            self._stop("interrupted", "stop", "Interrupted. Continue with resume=true.")
             signals.deliver(signal)
-            self.status = "failed"
-        return after
+            self.status = before
+
+    def _take_in(
+        self, outcome: Outcome, inputs: Inputs, count: int, data_s: float
+    ) -> list[dict[str, Any]]:
+        """Log each update of a call, and move on to its state. Returns the logged lines."""
+        engine, before = self.engine, self.progress.counters
+        forward_s = self._time_forward(inputs, count)
+        waited_s, self._waited_s = (
+            engine.allocator.waited_s - self._waited_s,
+            engine.allocator.waited_s,
+        )
+        shared = {
+            "step_s": outcome.call_s / count,
+            "data_s": data_s / count,
+            "memory_wait_s": waited_s / count,
+            "updates_in_call": count,
+            "warmup": engine.warming_up or self._is_profiled(before.step + count),
+            "forward_s": forward_s,
+            "peak_bytes": engine.meter.peak_bytes(),
+        }
+        skipped, in_a_row, lines = before.skipped, before.failures_in_a_row, []
+        for i, stats in enumerate(outcome.stats[:count]):
+            record = self._record(before.step + i + 1, stats) | shared
+            if stats.fault:
+                faults = np.asarray(outcome.sample_faults)[i]
+                record |= self._report_fault(record["step"], stats, faults)
+            skipped, in_a_row = skipped + bool(stats.fault), in_a_row + 1 if stats.fault else 0
+            lines.append(self.log.step(record))
+        counters = dataclasses.replace(
+            before, step=before.step + count, skipped=skipped, failures_in_a_row=in_a_row
+        )
+        self.progress = Progress(outcome.state, self.progress.best, counters)
+        return lines
 
     def _is_profiled(self, step: int) -> bool:
-        span = self.options.profile_steps
+        span = self._options.profile_steps
         return bool(span and span[0] <= step <= span[1])
 
-    def _time_forward(self, inputs: tuple, count: int) -> float | None:
-        engine = self.engine
+    def _time_forward(self, inputs: Inputs, count: int) -> float | None:
+        engine, forward = self.engine, self.engine.run_plan.forward
         period = max(4, self.steps // (_FORWARD_TIMINGS * count))
         # The first timing after compiling falls in the warm-up, and so stays out of the median.
-        if engine.arrangement.forward is None or (engine.calls > 1 and engine.calls % period):
+        if forward is None or (engine.calls > 1 and engine.calls % period):
             return None
-        engine.make_room()
-        return seconds(engine.arrangement.forward, self.progress.parameters, *inputs)
+        return engine.allocator.run(
+            lambda: seconds(forward, self.progress.state, inputs), keep_nothing=engine.warming_up
+        )
 
     def _record(self, step: int, stats: Stats) -> dict[str, Any]:
-        plan = self.engine.arrangement.plan
+        plan = self.engine.run_plan.plan
         evaluations, recomputation = self.engine.cost(stats)
         return {
             "step": step,
             "loss": None if stats.fault else stats.loss,
+            **({"metrics": plain(stats.metrics)} if stats.metrics else {}),
             "skipped": bool(stats.fault),
             "solver_steps_mean": stats.solver_steps_mean,
             "solver_steps_max": int(stats.solver_steps_max),
@@ -208,37 +227,34 @@ class Loop:
         else:
             remedy = "Check the named samples for NaN, lower the learning rate, or clip gradients."
         saved = f" The last good state is in {self.run_dir}." if self.run_dir else ""
-        return f"{self.progress.failures_in_a_row} updates in a row failed.{saved} {remedy}"
+        failures = self.progress.counters.failures_in_a_row
+        return f"{failures} updates in a row failed.{saved} {remedy}"
 
-    def _validated(self, now: Progress, validate: Evaluator) -> Progress:
-        parameters = self.engine.arrangement.update.devices.local_copy(now.parameters)
-        self.engine.make_room()
-        metrics = validate(parameters)
+    def _validate(self) -> None:
+        now, counters = self.progress, self.progress.counters
+        state = self._devices.local_copy(now.state.of_model())
+        metrics = self.score("validation", state)
         if "loss" not in metrics:
             raise ValueError(
                 f'validation must give a "loss" to minimise, but gave {list(metrics)}.'
             )
-        self.log.event(now.step, "validation", metrics=metrics)
-        if not metrics["loss"] < now.best_loss:
-            return dataclasses.replace(now, validations_since_best=now.validations_since_best + 1)
-        return dataclasses.replace(
-            now,
-            best_parameters=parameters,
-            best_loss=metrics["loss"],
-            best_step=now.step,
-            validations_since_best=0,
-        )
+        self.log.validation(counters.step, metrics)
+        if metrics["loss"] < counters.best_loss:
+            self.progress = dataclasses.replace(now, best=state).counted(
+                best_loss=metrics["loss"], best_step=counters.step, validations_since_best=0
+            )
+        else:
+            self.progress = now.counted(validations_since_best=counters.validations_since_best + 1)
 
     def _save(self) -> None:
-        step, engine = self.progress.step, self.engine
+        step, run_dir = self.progress.counters.step, self.run_dir
         try:
             # A snapshot must not be ahead of the log, or resuming would leave a gap there.
             self.log.flush()
-            if self.run_dir is None or step == self._saved_step:
+            if run_dir is None or step == self._saved_step:
                 return
-            engine.make_room()
-            update, keep = engine.arrangement.update, self.options.keep_snapshots
-            stored.save(self.run_dir, self.progress, update, engine.execution(), keep)
+            execution = self.engine.execution()
+            self.engine.allocator.run(lambda: self.keeper.save(run_dir, self.progress, execution))
             self._saved_step = step
         except OSError as error:
             message = f"Could not save a snapshot ({error}). The earlier ones are intact."

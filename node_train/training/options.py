@@ -4,25 +4,19 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import diffrax
-
-from ..planning.planner import pinned
+from ..checks import require_count
+from ..strategies.choice import Asked, Choice
 
 # Feeding and starting a call can take a millisecond, so shorter steps gain from sharing one.
 DISPATCH_BOUND_S = 2e-3
 UPDATES_PER_CALL = 25
 
 
-def require_count(name: str, value: Any, least: int = 1) -> None:
-    if type(value) is not int or value < least:
-        raise ValueError(f"{name} must be a whole number from {least}, not {value!r}.")
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FitOptions:
     """Each is also a config key of `node-train train`. docs/training.md describes them."""
 
-    strategy: str | diffrax.AbstractAdjoint = "auto"
+    strategy: Asked = "auto"
     checkpoints: int | None = None
     splits: int | None = None
     updates_per_call: int | None = None
@@ -41,7 +35,7 @@ class FitOptions:
     config: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
-        pinned(self.strategy, self.checkpoints)
+        Choice.of(self.strategy, self.checkpoints)
         require_count("seed", self.seed, least=0)
         for name in ("snapshot_every", "keep_snapshots", "validate_every", "max_failures"):
             require_count(name, getattr(self, name))

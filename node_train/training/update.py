@@ -1,222 +1,167 @@
-"""The compiled part of training: gradients, their accumulation, and the guarded update."""
+"""The pure step of training: gradients, their accumulation, and the guarded update."""
 
 import dataclasses
 import functools
-import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import diffrax
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import jax.random as jr
 import optax
 from jaxtyping import Array, Float, Int, PyTree
 
-from ..adjoints.problem import sub_saveats
+from ..adjoints.trees import accumulate, cast_like, widened
+from .anatomy import Anatomy, Role
 from .devices import AXIS, Devices
+from .feed import Inputs, sample_count
+from .figures import NOT_FINITE, Figures
+from .inspection import call_loss
+from .more_steps import with_more_steps
+from .output import metric_means
+from .state import TrainState
 
-SOLVE_FAILED, NOT_FINITE = 2, 1
-
-
-class Stats(NamedTuple):
-    """One update's figures. They travel as one row of floats, as each transfer costs time."""
-
-    loss: Any
-    solver_steps_mean: Any
-    accepted_steps_mean: Any
-    solver_steps_max: Any
-    accepted_steps_max: Any
-    # Whether a solve that was getting somewhere ran into max_steps.
-    cut_short: Any
-    # The worst of SOLVE_FAILED, NOT_FINITE and 0.
-    fault: Any
-    stop_signal: Any
-
-
-_MEANS = 3
-
-
-class _MoreSteps(diffrax.AbstractAdjoint):
-    """Raises `max_steps` from outside the user's loss."""
-
-    adjoint: diffrax.AbstractAdjoint
-    max_steps: int
-
-    def loop(self, **call: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
-        saveat = call["saveat"]
-        # Saved steps have their room allocated before an adjoint is asked.
-        if call["max_steps"] and not (saveat.dense or any(s.steps for s in sub_saveats(saveat))):
-            call["max_steps"] = max(call["max_steps"], self.max_steps)
-        return self.adjoint.loop(**call)
-
-
-def _solutions(returned: Any) -> tuple[Array, list[diffrax.Solution]]:
-    is_solution = lambda x: isinstance(x, diffrax.Solution)  # noqa: E731
-    if isinstance(returned, tuple) and len(returned) == 2:
-        found = list(filter(is_solution, jax.tree.leaves(returned[1], is_leaf=is_solution)))
-        if found and jnp.ndim(returned[0]) <= 1:
-            return jnp.asarray(returned[0]), found
-    raise ValueError(
-        "The loss must return (value, solution): a scalar or one number for each sample, and the "
-        "diffrax.Solution (or several), from which training learns whether the solve succeeded."
-    )
-
-
-def _faults(
-    loss: Array, solutions: list[diffrax.Solution], batch: PyTree, samples: int
-) -> tuple[Int[Array, " samples"], Array]:
-    """Each sample's fault, as far as it can be told, and whether any solve failed."""
-
-    def by_sample(flags: list[Array]) -> Array:
-        own = [x.reshape(samples, -1).any(1) for x in flags if x.shape[:1] == (samples,) and x.size]
-        return functools.reduce(jnp.logical_or, own, jnp.zeros(samples, bool))
-
-    failed = [~jnp.asarray(diffrax.is_okay(solution.result)) for solution in solutions]
-    given = [~jnp.isfinite(x) for x in jax.tree.leaves((loss, batch))]
-    solved = [jnp.isnan(y) for solution in solutions for y in jax.tree.leaves(solution.ys)]
-    faults = jnp.where(by_sample(failed), SOLVE_FAILED, NOT_FINITE * by_sample(given + solved))
-    return faults.astype(jnp.int8), jnp.stack([x.any() for x in failed]).any()
+# What a pass over some samples gives besides its value: the model's state, and the figures.
+Aside = tuple[list[Array], Figures]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Update:
-    """Builds the functions to compile. State crosses as flat lists, which dispatch fastest."""
+    """Builds the functions to compile."""
 
     loss: Callable
-    optimizer: optax.GradientTransformation
-    # The model without its trained arrays, and the shapes of the trees that those and the
-    # optimiser's state come from.
-    frozen: PyTree
-    params_structure: Any
-    state_structure: Any
+    optimizer: optax.GradientTransformationExtraArgs
+    anatomy: Anatomy
+    optimiser_structure: Any
+    metric_names: tuple[str, ...]
     devices: Devices
     seed: int
-    # On each device; None if the batch's arrays share no first axis.
-    samples: int | None
     splits: int = 1
     max_steps: int | None = None
 
-    def model(self, parameters: list[Array]) -> PyTree:
-        return eqx.combine(self.params_structure.unflatten(parameters), self.frozen)
+    def _part_loss(
+        self, parameters: list[Array], state: TrainState, batch: PyTree, key: Array, adjoint: Any
+    ) -> tuple[Array, Aside]:
+        model = self.anatomy.model(state._replace(parameters=parameters))
+        output = call_loss(self.loss, model, batch, key, with_more_steps(adjoint, self.max_steps))
+        if (names := tuple(metric_means(output))) != self.metric_names:
+            raise ValueError(f"The loss gave the metrics {self.metric_names} and now {names}.")
+        carried = zip(self.anatomy.leaves(output.model, Role.STATE), state.model_state, strict=True)
+        model_state = [jnp.asarray(new, old.dtype) for new, old in carried]
+        figures = Figures.of(output, batch, sample_count(batch) or 1)
+        return jnp.mean(jnp.asarray(output.value)), (model_state, figures)
 
-    def _part(self, parameters: list[Array], batch: PyTree, key: Array, adjoint: Any) -> tuple:
-        """The loss on one part of the batch, with its figures and its samples' faults."""
-        if self.max_steps:
-            adjoint = _MoreSteps(adjoint, self.max_steps)
-        keyed = {"key": key} if "key" in inspect.signature(self.loss).parameters else {}
-        loss, solutions = _solutions(
-            self.loss(self.model(parameters), batch, adjoint=adjoint, **keyed)
-        )
-        faults, failed = _faults(
-            loss, solutions, batch, (self.samples or self.splits) // self.splits
-        )
-
-        def joined(values: Callable) -> Array:
-            return jnp.concatenate([jnp.ravel(values(solution)) for solution in solutions])
-
-        attempts = joined(lambda s: s.stats["num_steps"])
-        accepted = joined(lambda s: s.stats["num_accepted_steps"])
-        at_limit = joined(lambda s: s.result == diffrax.RESULTS.max_steps_reached)
-        stats = Stats(
-            loss=loss.mean(),
-            solver_steps_mean=attempts.mean(),
-            accepted_steps_mean=accepted.mean(),
-            solver_steps_max=attempts.max(),
-            accepted_steps_max=accepted.max(),
-            cut_short=(at_limit & (3 * accepted > attempts)).any(),
-            fault=SOLVE_FAILED * failed,
-            stop_signal=0,
-        )
-        return loss.mean(), (jnp.stack([jnp.asarray(x, float) for x in stats]), faults)
-
-    def _whole(self, part: Callable, batch: PyTree, step: Array) -> tuple[PyTree, Stats, Array]:
-        """Average `part(batch, key)` over this device's splits and over the devices."""
-        key = jr.fold_in(jr.key(self.seed), step)
-        if self.devices.count > 1:
-            key = jr.fold_in(key, jax.lax.axis_index(AXIS))
+    def _whole(
+        self, part: Callable, state: TrainState, batch: PyTree, key: Array
+    ) -> tuple[PyTree, Aside]:
+        """The mean of `part(parameters, state, batch, key)` over the splits and the devices."""
         if self.splits == 1:
-            mean, (row, faults) = part(batch, key)
-            rows = row[None]
+            mean, (model_state, figures) = part(state.parameters, state, batch, key)
         else:
-            parts = jax.tree.map(lambda x: x.reshape(self.splits, -1, *x.shape[1:]), batch)
-            inputs = (parts, jr.split(key, self.splits))
+            mean, (model_state, figures) = self._over_splits(part, state, batch, key)
+        if self.devices.count > 1:
+            mean, model_state = jax.lax.pmean(mean, AXIS), list(map(_agreed, model_state))
+            figures = jax.lax.all_gather(figures, AXIS).over_parts()
+        return mean, (model_state, figures)
 
-            def accumulate(total: PyTree, inputs: tuple) -> tuple[PyTree, tuple]:
-                value, aux = part(*inputs)
-                return optax.tree.add_scale(total, 1 / self.splits, value), aux
+    def _over_splits(
+        self, part: Callable, state: TrainState, batch: PyTree, key: Array
+    ) -> tuple[PyTree, Aside]:
+        """The parts run in turn, and each sees the model's state as the last one left it."""
+        parts = jax.tree.map(lambda x: x.reshape(self.splits, -1, *x.shape[1:]), batch)
+        inputs = (parts, jr.split(key, self.splits))
 
-            like = jax.eval_shape(part, *jax.tree.map(lambda x: x[0], inputs))[0]
-            mean, (rows, faults) = jax.lax.scan(accumulate, optax.tree.zeros_like(like), inputs)
-        mean, means = self.devices.reduce(jax.lax.pmean, (mean, rows[:, :_MEANS].mean(0)))
-        worst = self.devices.reduce(jax.lax.pmax, rows[:, _MEANS:].max(0))
-        faults = self.devices.reduce(jax.lax.all_gather, faults).ravel()
-        return mean, Stats(*means, *worst), faults
+        def run(model_state: list[Array], inputs: tuple) -> tuple[PyTree, Aside]:
+            return part(state.parameters, state._replace(model_state=model_state), *inputs)
 
-    def _update(self, state: tuple, batch: PyTree, control: Array, adjoint: Any) -> tuple:
-        parameters, optimiser_state = state
-        gradient = functools.partial(
-            jax.grad(self._part, has_aux=True), parameters, adjoint=adjoint
+        def add_part(carry: tuple, inputs: tuple) -> tuple[tuple, Figures]:
+            value, (model_state, figures) = run(carry[1], inputs)
+            share = optax.tree.scale(1 / self.splits, widened(value))
+            return (accumulate(carry[0], share), model_state), figures
+
+        like = jax.eval_shape(run, state.model_state, jax.tree.map(lambda x: x[0], inputs))[0]
+        start = (widened(optax.tree.zeros_like(like)), state.model_state)
+        (total, model_state), figures = jax.lax.scan(add_part, start, inputs)
+        return cast_like(total, like), (model_state, figures.over_parts())
+
+    def _key(self, step: Array) -> Array:
+        key = jr.fold_in(jr.key(self.seed), step)
+        return jr.fold_in(key, jax.lax.axis_index(AXIS)) if self.devices.count > 1 else key
+
+    def _update(
+        self, state: TrainState, batch: PyTree, step: Array, adjoint: Any
+    ) -> tuple[TrainState, Figures]:
+        part, key = functools.partial(self._part_loss, adjoint=adjoint), self._key(step)
+        grads, (model_state, figures) = self._whole(jax.grad(part, has_aux=True), state, batch, key)
+        ascent = self.anatomy.trained(grads)
+        params = self.anatomy.trained(state.parameters)
+        changes, optimiser_state = self.optimizer.update(
+            ascent,
+            self.optimiser_structure.unflatten(state.optimiser_state),
+            params,
         )
-        grads, stats, faults = self._whole(gradient, batch, control[0])
-        params, grads = map(self.params_structure.unflatten, (parameters, grads))
-        changes, after = self.optimizer.update(
-            grads, self.state_structure.unflatten(optimiser_state), params
+        parameters = jax.tree.leaves(optax.apply_updates(params, changes))
+        before = state._replace(frozen=[])
+        after = TrainState(parameters, model_state, [], jax.tree.leaves(optimiser_state))
+
+        checks = [jnp.isfinite(x).all() for x in (figures.loss, *grads)]
+        checks += jax.tree.leaves(jax.tree.map(_is_sound, after.of_model(), before.of_model()))
+        fault = jnp.maximum(figures.fault, jnp.where(jnp.stack(checks).all(), 0, NOT_FINITE))
+        kept = jax.tree.map(
+            lambda new, old: jnp.where(fault == 0, jnp.asarray(new, old.dtype), old), after, before
         )
-        updated = (jax.tree.leaves(optax.apply_updates(params, changes)), jax.tree.leaves(after))
-        checked = jax.tree.leaves((stats.loss, grads, updated[0]))
-        finite = jnp.stack([jnp.isfinite(x).all() for x in checked]).all()
-        stats = stats._replace(
-            fault=jnp.maximum(stats.fault, NOT_FINITE * ~finite),
-            stop_signal=self.devices.reduce(jax.lax.pmax, control[1]),
-        )
-        state = jax.tree.map(
-            lambda new, old: jnp.where(stats.fault == 0, new, old).astype(old.dtype), updated, state
-        )
-        return state, jnp.stack([jnp.asarray(x, float) for x in stats]), faults
+        return kept, figures._replace(fault=fault)
 
     def train(
-        self,
-        parameters: list[Array],
-        optimiser_state: list[Array],
-        batch: PyTree,
-        control: Int[Array, "updates devices 2"],
-        *,
-        adjoint: diffrax.AbstractAdjoint,
-    ) -> tuple[tuple, Float[Array, "updates stats"], Int[Array, "updates samples"]]:
-        """Make one update for each row of `batch`.
+        self, state: TrainState, inputs: Inputs, *, adjoint: diffrax.AbstractAdjoint
+    ) -> tuple[TrainState, Float[Array, "updates stats"], Int[Array, "updates samples"]]:
+        """Make one update for each batch. The frozen arrays are left out of the new state."""
 
-        `control` holds each update's step number, 0 for rows left unused, and any stop signal.
-        """
+        def on_device(state: TrainState, inputs: Inputs) -> tuple:
+            signal = self.devices.reduce(jax.lax.pmax, inputs.stop_signal)
 
-        def on_device(state: tuple, batch: PyTree, control: Array) -> tuple:
-            def one(i: Any, state: tuple) -> tuple:
-                return self._update(
-                    state, jax.tree.map(lambda x: x[i], batch), control[i, 0], adjoint
-                )
+            def one(i: Any, now: TrainState) -> tuple:
+                now = now._replace(frozen=state.frozen)
+                now, figures = self._update(now, inputs.batch(i), inputs.steps[i], adjoint)
+                return now, figures.row(signal), figures.sample_faults
 
-            if len(control) == 1:
-                state, row, faults = one(0, state)
-                return state, row[None], faults[None]
+            if inputs.rows == 1:
+                after, row, faults = one(0, state)
+                return after, row[None], faults[None]
 
             def body(i: Array, carry: tuple) -> tuple:
-                state, row, faults = one(i, carry[0])
-                return state, carry[1].at[i].set(row), carry[2].at[i].set(faults)
+                after, row, faults = one(i, carry[0])
+                return after, carry[1].at[i].set(row), carry[2].at[i].set(faults)
 
-            rows = jnp.zeros((len(control), len(Stats._fields)), float)
-            faults = jnp.zeros((len(control), (self.samples or 1) * self.devices.count), jnp.int8)
-            return jax.lax.fori_loop(0, jnp.sum(control[:, 0, 0] > 0), body, (state, rows, faults))
+            samples = (sample_count(inputs.batch(0)) or 1) * self.devices.count
+            rows = jnp.zeros((inputs.rows, Figures.row_length(len(self.metric_names))), float)
+            start = (state._replace(frozen=[]), rows, jnp.zeros((inputs.rows, samples), jnp.int8))
+            return jax.lax.fori_loop(0, jnp.sum(inputs.steps > 0), body, start)
 
-        return self.devices.each(on_device, 1)((parameters, optimiser_state), batch, control)
+        return self.devices.each(on_device, state, inputs)
 
-    def forward(
-        self, parameters: list[Array], batch: PyTree, control: Array, *, adjoint: Any
-    ) -> Float[Array, ""]:
-        """The loss on the first row of `batch`, with no gradient."""
+    def forward(self, state: TrainState, inputs: Inputs, *, adjoint: Any) -> Float[Array, ""]:
+        """The loss on the first batch, with no gradient."""
 
-        def on_device(parameters: list[Array], batch: PyTree, control: Array) -> Array:
-            part = functools.partial(self._part, parameters, adjoint=adjoint)
-            return self._whole(part, jax.tree.map(lambda x: x[0], batch), control[0, 0, 0])[0]
+        def on_device(state: TrainState, inputs: Inputs) -> Array:
+            part = functools.partial(self._part_loss, adjoint=adjoint)
+            return self._whole(part, state, inputs.batch(0), self._key(inputs.steps[0]))[0]
 
-        return self.devices.each(on_device, 1)(parameters, batch, control)
+        return self.devices.each(on_device, state, inputs)
+
+
+def _is_sound(new: Array, old: Array) -> Array | None:
+    """A bound or a mask may hold inf from the start, but nothing may become inf or NaN."""
+    if jnp.issubdtype(old.dtype, jnp.inexact):
+        return (jnp.isfinite(new) | (new == old)).all()
+    return None
+
+
+def _agreed(x: Array) -> Array:
+    """One value of some state for all devices: the mean of statistics, the largest of counts."""
+    if jnp.issubdtype(x.dtype, jnp.inexact):
+        return jax.lax.pmean(x, AXIS)
+    if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+        return jr.wrap_key_data(jax.lax.all_gather(jr.key_data(x), AXIS)[0], impl=jr.key_impl(x))
+    return jax.lax.all_gather(x, AXIS).max(0)

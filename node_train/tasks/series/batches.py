@@ -10,7 +10,7 @@ from node_train.tasks.series.parts import has_observation
 from node_train.tasks.series.windows import Cutter, Window
 
 
-class Batch(NamedTuple):
+class Draw(NamedTuple):
     opening: Window
     window: Window
     start: Int[np.ndarray, "*batch"]  # which of the starts, and so which learned state
@@ -41,7 +41,7 @@ def draw(
     batch_size: int,
     seed: int,
     grow_steps: int,
-) -> Batch:
+) -> Draw:
     # No start is drawn twice until all have been, so a small data set gives exact gradients.
     rng = np.random.default_rng([seed, step])
     index = rng.choice(len(starts), min(batch_size, len(starts)), replace=False)
@@ -52,4 +52,4 @@ def draw(
     rows = shortest + int(grown * (cutter.window - shortest))
     first, following = starts[index], starts[np.minimum(index + 1, len(starts) - 1)]
     joined = (following == first + rows - 1) & (following < cutter.ends[first])
-    return Batch(cutter.opening(first), cutter.cut(first, rows), index.astype(np.int32), joined)
+    return Draw(cutter.opening(first), cutter.cut(first, rows), index.astype(np.int32), joined)

@@ -1,7 +1,7 @@
 """A field with all that it takes to simulate a user's series."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import diffrax
@@ -9,7 +9,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from node_train.tasks.integrator import Integrator
+from node_train.integrator import Integrator
 from node_train.tasks.series.initial import Inferred, Learned, State
 from node_train.tasks.series.scaling import Scaling
 from node_train.tasks.series.windows import Window
@@ -32,6 +32,12 @@ class SeriesModel(eqx.Module):
     warmup: int
     validation: float
     test: float
+
+    def predict(self, data: Mapping[str, Any]) -> Any:
+        """A table of the simulated series in `data["path"]`."""
+        from node_train.tasks.series.prediction import predict  # It imports this module.
+
+        return predict(self, data)
 
     def start(self, opening: Window) -> State:
         def simulate(state: State) -> Float[Array, "rows observed"]:

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from node_train.data import Records
-from node_train.tasks.series.batches import Batch
+from node_train.tasks.series.batches import Draw
 from node_train.tasks.series.initial import Learned, State
 from node_train.tasks.series.model import SeriesModel, saved
 from node_train.tasks.series.parts import has_observation
@@ -20,9 +20,9 @@ MAX_VALIDATION_WINDOWS = 256
 
 
 def loss(
-    model: SeriesModel, batch: Batch, *, adjoint: diffrax.AbstractAdjoint
+    model: SeriesModel, batch: Draw, *, adjoint: diffrax.AbstractAdjoint
 ) -> tuple[Float[Array, ""], diffrax.Solution]:
-    def one(sample: Batch) -> tuple[Float[Array, ""], diffrax.Solution]:
+    def one(sample: Draw) -> tuple[Float[Array, ""], diffrax.Solution]:
         window, initial = sample.window, model.initial
         learned = initial.states if isinstance(initial, Learned) else None
         state = model.start(sample.opening) if learned is None else learned[sample.start]

@@ -12,11 +12,12 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from node_train.data import Records, Source
-from node_train.tasks.integrator import Integrator
+from node_train.integrator import Integrator
 from node_train.tasks.series import batches, scores
 from node_train.tasks.series.initial import Inferred, Learned, filled
 from node_train.tasks.series.model import SeriesModel, state_scales
 from node_train.tasks.series.parts import read_parts
+from node_train.tasks.series.presentation import present
 from node_train.tasks.series.scaling import Scaling, spacing
 from node_train.tasks.series.windows import Cutter
 from node_train.tasks.task import Task
@@ -40,7 +41,7 @@ def build(
     validation: float = 0.15,
     test: float = 0.15,
 ) -> Task:
-    """The task of fitting the series that `data` names. docs/series.md explains each setting."""
+    """The task of fitting the series that `data` names. docs/data.md explains each setting."""
     _check_choice("initial", initial, "inferred", "learned")
     _check_choice("interpolation", interpolation, "hold", "linear")
     _check_count("hidden", hidden, 0)
@@ -91,6 +92,7 @@ def build(
         ),
         scores.on_windows(model, parts["validation"]) if "validation" in parts else None,
         scores.on_free_runs(model, parts["test"]) if "test" in parts else None,
+        functools.partial(present, data=data),
     )
 
 

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
-from matplotlib.figure import Figure
 
 MAX_COLUMNS = 6
 
@@ -26,6 +25,8 @@ def draw_fit(
     path: Path,
 ) -> None:
     """One row of plots for each observed column, and one column for each panel."""
+    from matplotlib.figure import Figure  # Slow to import, and only a finished run needs it.
+
     names = names[:MAX_COLUMNS]
     size = (max(4 * len(panels), 8), 1 + 2.4 * len(names))
     figure = Figure(figsize=size, layout="constrained")

@@ -7,12 +7,23 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import diffrax
 import equinox as eqx
 import jax
 from jaxtyping import PyTree
 
 # Names here outlast their libraries' private layout, so they are tried first.
 _PUBLIC_MODULES = ("jax.nn", "jax.numpy", "equinox.nn", "diffrax")
+# Our classes are stored under the path that they had when first released. This says where those
+# that have moved since are now.
+_MOVED = {"node_train.tasks.integrator:Integrator": "node_train.integrator:Integrator"}
+_TAGS = {path: tag for tag, path in _MOVED.items()}
+
+
+def _markers() -> dict[str, Any]:
+    """Objects of other libraries that have no name to import them by, by the name of their type."""
+    marker = diffrax.Kvaerno3().root_finder.rtol  # Stands for the controller's tolerance.
+    return {type(marker).__name__: marker}
 
 
 class UndescribedError(ValueError):
@@ -33,7 +44,8 @@ def _import_path(thing: Any) -> str | None:
         names = [k for k, v in vars(sys.modules.get(module, object)).items() if v is thing]
         if names:
             own = getattr(thing, "__name__", None)
-            return f"{module}:{own if own in names else names[0]}"
+            path = f"{module}:{own if own in names else names[0]}"
+            return _TAGS.get(path, path)
     return None
 
 
@@ -53,6 +65,11 @@ def _encode(node: Any) -> Any:
         return {type(node).__name__: [_encode(item) for item in node]}
     if type(node) is dict:
         return {"dict": [[_encode(key), _encode(value)] for key, value in node.items()]}
+    if isinstance(node, eqx.nn.State):
+        values, keys = node.tree_flatten()
+        # A state that `make_with_state` did not make has keys that no other process shares.
+        if all(isinstance(key, str) for key in keys):
+            return {"state": _encode(dict(zip(keys, values, strict=True)))}
     kind = _import_path(type(node))
     if isinstance(node, eqx.Module):
         fields = {f.name: _encode(getattr(node, f.name)) for f in dataclasses.fields(node)}
@@ -65,7 +82,7 @@ def _encode(node: Any) -> Any:
 
 
 def _find(path: str, base: type = object) -> Any:
-    module, name = path.split(":")
+    module, name = _MOVED.get(path, path).split(":")
     try:
         found = getattr(importlib.import_module(module), name)
     except (ImportError, AttributeError):
@@ -73,6 +90,20 @@ def _find(path: str, base: type = object) -> Any:
     if base is not object and not (isinstance(found, type) and issubclass(found, base)):
         raise UndescribedError(path)
     return found
+
+
+def _defaults(kind: type) -> dict[str, Any]:
+    """For the fields that a class has gained since a model was stored."""
+    fields = dataclasses.fields(kind)
+    return {f.name: f.default for f in fields if f.default is not dataclasses.MISSING}
+
+
+def _with_defaults(old: dict[str, Any]) -> dict[str, Any]:
+    try:
+        defaults = _defaults(_find(old["module"], eqx.Module))
+    except UndescribedError:
+        return old
+    return old | {"fields": {k: _encode(v) for k, v in defaults.items()} | old["fields"]}
 
 
 def rebuild(node: Any, tensors: Mapping[str, Any]) -> PyTree:
@@ -87,15 +118,21 @@ def rebuild(node: Any, tensors: Mapping[str, Any]) -> PyTree:
             return list(map(again, items))
         case {"dict": pairs}:
             return {again(key): again(value) for key, value in pairs}
+        case {"state": items}:
+            values = again(items)
+            return eqx.nn.State.tree_unflatten(tuple(values), tuple(values.values()))
         case {"namedtuple": path, "items": items}:
             return tuple.__new__(_find(path, tuple), map(again, items))
         case {"module": path, "fields": fields}:
-            module = object.__new__(_find(path, eqx.Module))
-            for name, value in fields.items():
-                object.__setattr__(module, name, again(value))
+            kind = _find(path, eqx.Module)
+            module = object.__new__(kind)
+            for name, value in (_defaults(kind) | {k: again(v) for k, v in fields.items()}).items():
+                object.__setattr__(module, name, value)
             return module
         case {"function": path}:
             return _find(path)
+        case {"unknown": name} if name in _markers():
+            return _markers()[name]
         case {"unknown": name}:
             raise UndescribedError(name)
     return node
@@ -103,6 +140,10 @@ def rebuild(node: Any, tensors: Mapping[str, Any]) -> PyTree:
 
 def differences(old: Any, new: Any, where: str = "model") -> Iterator[str]:
     """The settings in which two descriptions differ, in words."""
+    if old == {"unknown": "State"}:
+        return  # The first release did not describe it. Its arrays are compared by name.
+    if isinstance(old, dict) and isinstance(new, dict) and old.keys() == {"module", "fields"}:
+        old = _with_defaults(old) if old["module"] == new.get("module") else old
     if isinstance(old, dict) and isinstance(new, dict) and old.keys() == new.keys():
         for key in old:
             is_field = key not in ("fields", "tuple", "list", "dict", "items", "function", "module")

@@ -3,6 +3,7 @@
 import array
 import collections
 import json
+import math
 import statistics
 import sys
 import time
@@ -13,23 +14,26 @@ from tqdm import tqdm
 
 from ..planning.budget import format_bytes, format_seconds
 from .folder import FORMAT_VERSION, plain, read_lines, write_atomically
-from .options import FitOptions
 
 _PLAIN_INTERVAL_S = 10.0
 # Short steps are written and shown several at a time, which costs far less for each.
 _FLUSH_INTERVAL_S = 0.2
+_ALWAYS_SHOWN = ("warning", "changed", "new_shape")
+_ON_BOARD = ("loss", "step_s", "data_s", "memory_wait_s", "solver_steps_mean", "peak_bytes")
 
 
 class Log:
-    def __init__(self, run_dir: Path | None, options: FitOptions, steps: int, shown: bool) -> None:
-        self._run_dir, self._options, self._steps, self._shown = run_dir, options, steps, shown
+    def __init__(self, run_dir: Path | None, steps: int, shown: bool, tensorboard: bool) -> None:
+        self._run_dir, self._steps, self._shown = run_dir, steps, shown
         self._files: dict[str, Any] = {}
         self._early: list[dict[str, Any]] = []
         self._series: dict[str, array.array] = collections.defaultdict(lambda: array.array("d"))
         self._bar = self._board = None
         self._pending: list[dict[str, Any]] = []
-        self._shown_at = self._flushed_at = 0.0
-        if options.tensorboard and run_dir:
+        self._shown_at = self._flushed_at = -math.inf
+        self._validated: dict[str, float] = {}
+        self._board_type = None
+        if tensorboard and run_dir:
             try:
                 import tensorboardX
             except ImportError:
@@ -49,7 +53,7 @@ class Log:
                 write_atomically(path, "".join(kept).encode())
                 self._files[name] = open(path, "a", buffering=1, encoding="utf-8")  # noqa: SIM115
             self._write("events", *self._early)
-            if self._options.tensorboard:
+            if self._board_type:
                 folder = str(self._run_dir / "tensorboard")
                 self._board = self._board_type(folder, purge_step=done + 1)
         if self._shown and sys.stderr.isatty():
@@ -62,7 +66,7 @@ class Log:
 
     def _write(self, name: str, *records: dict[str, Any]) -> None:
         if name in self._files:
-            lines = [json.dumps({"version": FORMAT_VERSION, **record}) + "\n" for record in records]
+            lines = [json.dumps(record) + "\n" for record in records]
             self._files[name].write("".join(lines))
 
     def say(self, message: str) -> None:
@@ -70,12 +74,14 @@ class Log:
             tqdm.write(message, file=sys.stderr)
 
     def event(self, step: int, kind: str, message: str | None = None, **facts: Any) -> None:
-        record = plain({"step": step, "kind": kind, "message": message, **facts})
+        record = plain(
+            {"version": FORMAT_VERSION, "step": step, "kind": kind, "message": message, **facts}
+        )
         if self._files:
             self._write("events", record)
         elif self._run_dir:
             self._early.append(record)
-        if message and (self._shown or kind == "warning"):
+        if message and (self._shown or kind in _ALWAYS_SHOWN):
             label = "Warning: " if kind == "warning" else ""
             tqdm.write(f"step {step}: {label}{message}", file=sys.stderr)
 
@@ -87,29 +93,41 @@ class Log:
                 self._series["forward_s"].append(record["forward_s"])
                 self._series["ratio"].append(record["step_s"] / record["forward_s"])
 
-    def step(self, record: dict[str, Any], budget_bytes: int) -> None:
-        self._pending.append(record)
-        now, is_last = time.monotonic(), record["step"] == self._steps
-        if now - self._flushed_at < _FLUSH_INTERVAL_S and not is_last:
-            return
-        self.flush()
-        due = self._bar is not None or now - self._shown_at > _PLAIN_INTERVAL_S or is_last
-        if self._shown and due:
-            self._shown_at = now
-            self._show(record, budget_bytes)
+    def step(self, record: dict[str, Any]) -> dict[str, Any]:
+        """Log an update, and return its line."""
+        self._pending.append(line := {"version": FORMAT_VERSION, **record})
+        if time.monotonic() - self._flushed_at >= _FLUSH_INTERVAL_S:
+            self.flush()
+        return line
+
+    def validation(self, step: int, metrics: dict[str, float]) -> None:
+        self.event(step, "validation", metrics=metrics)
+        self._validated = metrics
+        self._plot(step, {f"validation/{name}": value for name, value in metrics.items()})
 
     def flush(self) -> None:
         records, self._pending, self._flushed_at = self._pending, [], time.monotonic()
         for record in records:
             self._tally(record)
             if self._board:
-                for name in ("loss", "step_s", "data_s", "solver_steps_mean", "peak_bytes"):
-                    if record[name] is not None:
-                        self._board.add_scalar(name, record[name], record["step"])
+                own = {f"metrics/{name}": x for name, x in record.get("metrics", {}).items()}
+                self._plot(record["step"], {name: record[name] for name in _ON_BOARD} | own)
         self._write("steps", *records)
 
-    def _show(self, record: dict[str, Any], budget_bytes: int) -> None:
-        loss = "skipped" if record["skipped"] else f"loss {record['loss']:.4g}"
+    def _plot(self, step: int, values: dict[str, float | None]) -> None:
+        for name, value in values.items():
+            if self._board and value is not None:
+                self._board.add_scalar(name, value, step)
+
+    def show(self, record: dict[str, Any], budget_bytes: int, is_last: bool) -> None:
+        interval_s = _PLAIN_INTERVAL_S if self._bar is None else _FLUSH_INTERVAL_S
+        if not self._shown or (time.monotonic() - self._shown_at < interval_s and not is_last):
+            return
+        self._shown_at = time.monotonic()
+        figures = {"loss": record["loss"], **record.get("metrics", {})}
+        figures |= {f"validation {name}": value for name, value in self._validated.items()}
+        scores = [f"{name} {value:.4g}" for name, value in figures.items() if value is not None]
+        loss = ", ".join(["skipped"] * record["skipped"] + scores)
         peak = format_bytes(record["peak_bytes"]) if record["peak_bytes"] else "unmeasured"
         took = format_seconds(record["step_s"])
         text = f"{loss}, {took}, peak {peak} of {format_bytes(budget_bytes)}"

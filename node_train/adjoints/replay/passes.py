@@ -15,14 +15,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from ._private import any_in_batch, snap_threshold
-from .outputs import Cursor
-from .runge_kutta import Time
-from .schedule import next_checkpoint
-from .stepper import Stepper
-from .trees import accumulate, add, allocate, at, cast_like, combine, put, scale, select, widened
+from .._private import any_in_batch, snap_threshold
+from ..outputs import Cursor
+from ..schedule import next_checkpoint
+from ..trees import Time, accumulate, add, allocate, at, cast_like, put, select, widened
+from .stepper import Cotangents, Index, Stepper, Trial
 
-Index = Int[Array, ""]
 _NEVER = jnp.iinfo(jnp.int32).max
 
 
@@ -33,9 +31,9 @@ class Layout(NamedTuple):
     expected_steps: int
 
 
-class Progress(NamedTuple):
-    y: PyTree[Array]
-    f: PyTree[Array]
+class Status(NamedTuple):
+    """What the step size controller has decided so far, for each clock."""
+
     t: Time
     next_t: Time
     controller_state: PyTree[Array]
@@ -43,6 +41,12 @@ class Progress(NamedTuple):
     attempts: Int[Array, "*clock"]
     accepted: Int[Array, "*clock"]
     active: Bool[Array, "*clock"]
+
+
+class Position(NamedTuple):
+    y: PyTree[Array]
+    carry: PyTree[Array]
+    status: Status
     saved: list[tuple[Cursor, PyTree]]
 
 
@@ -81,111 +85,111 @@ class Memory(NamedTuple):
     stack: Stack | None
 
 
-def _attempt(
-    stepper: Stepper, now: Progress, snap: Time, window: PyTree, slot: Index
-) -> tuple[Progress, Array, PyTree]:
-    """Try one step as `diffeqsolve` would. Also returns who accepted it, and the window."""
-    problem, t1 = stepper.problem, stepper.clock.t1
-    y, slopes, window = stepper.step(now.t, now.next_t, now.y, now.f, window, slot)
-    evidence = None
-    if problem.scheme.error is not None:
-        error = scale(now.next_t - now.t, combine(problem.scheme.error, slopes))
-        evidence = now.y, y, jax.tree.map(lambda e: jnp.where(jnp.isnan(e), jnp.inf, e), error)
-    accepted, t, next_t, controller_state, result = stepper.control(
-        now.t, now.next_t, evidence, now.controller_state
+def _judge(stepper: Stepper, now: Position, trial: Trial, snap: Time) -> tuple[Array, Status]:
+    """Who accepts the trial, and what comes next, as `diffeqsolve` would decide."""
+    bound, before = stepper.bound, now.status
+    t1, evidence = bound.clock.t1, None
+    if trial.error is not None:
+        error = jax.tree.map(lambda e: jnp.where(jnp.isnan(e), jnp.inf, e), trial.error)
+        evidence = now.y, trial.y, error
+    accepted, t, next_t, controller_state, result = bound.control(
+        before.t, before.next_t, evidence, before.controller_state
     )
-    accepted = accepted & now.active
-    # Activations cannot be mended afterwards. If a rejected trial left NaN among them, only the
-    # rejections count, and the other samples take their step again.
-    waits = accepted & stepper.spoils(window, slot, now.active & ~accepted) if window else False
-    accepted = accepted & ~jnp.asarray(waits)
+    accepted = accepted & before.active
     t = jnp.minimum(t, t1)
     next_t = jnp.where(next_t > snap, jnp.where(accepted, t1, t + 0.5 * (t1 - t)), next_t)
-    t, result = select(now.active, (t, result), (now.t, now.result))
-    active = now.active & (t < t1) & (result == diffrax.RESULTS.successful)
-    active &= now.attempts + 1 < problem.max_steps
-    step = (now.t, now.next_t, now.y, slopes)
-    y, f = select(accepted, (y, slopes[-1] if problem.scheme.fsal else None), (now.y, now.f))
-    after = Progress(
-        y=y,
-        f=f,
+    t, result = select(before.active, (t, result), (before.t, before.result))
+    active = before.active & (t < t1) & (result == diffrax.RESULTS.successful)
+    active &= before.attempts + 1 < bound.problem.max_steps
+    return accepted, Status(
         t=t,
         next_t=jnp.where(active, next_t, t),
         controller_state=controller_state,
         result=result,
-        attempts=now.attempts + now.active.astype(jnp.int32),
-        accepted=now.accepted + accepted.astype(jnp.int32),
+        attempts=before.attempts + before.active.astype(jnp.int32),
+        accepted=before.accepted + accepted.astype(jnp.int32),
         active=active,
-        saved=[
-            outputs.save(saved, accepted, stepper.params, step)
-            for outputs, saved in zip(stepper.outputs, now.saved, strict=True)
-        ],
     )
-    if waits is not False:
-        unmoved = {"y": None, "f": None, "saved": []}
-        kept = select(waits, now._replace(**unmoved), after._replace(**unmoved))
-        after = kept._replace(y=after.y, f=after.f, saved=after.saved)
-    return after, accepted, window
 
 
-def start(stepper: Stepper) -> Progress:
-    clock, y0 = stepper.clock, stepper.y0
-    count = jnp.zeros(clock.t0.shape, jnp.int32)
-    return Progress(
-        y=y0,
-        f=stepper.first_slope(clock.t0, y0),
+def _attempt(
+    stepper: Stepper, now: Position, snap: Time, window: PyTree, slot: Index
+) -> tuple[Position, Array, PyTree]:
+    """Try one step. Also returns who took it, and the window."""
+    bound, t0, t1 = stepper.bound, now.status.t, now.status.next_t
+    trial, window = stepper.step(t0, t1, now.y, now.carry, window, slot)
+    accepted, status = _judge(stepper, now, trial, snap)
+    if window and (is_spoilt := stepper.is_spoilt(window, slot)) is not None:
+        # Only the rejections count then, and the other samples take their step again.
+        waits = accepted & is_spoilt & (now.status.active & ~accepted).any()
+        accepted, status = accepted & ~waits, select(waits, now.status, status)
+    saved = [
+        outputs.save(so_far, accepted, bound.params, (t0, t1, now.y, trial.slopes))
+        for outputs, so_far in zip(bound.outputs, now.saved, strict=True)
+    ]
+    y, carry = select(accepted, (trial.y, trial.carry), (now.y, now.carry))
+    return Position(y, carry, status, saved), accepted, window
+
+
+def _is_going(now: Position) -> Bool[Array, ""]:
+    return any_in_batch(now.status.active)
+
+
+def start(stepper: Stepper) -> Position:
+    bound, clock = stepper.bound, stepper.bound.clock
+    count, active = jnp.zeros(clock.t0.shape, jnp.int32), clock.t0 < clock.t1
+    status = Status(
         t=clock.t0,
-        next_t=jnp.where(clock.t0 < clock.t1, clock.first_end, clock.t0),
+        next_t=jnp.where(active, clock.first_end, clock.t0),
         controller_state=clock.controller_state,
         result=jax.tree.map(
             lambda code: jnp.full(count.shape, code, jnp.int32), diffrax.RESULTS.successful
         ),
         attempts=count,
         accepted=count,
-        active=clock.t0 < clock.t1,
-        saved=[outputs.blank(stepper.params, clock.t0, y0) for outputs in stepper.outputs],
+        active=active,
     )
+    saved = [outputs.blank(bound.params, clock.t0, bound.y0) for outputs in bound.outputs]
+    return Position(bound.y0, stepper.first_carry(clock.t0, bound.y0), status, saved)
 
 
-def solve(stepper: Stepper) -> Progress:
+def solve(stepper: Stepper) -> Position:
     """The solve alone, storing nothing."""
-    snap = snap_threshold(stepper.clock.t1)
+    snap = snap_threshold(stepper.bound.clock.t1)
     return jax.lax.while_loop(
-        lambda now: any_in_batch(now.active),
-        lambda now: _attempt(stepper, now, snap, None, jnp.int32(0))[0],
-        start(stepper),
+        _is_going, lambda now: _attempt(stepper, now, snap, None, jnp.int32(0))[0], start(stepper)
     )
 
 
-def forward(stepper: Stepper, layout: Layout) -> tuple[Progress, Memory]:
+def forward(stepper: Stepper, layout: Layout) -> tuple[Position, Memory]:
     """The solve, leaving behind what `backward` needs."""
-    first, snap = start(stepper), snap_threshold(stepper.clock.t1)
-    max_steps = stepper.problem.max_steps
+    problem, clock = stepper.bound.problem, stepper.bound.clock
+    first, snap = start(stepper), snap_threshold(clock.t1)
 
-    def attempt(carry: tuple[Progress, Tape, PyTree]) -> tuple[Progress, Tape, PyTree]:
+    def attempt(carry: tuple[Position, Tape, PyTree]) -> tuple[Position, Tape, PyTree]:
         now, (i, _, ends, starts), window = carry
         after, accepted, window = _attempt(stepper, now, snap, window, i % layout.window)
-        ends = put(ends, i + 1, jnp.where(accepted, now.next_t, now.t))
-        starts = None if starts is None else put(starts, i, now.t)
+        ends = put(ends, i + 1, jnp.where(accepted, now.status.next_t, now.status.t))
+        starts = None if starts is None else put(starts, i, now.status.t)
         # A step that all reject is overwritten by the next, unless there is no next.
         useful = jnp.where(any_in_batch(accepted), i + 1, i)
-        length = jnp.where(any_in_batch(after.active), useful, i + 1)
+        length = jnp.where(_is_going(after), useful, i + 1)
         return after, Tape(length, useful, ends, starts), window
 
-    def run_to(stop: Index | int, carry: tuple[Progress, Tape, PyTree]) -> PyTree:
+    def run_to(stop: Index | int, carry: tuple[Position, Tape, PyTree]) -> PyTree:
         return jax.lax.while_loop(
-            lambda carry: any_in_batch(carry[0].active) & (carry[1].length < stop), attempt, carry
+            lambda carry: _is_going(carry[0]) & (carry[1].length < stop), attempt, carry
         )
 
     zero = jnp.int32(0)
     tape = Tape(
-        zero,
-        zero,
-        put(allocate(max_steps + 1, first.t), zero, first.t),
-        allocate(max_steps, first.t) if stepper.problem.jumps else None,
+        length=zero,
+        useful=zero,
+        ends=put(allocate(problem.max_steps + 1, clock.t0), zero, clock.t0),
+        starts=allocate(problem.max_steps, clock.t0) if problem.jumps else None,
     )
     carry = (first, tape, stepper.window(layout.window))
-    if layout.window >= max_steps:
+    if layout.window >= problem.max_steps:
         end, tape, window = run_to(_NEVER, carry)
         return end, Memory(tape, window, None)
 
@@ -197,7 +201,7 @@ def forward(stepper: Stepper, layout: Layout) -> tuple[Progress, Memory]:
 
     stack = Stack(zero, *allocate(layout.checkpoints, (zero, first.y)))
     (end, tape, window), stack = jax.lax.while_loop(
-        lambda outer: any_in_batch(outer[0][0].active), leg, (carry, stack)
+        lambda outer: _is_going(outer[0][0]), leg, (carry, stack)
     )
     return end, Memory(tape, window, stack)
 
@@ -212,12 +216,13 @@ def _refill(stepper: Stepper, memory: Memory, size: int, end: Index, needed: Arr
     top = jnp.sum(behind, dtype=jnp.int32) - 1
     position, y = at((stack.positions, stack.states), top)
 
-    def step(i: Index, carry: PyTree) -> PyTree:
-        y, f, window = carry
+    def step(i: Index, reached: PyTree) -> PyTree:
+        y, carry, window = reached
         t0, t1 = tape.step(i)
-        y1, slopes, window = stepper.step(t0, t1, y, f, window, i % size)
-        after = (y1, slopes[-1] if stepper.scheme.fsal else None)
-        return *(select(t1 > t0, after, (y, f)) if stepper.may_idle else after), window
+        trial, window = stepper.step(t0, t1, y, carry, window, i % size)
+        if stepper.bound.may_idle:
+            return *select(t1 > t0, (trial.y, trial.carry), (y, carry)), window
+        return trial.y, trial.carry, window
 
     def leg(outer: tuple[Index, PyTree, Stack]) -> tuple[Index, PyTree, Stack]:
         position, carry, stack = outer
@@ -225,7 +230,8 @@ def _refill(stepper: Stepper, memory: Memory, size: int, end: Index, needed: Arr
         stop = jnp.minimum(stack.next_stop(position, end, size), end)
         return stop, jax.lax.fori_loop(position, stop, step, carry), stack
 
-    carry = (y, stepper.first_slope(tape.step(position)[0], y), window)
+    carry = (y, stepper.first_carry(tape.step(position)[0], y), window)
+    # The first leg pushes the top checkpoint again, so it comes off the stack if there is a leg.
     _, (_, _, window), stack = jax.lax.while_loop(
         lambda outer: needed & (outer[0] < end),
         leg,
@@ -257,8 +263,10 @@ def backward(
 
         return jax.lax.fori_loop(jnp.int32(0), end - start, step, bars)
 
-    f_bar = y_bar if stepper.scheme.fsal else None
-    bars = (y_bar, *jax.tree.map(jnp.zeros_like, (f_bar, widened(stepper.params))), cursors)
+    bound = stepper.bound
+    first_carry = jax.eval_shape(stepper.first_carry, bound.clock.t0, bound.y0)
+    zeros = jax.tree.map(jnp.zeros_like, (first_carry, widened(bound.params)))
+    bars = Cotangents(y_bar, *zeros, cursors)
     if memory.stack is None:
         bars = reverse(jnp.int32(0), steps, memory.window, bars)
     else:
@@ -277,10 +285,10 @@ def backward(
         first = (jnp.maximum(steps - size, 0), steps, memory, bars)
         *_, bars = jax.lax.while_loop(lambda carry: carry[1] > 0, block, first)
 
-    y_bar, f_bar, params_bar, _ = bars
-    if f_bar is not None:
-        parts = stepper.pull(stepper.clock.t0, stepper.y0, f_bar)
+    y_bar, carry_bar, params_bar, _ = bars
+    if carry_bar is not None:
+        parts = stepper.pull_first_carry(carry_bar)
         # With no step, the field was never used, and may have no derivative at y0.
         params_part, y_part = jax.tree.map(lambda x: jnp.where(tape.useful > 0, x, 0), parts)
         y_bar, params_bar = add(y_bar, y_part), accumulate(params_bar, params_part)
-    return y_bar, cast_like(params_bar, stepper.params)
+    return y_bar, cast_like(params_bar, bound.params)

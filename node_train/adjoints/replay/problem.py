@@ -2,16 +2,18 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import diffrax
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
-from . import _private
-from .runge_kutta import Scheme
+from .. import _private
+from ..call import Call, UnsupportedError
+from ..closure import close, strong
+from ..trees import cast_like
+from .scheme import Scheme
 
 # Exact types: a subclass may step or interpolate in its own way.
 _SOLVERS = (
@@ -25,14 +27,6 @@ _SOLVERS = (
     diffrax.Dopri8,
 )
 _FIXED = (diffrax.ConstantStepSize, diffrax.StepTo)
-
-
-class UnsupportedError(ValueError):
-    """A solve that only the checkpoint strategy can differentiate."""
-
-    def __init__(self, feature: str) -> None:
-        super().__init__(f'This strategy cannot handle {feature}. Use strategy="checkpoint".')
-        self.feature = feature
 
 
 class Clock(NamedTuple):
@@ -66,29 +60,25 @@ class Problem:
     max_steps: int
 
 
-def sub_saveats(saveat: diffrax.SaveAt) -> list[diffrax.SubSaveAt]:
-    return jax.tree.leaves(saveat.subs, is_leaf=lambda x: isinstance(x, diffrax.SubSaveAt))
-
-
-def _require_support(call: dict[str, Any]) -> None:
-    saveat, controller = call["saveat"], call["stepsize_controller"]
+def _require_support(call: Call) -> None:
+    saveat, controller = call.saveat, call.stepsize_controller
     if type(controller) is diffrax.ClipStepSizeController:
         controller = controller.controller
-    leaves = jax.tree.leaves(call["init_state"].y)
+    leaves = jax.tree.leaves(call.y0)
     obstacles = {
-        f"the solver {type(call['solver']).__name__}": type(call["solver"]) not in _SOLVERS,
+        f"the solver {type(call.solver).__name__}": type(call.solver) not in _SOLVERS,
         f"the controller {type(controller).__name__}": type(controller)
         not in (*_FIXED, diffrax.PIDController),
-        "terms other than ODETerm": not _private.is_ode(call["terms"]),
-        "events": call["event"] is not None,
-        "max_steps=None or 0": not call["max_steps"],
-        "SaveAt(steps=...)": any(sub.steps for sub in sub_saveats(saveat)),
+        "terms other than ODETerm": not _private.is_ode(call.terms),
+        "events": call.event is not None,
+        "max_steps=None or 0": not call.max_steps,
+        "SaveAt(steps=...)": any(sub.steps for sub in call.subs),
         "SaveAt(dense=True)": saveat.dense,
         "saved or passed solver state": saveat.solver_state
         or saveat.controller_state
         or saveat.made_jump
-        or call["passed_solver_state"],
-        "a progress meter": not isinstance(call["progress_meter"], diffrax.NoProgressMeter),
+        or call.passed_solver_state,
+        "a progress meter": not isinstance(call.progress_meter, diffrax.NoProgressMeter),
         "an empty or complex state": not leaves or any(map(jnp.iscomplexobj, leaves)),
     }
     for feature, present in obstacles.items():
@@ -96,33 +86,22 @@ def _require_support(call: dict[str, Any]) -> None:
             raise UnsupportedError(feature)
 
 
-def close(fn: Callable, *example: PyTree) -> tuple[Callable, list[Array]]:
-    """`fn` as a function of the arrays that it closes over and its arguments, and those arrays."""
-    closed = eqx.filter_closure_convert(fn, *example)
-    if jax.make_jaxpr(lambda: closed(*example) and None)().effects:
-        raise UnsupportedError("side effects, such as printing, inside the solve")
-    arrays, static = eqx.partition(closed, eqx.is_array)
-    leaves, structure = jax.tree.flatten(arrays)
-    return (lambda leaves, *args: eqx.combine(structure.unflatten(leaves), static)(*args)), leaves
-
-
-def strong(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), tree)
-
-
-def extract(call: dict[str, Any]) -> tuple[Problem, Inputs]:
-    """Read the keyword arguments of `AbstractAdjoint.loop`, or raise `UnsupportedError`."""
+def extract(call: Call) -> tuple[Problem, Inputs]:
+    """Raises `UnsupportedError` for a solve that replay cannot take."""
     _require_support(call)
-    terms, args, controller = call["terms"], call["args"], call["stepsize_controller"]
-    state = call["init_state"]
-    t, y, controller_state = strong((call["t0"], state.y, state.controller_state))
-    subs: list[Any] = [sub for sub in sub_saveats(call["saveat"]) if sub.ts is not None]
+    terms, args, controller = call.terms, call.args, call.stepsize_controller
+    t, y, controller_state = strong((call.t0, call.y0, call.controller_state))
+    subs = call.timed_subs
     adaptive = type(controller) not in _FIXED
     jumps = getattr(controller, "jump_ts", None) is not None
-    order = call["solver"].error_order(terms)
+    order = call.solver.error_order(terms)
 
     unit_step = terms.contr(jnp.zeros_like(t), jnp.ones_like(t))
-    field, params = close(lambda t, y: (terms.vf_prod(t, y, args, unit_step),), t, y)
+
+    def slope(t: Array, y: PyTree) -> tuple[PyTree]:
+        return (cast_like(terms.vf_prod(t, y, args, unit_step), y),)
+
+    field, params = close(slope, t, y)
     field_count = len(params)
 
     def output(sub: diffrax.SubSaveAt) -> Callable | None:
@@ -145,13 +124,13 @@ def extract(call: dict[str, Any]) -> tuple[Problem, Inputs]:
         control, t, t, (y, y, y) if adaptive else None, controller_state
     )
     problem = Problem(
-        scheme=Scheme.of(call["solver"], adaptive=adaptive, interpolated=bool(subs), jumps=jumps),
+        scheme=Scheme.of(call.solver, adaptive=adaptive, interpolated=bool(subs), jumps=jumps),
         field=lambda params, t, y: field(params[:field_count], t, y)[0],
         control=control,
         outputs=outputs,
         adaptive=adaptive,
         jumps=jumps,
-        max_steps=call["max_steps"],
+        max_steps=call.max_steps,
     )
-    clock = Clock(t, call["t1"], state.tnext, controller_state, [sub.ts for sub in subs])
+    clock = Clock(t, call.t1, call.first_end, controller_state, [sub.ts for sub in subs])
     return problem, strong(Inputs(y, params, clock, controller_params))

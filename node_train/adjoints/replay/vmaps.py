@@ -17,7 +17,7 @@ from jaxtyping import Array, PyTree
 
 
 @dataclasses.dataclass(frozen=True)
-class Batch:
+class Vmaps:
     """The enclosing `vmap`s, outermost first."""
 
     shape: tuple[int, ...]
@@ -28,7 +28,7 @@ class Batch:
         return any(jax.tree.leaves([where(level) for level in self.mapped]))
 
     def lift(self, fn: Callable, where: Callable, *axes: int | None) -> Callable:
-        """Batch `fn(arrays, *rest)`: `arrays` is the input list at `where`; `axes` map the rest."""
+        """Vmaps `fn(arrays, *rest)`: `arrays` is the input list at `where`; `axes` map the rest."""
         for size, level in reversed(list(zip(self.shape, self.mapped, strict=True))):
             in_axes = ([0 if mapped else None for mapped in where(level)], *axes)
             fn = jax.vmap(fn, in_axes=in_axes, axis_size=size)
@@ -44,17 +44,17 @@ class Batch:
         return jax.tree.map(fill_one, where(inputs), *map(where, self.mapped))
 
 
-def call_with_batch(fn: Callable[[Batch, Any], PyTree], inputs: PyTree, like: PyTree) -> PyTree:
-    """Call `fn(batch, inputs)`, which returns arrays as in `like` with the batch axes in front."""
+def call_with_batch(fn: Callable[[Vmaps, Any], PyTree], inputs: PyTree, like: PyTree) -> PyTree:
+    """Call `fn(vmaps, inputs)`, which returns arrays as in `like` with the batch axes in front."""
     leaves, structure = jax.tree.flatten(inputs)
     out_leaves, out_structure = jax.tree.flatten(like)
 
     def flat_fn(leaves: Sequence[Array], levels: tuple) -> list[Array]:
-        batch = Batch(
+        vmaps = Vmaps(
             shape=tuple(size for size, _ in levels),
             mapped=tuple(structure.unflatten(mapped) for _, mapped in levels),
         )
-        return jax.tree.leaves(fn(batch, structure.unflatten(leaves)))
+        return jax.tree.leaves(fn(vmaps, structure.unflatten(leaves)))
 
     outs = tuple((x.shape, x.dtype) for x in out_leaves)
     return out_structure.unflatten(_call.bind(*leaves, fn=flat_fn, outs=outs, levels=()))

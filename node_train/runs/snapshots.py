@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import tempfile
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -27,6 +28,10 @@ class DamagedError(ValueError):
     pass
 
 
+class MismatchError(ValueError):
+    """What is stored does not suit the model at hand."""
+
+
 def _is_key(leaf: Any) -> bool:
     return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
@@ -40,6 +45,22 @@ def named_tensors(tree: PyTree) -> Tensors:
         for path, x in jax.tree.leaves_with_path(tree)
         if eqx.is_array(x)
     }
+
+
+def require_storable(tree: PyTree) -> None:
+    arrays = [(path, x) for path, x in jax.tree.leaves_with_path(tree) if eqx.is_array(x)]
+    first_of_each = {x.dtype: path for path, x in reversed(arrays) if not _is_key(x)}
+    for dtype, path in first_of_each.items():
+        try:
+            with tempfile.TemporaryDirectory() as scratch:
+                write(Path(scratch, "trial"), np.zeros(1, dtype), {})
+                read(Path(scratch, "trial"))
+        except (safetensors.SafetensorError, DamagedError, AttributeError, KeyError, TypeError):
+            raise ValueError(
+                f"{structure.tensor_name(path)} has dtype {dtype}, which a snapshot cannot hold. "
+                "Use another dtype, store complex128 as its real and imaginary parts, or train "
+                "without a run_dir."
+            ) from None
 
 
 def _checksum(tensors: Tensors, facts: str) -> str:
@@ -100,7 +121,7 @@ def fill(like: PyTree, tensors: Tensors) -> PyTree:
 def require_same(changes: list[str]) -> None:
     if changes:
         more = f", and {len(changes) - 3} more" if len(changes) > 3 else ""
-        raise ValueError(
+        raise MismatchError(
             f"This is not what the run stored: {'; '.join(changes[:3])}{more}. Use the same "
             "settings as before, or another run_dir."
         )
@@ -116,16 +137,19 @@ def write_model(run_dir: Path, model: PyTree, step: int) -> None:
     write(run_dir / MODEL_FILE, model, facts)
 
 
+def read_model(run_dir: Path) -> tuple[Tensors, dict[str, Any]]:
+    if not (path := run_dir / MODEL_FILE).is_file():
+        raise FileNotFoundError(f"{path} does not exist. Give the run_dir of a training run.")
+    return read(path)
+
+
 def load(run_dir: str | os.PathLike, *, like: PyTree = None) -> PyTree:
     """The model that a run trained: the best on validation, or else the latest.
 
     A model with parts that cannot be imported by name, such as a class defined in a function,
     needs `like`: a model built in the same way, whose arrays are replaced.
     """
-    path = Path(run_dir) / MODEL_FILE
-    if not path.is_file():
-        raise FileNotFoundError(f"{path} does not exist. Give the run_dir of a training run.")
-    tensors, facts = read(path)
+    tensors, facts = read_model(Path(run_dir))
     if like is not None:
         return fill(like, tensors)
     if not jax.config.jax_enable_x64 and any(x.dtype == np.float64 for x in tensors.values()):  # pyright: ignore

@@ -10,9 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from .trees import add, allocate, combine, put, scale
-
-Time = Float[Array, "*clock"]
+from ..trees import Time, add, allocate, combine, put, scale
 
 
 def _each_stage(

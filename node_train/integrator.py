@@ -7,8 +7,8 @@ import diffrax
 import equinox as eqx
 from jaxtyping import PyTree
 
-from ..solve import solve
-from ..training.options import require_count
+from .checks import require_count
+from .solve import solve
 
 
 class Integrator(eqx.Module):

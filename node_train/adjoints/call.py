@@ -1,0 +1,92 @@
+"""What `diffeqsolve` hands to an adjoint, read in one place."""
+
+import dataclasses
+from typing import Any
+
+import diffrax
+import equinox as eqx
+import jax
+from jaxtyping import Array, Float, Int, PyTree
+
+from . import _private
+
+
+class UnsupportedError(ValueError):
+    """A solve, or a use of one, that a strategy cannot differentiate."""
+
+    def __init__(self, feature: str, remedy: str = 'Use strategy="checkpoint".') -> None:
+        super().__init__(f"This strategy cannot handle {feature}. {remedy}")
+        self.feature = feature
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Call:
+    """The keyword arguments of `AbstractAdjoint.loop`. In them, time always runs forward."""
+
+    terms: PyTree
+    solver: Any
+    stepsize_controller: Any
+    args: PyTree
+    t0: Float[Array, ""]
+    t1: Float[Array, ""]
+    dt0: Float[Array, ""] | None
+    saveat: diffrax.SaveAt
+    event: diffrax.Event | None
+    max_steps: int | None
+    init_state: Any
+    throw: bool
+    passed_solver_state: bool
+    passed_controller_state: bool
+    progress_meter: Any
+
+    def keywords(self, **changes: Any) -> dict[str, Any]:
+        """For passing the call on to another adjoint."""
+        return vars(self) | changes
+
+    @property
+    def y0(self) -> PyTree[Array]:
+        return self.init_state.y
+
+    @property
+    def first_end(self) -> Float[Array, ""]:
+        """Where the first attempted step ends."""
+        return self.init_state.tnext
+
+    @property
+    def controller_state(self) -> PyTree:
+        return self.init_state.controller_state
+
+    @property
+    def constant_step_count(self) -> Int[Array, ""]:
+        """How many steps `ConstantStepSize` divides the interval into."""
+        return self.controller_state[1]
+
+    @property
+    def checkpointed(self) -> PyTree[Array]:
+        """The arrays that one of diffrax's checkpoints holds, apart from a few scalars."""
+        state = self.init_state
+        kept = (state.y, state.solver_state, state.controller_state, state.event_dense_info)
+        return eqx.filter(kept, eqx.is_array)
+
+    @property
+    def direction(self) -> Int[Array, ""]:
+        return _private.direction(self.terms)
+
+    @property
+    def is_adaptive(self) -> bool:
+        return isinstance(self.stepsize_controller, diffrax.AbstractAdaptiveStepSizeController)
+
+    @property
+    def subs(self) -> list[Any]:
+        """Every `SubSaveAt`."""
+        return jax.tree.leaves(self.saveat.subs, is_leaf=lambda x: isinstance(x, diffrax.SubSaveAt))
+
+    @property
+    def timed_subs(self) -> list[Any]:
+        """Those that list save times."""
+        return [sub for sub in self.subs if sub.ts is not None]
+
+    @property
+    def saves_steps(self) -> bool:
+        """Whether `max_steps` has already sized the outputs."""
+        return self.saveat.dense or any(sub.steps for sub in self.subs)

@@ -1,0 +1,88 @@
+"""Traces a step once, to find which strategies can handle it and what solves it holds."""
+
+import dataclasses
+
+import numpy as np
+
+from ..adjoints.call import UnsupportedError
+from ..strategies import AbstractStrategy, Solve
+from ..strategies.choice import DIRECT, Choice
+from .counting import step_counts
+from .probe import Marking, equations, solves_in
+from .program import Program, Traced, fingerprint
+
+Tier = tuple[AbstractStrategy, ...]
+
+_DIFFERENTIATED = "a loss that differentiates the solution, or forward-mode derivatives"
+# JAX has no exception types for these. tests/test_fallbacks.py notices if the words change.
+_NOT_DIFFERENTIABLE = (
+    "Reverse-mode differentiation does not work for lax.while_loop",
+    "can't apply forward-mode autodiff (jvp) to a custom_vjp function",
+)
+
+
+def _trace(program: Program, tier: Tier) -> Traced:
+    """Raises `UnsupportedError` for what is known to be beyond the tier, and nothing else."""
+    unsupported = UnsupportedError(
+        _DIFFERENTIATED, 'Use strategy="auto", or strategy=diffrax.DirectAdjoint().'
+    )
+    is_direct = tier[0].name == DIRECT.name
+    try:
+        traced = program.trace(adjoint=Marking(tier[0].adjoint(), tier))
+    except (TypeError, ValueError) as error:
+        if is_direct or not str(error).startswith(_NOT_DIFFERENTIABLE):
+            raise
+        # If the fault is in the user's own code, this raises it again.
+        _trace(program, (DIRECT,))
+        raise unsupported from error
+    # Forward mode alone leaves this behind, and would fail only when compiled.
+    if not is_direct and any(e.primitive.name == "custom_lin" for e in equations(traced.jaxpr)):
+        raise unsupported
+    return traced
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Survey:
+    program: Program
+    tier: Tier
+    traced: Traced
+    # With no step counts.
+    solves: list[Solve]
+    notes: list[str]
+
+    @classmethod
+    def of(cls, program: Program, choice: Choice) -> "Survey":
+        tiers, feature = list(choice.tiers), None
+        while True:
+            tier = tiers.pop(0)
+            try:
+                traced = _trace(program, tier)
+                break
+            except UnsupportedError as error:
+                if not tiers:
+                    raise
+                feature = error.feature
+                if feature == _DIFFERENTIATED:
+                    tiers = tiers[-1:]
+        if not (solves := solves_in(traced.jaxpr)):
+            raise ValueError(
+                "The step never used its `adjoint`. Pass it on: diffeqsolve(..., "
+                "adjoint=adjoint) or nt.solve(..., adjoint=adjoint)."
+            )
+        notes = [f"Only the {tier[0].name} strategy can handle {feature}."] if feature else []
+        return cls(program, tier, traced, solves, notes)
+
+    def fingerprint(self) -> str:
+        return fingerprint(self.traced.closed)
+
+    def counted(self, limit_bytes: int) -> list[Solve]:
+        """The solves with their step counts on the example arguments, if counting them fits."""
+        program, closed = self.program, self.traced.closed
+        counter = program.compile(program.trace_arrays(lambda *x: step_counts(closed, x)))
+        if counter.needed_bytes > limit_bytes:
+            return self.solves
+        counts = np.asarray(program.call(counter).addressable_data(0)).tolist()
+        return [
+            dataclasses.replace(solve, attempts=attempts or None, accepted=accepted or None)
+            for solve, (attempts, accepted) in zip(self.solves, counts, strict=True)
+        ]

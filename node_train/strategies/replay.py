@@ -1,0 +1,135 @@
+"""Strategies that transpose accepted steps from a window of records."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar, Self, final
+
+from ..adjoints import replay
+from ..adjoints.call import Call
+from ..adjoints.schedule import revolve_advances
+from .base import AbstractStrategy, Search
+from .solves import Solve, Storage
+
+# Behind a window that holds the whole solve, for the day that the solve outgrows it.
+_SPARE_CHECKPOINTS = 2
+# A store this small costs no time, so it may as well have room for solves to grow in training.
+_FREE_BYTES = 2**19
+# A store this large is mapped afresh at every call on CPU, which can cost more than recomputing.
+_LARGE_STORE_BYTES = 32 * 2**20
+_UNLIMITED_BYTES = 2**62
+
+
+@dataclasses.dataclass(frozen=True)
+class _AbstractReplay(AbstractStrategy):
+    name: ClassVar[Any]
+    reverses_rejected_steps: ClassVar[bool] = False
+    # Whether transposing a stage calls the field again.
+    evaluates_to_transpose: ClassVar[bool]
+
+    window: int = 1
+    checkpoints: int = 1
+    expected_steps: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.name} (window {self.window}, checkpoints {self.checkpoints})"
+
+    def adjoint(self) -> replay.ReplayAdjoint:
+        return replay.ReplayAdjoint(self.name, self.window, self.checkpoints, self.expected_steps)
+
+    def storage(self, call: Call) -> Storage:
+        record_bytes = replay.record_bytes(call, self.name)
+        return Storage(record_bytes, replay.tape_bytes(call), replay.evaluations(call))
+
+    def stored_steps(self, solves: Sequence[Solve]) -> int:
+        return self.window + self.checkpoints
+
+    def store_bytes(self, solves: Sequence[Solve]) -> int:
+        def of(solve: Solve) -> int:
+            window = min(self.window, solve.max_steps or self.window)
+            stack = 0 if window == solve.max_steps else self.checkpoints
+            return window * solve.storage(self.name).record_bytes + stack * solve.state_bytes
+
+        return sum(solve.copies * of(solve) for solve in solves)
+
+    def recomputed_steps(self, steps: int, solve: Solve) -> int:
+        blocks = math.ceil(steps / self.window)
+        repeats = revolve_advances(blocks, self.checkpoints) - (blocks - 1)
+        unexpected_blocks = max(0, steps - self.expected_steps) / self.window
+        if unexpected_blocks**2 > 2 * blocks:
+            # The backward pass gives up the forward pass's checkpoints, and places its own.
+            repeats = revolve_advances(blocks - 1, self.checkpoints)
+        return max(0, steps - self.window) + repeats * self.window
+
+    def field_evaluations(self, solve: Solve, attempts: int, accepted: int) -> int | None:
+        each, first = solve.storage(self.name).evaluations or (0, 0)
+        steps = accepted if solve.samples == 1 else attempts
+        again = self.recomputed_steps(max(steps, 1), solve)
+        restarts = math.ceil(max(steps - self.window, 0) / self.window)
+        restarts += self.window < (solve.max_steps or 0)
+        transposed = steps if self.evaluates_to_transpose else 0
+        return each * (attempts + again + transposed) + first * (restarts + 2)
+
+    def _sized(self, window: int, checkpoints: int, solves: Sequence[Solve]) -> Self:
+        steps = max(solve.steps(rejected_too=False) for solve in solves)
+        return type(self)(window, checkpoints, max(steps, (checkpoints + 1) * window))
+
+    def best_within(self, room_bytes: float, solves: Sequence[Solve]) -> Self:
+        steps = max(solve.steps_with_headroom(rejected_too=False) for solve in solves)
+        slot_bytes = max(1, sum(solve.copies * solve.state_bytes for solve in solves))
+        record_bytes = max(1, sum(s.copies * s.storage(self.name).record_bytes for s in solves))
+
+        bound, free_steps = max(s.max_steps or 0 for s in solves), _FREE_BYTES // record_bytes
+        if all(solve.adaptive for solve in solves):
+            steps = max(steps, min(8 * steps, free_steps, bound))
+        # A window for every possible step needs no code to recompute, and compiles far sooner.
+        if bound <= max(1.1 * steps, free_steps):
+            steps = bound
+
+        def with_window(window: int) -> Self:
+            wanted = max(_SPARE_CHECKPOINTS, math.ceil(steps / window) - 1)
+            fitting = int((room_bytes - window * record_bytes) // slot_bytes)
+            return self._sized(window, max(1, min(wanted, fitting)), solves)
+
+        widest = int(min(steps, (room_bytes - slot_bytes) // record_bytes))
+        # All widths near 1, where each matters, and a geometric selection above.
+        windows = {widest, *(round(widest ** (i / 40)) for i in range(40))} if widest > 1 else {1}
+        options = [with_window(window) for window in sorted(windows, reverse=True)]
+        return min(options, key=lambda option: option.recomputation(solves) or 0)
+
+
+@final
+@dataclasses.dataclass(frozen=True)
+class Stages(_AbstractReplay):
+    name: ClassVar[Any] = "stages"
+    evaluates_to_transpose: ClassVar[bool] = True
+
+    def candidates(self, search: Search) -> Iterator[AbstractStrategy | None]:
+        solves, room_bytes = search.solves, search.room_bytes()
+        whole_bytes = self.best_within(_UNLIMITED_BYTES, solves).store_bytes(solves)
+        if search.on_cpu and min(whole_bytes, room_bytes) > _LARGE_STORE_BYTES:
+            lean = self._lean(solves)
+            if lean.store_bytes(solves) < room_bytes / 2:
+                yield lean
+        yield search.largest_fitting(self) or self
+
+    def _lean(self, solves: Sequence[Solve]) -> "Stages":
+        """The least memory in which no step is recomputed twice."""
+        steps = max(solve.steps_with_headroom(rejected_too=False) for solve in solves)
+        ratio = max(s.storage(self.name).record_bytes / s.state_bytes for s in solves)
+        window = math.ceil(math.sqrt(steps / ratio))
+        return self._sized(window, math.ceil(steps / window), solves)
+
+
+@final
+@dataclasses.dataclass(frozen=True)
+class Activations(_AbstractReplay):
+    name: ClassVar[Any] = "activations"
+    leads_on_gpu: ClassVar[bool] = True
+    evaluates_to_transpose: ClassVar[bool] = False
+
+    def candidates(self, search: Search) -> Iterator[AbstractStrategy]:
+        # If steps have to be recomputed, stage inputs put the room to better use.
+        whole = self.best_within(_UNLIMITED_BYTES, search.solves)
+        if whole.store_bytes(search.solves) < search.room_bytes():
+            yield whole

@@ -1,0 +1,91 @@
+"""What the planner knows about each `diffeqsolve` call in a step."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import diffrax
+import jax
+
+from ..adjoints.call import Call
+from ..adjoints.trees import size_bytes
+
+_HEADROOM = 1.25
+# An untrained field takes three or four steps, and seldom stays so easy.
+_TRAINED_STEPS = 16
+# Stands in for the step count of an adaptive solve that could not be run.
+_UNMEASURED_STEPS = 256
+
+
+class Storage(NamedTuple):
+    """How one strategy treats one sample of a solve."""
+
+    # For each solver step that it stores.
+    record_bytes: int = 0
+    # For the times of every possible step.
+    tape_bytes: int = 0
+    # Field evaluations in a step, and before the first; None if they cannot be counted.
+    evaluations: tuple[int, int] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Solve:
+    """Sizes are for one of its `samples`."""
+
+    max_steps: int | None
+    adaptive: bool
+    state_bytes: int
+    dense_jacobian_bytes: int
+    sized_by_max_steps: bool
+    # The looser of rtol and atol, if the controller has them as plain numbers.
+    tolerance: float | None
+    # By the name of the strategy. Pairs, so that a solve can be hashed.
+    storages: tuple[tuple[str, Storage], ...]
+    # How many the `vmap`s around it solve at once, and how many of those keep their own time.
+    samples: int = 1
+    clocks: int = 1
+    # How often a loop runs it before the backward pass begins.
+    repeats: int = 1
+    attempts: int | None = None
+    accepted: int | None = None
+    # Whether it is planned for a long run, and not only for the example arguments.
+    will_grow: bool = False
+
+    @classmethod
+    def of(cls, call: Call, storages: Mapping[str, Storage]) -> "Solve":
+        is_dense = isinstance(call.solver, diffrax.AbstractRungeKutta) and isinstance(
+            call.solver, diffrax.AbstractImplicitSolver
+        )
+        unknowns = sum(x.size for x in jax.tree.leaves(call.y0))
+        tolerances = [getattr(call.stepsize_controller, name, None) for name in ("rtol", "atol")]
+        return cls(
+            max_steps=call.max_steps,
+            adaptive=call.is_adaptive,
+            state_bytes=size_bytes(call.y0),
+            dense_jacobian_bytes=unknowns * size_bytes(call.y0) if is_dense else 0,
+            sized_by_max_steps=call.saves_steps,
+            tolerance=max((x for x in tolerances if isinstance(x, int | float)), default=None),
+            storages=tuple(storages.items()),
+        )
+
+    @property
+    def copies(self) -> int:
+        """How many times over its records are stored."""
+        return self.samples * self.repeats
+
+    def storage(self, strategy_name: str) -> Storage:
+        return dict(self.storages)[strategy_name]
+
+    def steps(self, *, rejected_too: bool) -> int:
+        if self.attempts is None or self.accepted is None:
+            bound = self.max_steps or _UNMEASURED_STEPS
+            return min(bound, _UNMEASURED_STEPS) if self.adaptive else bound
+        # In a batch, some sample accepts nearly every attempt.
+        return max(1, self.attempts if rejected_too or self.samples > 1 else self.accepted)
+
+    def steps_with_headroom(self, *, rejected_too: bool) -> int:
+        steps = self.steps(rejected_too=rejected_too)
+        if self.adaptive and self.attempts is not None:
+            steps = max(math.ceil(_HEADROOM * steps) + 2, _TRAINED_STEPS * self.will_grow)
+        return min(steps, self.max_steps or steps)

@@ -1,0 +1,78 @@
+"""The arguments of `nt.fit`, checked and put into the form that planning needs."""
+
+import dataclasses
+from collections.abc import Callable
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import PyTree
+
+from .anatomy import Anatomy, Role
+from .devices import Devices
+from .evaluation import Evaluation
+from .feed import sample_count
+from .inspection import inspect_loss
+from .options import FitOptions
+from .state import TrainState
+from .update import Update
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Job:
+    update: Update
+    evaluations: dict[str, Evaluation]
+    options: FitOptions
+    warnings: list[str]
+
+    @classmethod
+    def of(
+        cls,
+        model: PyTree,
+        loss: Callable,
+        optimizer: optax.GradientTransformation,
+        batch: PyTree,
+        *,
+        trainable: PyTree,
+        devices: Devices,
+        options: FitOptions,
+        **evaluations: Evaluation | None,
+    ) -> "Job":
+        if batch is None:
+            raise ValueError(
+                "There are no batches to train on. If they came from an iterator, it is used up."
+            )
+        if not any(map(eqx.is_inexact_array, jax.tree.leaves(model))):
+            raise ValueError("The model has no floating-point arrays to train.")
+        parts = len(devices.local) * (options.splits or 1)
+        if (samples := sample_count(batch)) and samples % parts == 0:
+            batch = jax.tree.map(lambda x: x[: samples // parts], batch)
+        trainable = eqx.is_inexact_array if trainable is None else trainable
+        roles, metric_names, warnings = inspect_loss(model, loss, batch, trainable, devices.count)
+        if Role.TRAINED not in roles:
+            raise ValueError(
+                "Every floating-point array is frozen or is state, so none is trained."
+            )
+        anatomy = Anatomy.of(model, roles)
+        params = anatomy.trained(anatomy.leaves(model, Role.TRAINED))
+        update = Update(
+            loss=loss,
+            optimizer=optax.with_extra_args_support(optimizer),
+            anatomy=anatomy,
+            optimiser_structure=jax.tree.structure(jax.eval_shape(optimizer.init, params)),
+            metric_names=metric_names,
+            devices=devices,
+            seed=options.seed,
+        )
+        given = {name: found for name, found in evaluations.items() if found is not None}
+        return cls(update, given, options, warnings)
+
+    @property
+    def shows_progress(self) -> bool:
+        return self.options.progress and self.update.devices.is_writer
+
+    def initial_state(self, model: PyTree) -> TrainState:
+        anatomy = self.update.anatomy
+        params = anatomy.trained(anatomy.leaves(model, Role.TRAINED))
+        return anatomy.state(model, jax.tree.map(jnp.asarray, self.update.optimizer.init(params)))

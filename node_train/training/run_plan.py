@@ -1,0 +1,223 @@
+"""Plans all that a run compiles for one shape of batch: the update, its splits and evaluation."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..planning import BudgetError, Plan
+from ..planning.planner import Planner
+from ..planning.program import Executable, Program, device_bytes
+from ..planning.wording import RUINOUS
+from ..strategies.choice import Choice
+from .evaluation import Evaluator
+from .feed import PREFETCHED, Inputs
+from .job import Job
+from .options import DISPATCH_BOUND_S, UPDATES_PER_CALL
+from .state import TrainState
+from .update import Update
+
+# Compiling a version that makes several updates in a call pays only in a long run.
+_LONG_RUN_STEPS = 5000
+PREFETCHED_PART = "prefetched batches"
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """What to plan for. None leaves a choice to the planner."""
+
+    budget_bytes: int
+    choice: Choice
+    splits: int | None
+    max_steps: int | None = None
+    # How many updates are to come.
+    steps: int | None = None
+    may_share_calls: bool = False
+    # Of any shape, since it may be waiting while a smaller one is trained on.
+    largest_inputs_bytes: int = 0
+    target: str | None = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class RunPlan:
+    update: Update
+    plan: Plan
+    updates_per_call: int
+    # The loss alone, for timing; None for a card that is not here.
+    forward: Executable | None
+    evaluators: dict[str, Evaluator]
+    compile_s: float
+
+    @property
+    def executables(self) -> list[Executable | None]:
+        scoring = [evaluator.executable for evaluator in self.evaluators.values()]
+        return [self.plan._executable, self.forward, *scoring]
+
+    def cost(self, attempts: int, accepted: int) -> tuple[int | None, float | None]:
+        """Field evaluations and recomputed steps for each solver step, if solves take so many."""
+        strategy, solves = self.plan._strategy, self.plan._solves
+        solve = dataclasses.replace(solves[0], attempts=attempts, accepted=accepted)
+        # With several solves, the counts do not say which took how many steps.
+        is_alone = len(solves) == 1 and solve.repeats == 1
+        count = strategy.field_evaluations(solve, attempts, accepted) if is_alone else None
+        return count and count * self.update.splits, strategy.recomputation([solve])
+
+    def to_json(self) -> dict[str, Any]:
+        return self.plan.to_json() | {
+            "splits": self.update.splits,
+            "updates_per_call": self.updates_per_call,
+            "devices": self.update.devices.count,
+        }
+
+
+def seconds(executable: Callable, *args: Any) -> float:
+    started = time.perf_counter()
+    jax.block_until_ready(executable(*args))
+    return time.perf_counter() - started
+
+
+def held_bytes(state: TrainState, inputs: Inputs, largest_inputs_bytes: int = 0) -> dict[str, int]:
+    """All that training keeps on a device between calls."""
+    best_bytes = device_bytes((state.parameters, state.model_state))
+    return {
+        "parameters": device_bytes(state.parameters),
+        "model state": device_bytes(state.model_state),
+        "frozen arrays": device_bytes(state.frozen),
+        "optimiser_state": device_bytes(state.optimiser_state),
+        "batch": device_bytes(inputs.batches),
+        "control": device_bytes(inputs.control),
+        # The batch being put together exists on the host too, which on CPU is the same memory.
+        PREFETCHED_PART: (PREFETCHED + 1) * max(device_bytes(inputs), largest_inputs_bytes),
+        # The best model so far, and the host's copies while a snapshot is written.
+        "snapshot buffers": best_bytes + 2 * device_bytes(state),
+    }
+
+
+def plan_run(
+    job: Job, state: TrainState, inputs: Inputs, request: Request, earlier: RunPlan | None = None
+) -> RunPlan:
+    """Raises the `BudgetError` with the largest need. What still suits is taken from `earlier`."""
+    refusals, found = [], None
+    try:
+        found = _plan_update(job, state, inputs, request)
+    except BudgetError as error:
+        refusals.append(error)
+    if found and _is_bound_by_dispatch(found, state, inputs, request):
+        same = Choice.exactly(found.plan._strategy)
+        shared = dataclasses.replace(request, choice=same, splits=found.update.splits)
+        many = inputs.repeated(job.update.devices, UPDATES_PER_CALL)
+        with contextlib.suppress(BudgetError):
+            faster = _plan_update(job, state, many, shared)
+            found = dataclasses.replace(faster, compile_s=found.compile_s + faster.compile_s)
+            inputs = many
+
+    held = held_bytes(state, inputs, request.largest_inputs_bytes)
+    # Pieces no larger than a training batch seldom add to the peak.
+    piece = (inputs.samples_per_device(job.update.devices) or 1) // (
+        found.update.splits if found else 1
+    )
+    update = dataclasses.replace(job.update, max_steps=request.max_steps)
+    known = earlier.evaluators if earlier and earlier.update.max_steps == request.max_steps else {}
+    evaluators, started = {}, time.perf_counter()
+    for name, evaluation in job.evaluations.items():
+        try:
+            reused = known[name].beside(held, request.budget_bytes) if name in known else None
+            evaluators[name] = reused or Evaluator.compile(
+                evaluation, update, state, held, piece, request.budget_bytes, request.target
+            )
+        except BudgetError as error:
+            refusals.append(error)
+    if refusals or found is None:
+        raise max(refusals, key=lambda error: error.minimum_bytes)
+    compile_s = found.compile_s + time.perf_counter() - started
+    return dataclasses.replace(found, evaluators=evaluators, compile_s=compile_s)
+
+
+def _is_bound_by_dispatch(
+    found: RunPlan, state: TrainState, inputs: Inputs, request: Request
+) -> bool:
+    is_long = (request.steps or 0) >= _LONG_RUN_STEPS
+    if (
+        not (request.may_share_calls and is_long)
+        or request.target
+        or found.update.devices.hosts > 1
+    ):
+        return False
+    return min(seconds(found.plan.step, state, inputs) for _ in range(5)) < DISPATCH_BOUND_S
+
+
+def _split_counts(samples: int, wanted: int | None) -> list[int]:
+    counts = [n for n in range(1, samples + 1) if samples % n == 0]
+    if wanted is not None and wanted not in counts:
+        raise ValueError(
+            f"splits={wanted} must divide each device's batch, and all arrays in a batch must "
+            f"start with the sample axis. It can be one of {counts}."
+        )
+    return counts if wanted is None else [wanted]
+
+
+def _plan_update(job: Job, state: TrainState, inputs: Inputs, request: Request) -> RunPlan:
+    """The update with the fewest splits that fit without ruinous recomputation."""
+    samples = inputs.samples_per_device(job.update.devices) or 1
+    counts, held = (
+        _split_counts(samples, request.splits),
+        held_bytes(state, inputs, request.largest_inputs_bytes),
+    )
+    best, refusals, started = None, [], time.perf_counter()
+    while counts:
+        update = dataclasses.replace(job.update, splits=counts[0], max_steps=request.max_steps)
+        program = Program(update.train, (state, inputs), held=held, target=request.target)
+        shrink = 2.0
+        try:
+            planner = Planner(program, request.choice, request.budget_bytes, job.shows_progress)
+            best = update, planner.plan(request.steps)
+        except BudgetError as error:
+            refusals.append(error)
+            shrink = max(shrink, error.minimum_bytes / request.budget_bytes)
+        if best and (not request.choice.is_resized or (best[1].recomputation or 0) <= RUINOUS):
+            break
+        counts = [n for n in counts[1:] if n >= shrink * counts[0] or n == samples]
+    if best is None:
+        raise min(refusals, key=lambda error: error.minimum_bytes)
+    update, plan = best
+
+    def compile_forward(update: Update) -> Executable | None:
+        if request.target:
+            return None
+        program = Program(update.forward, (state, inputs), held=held)
+        executable = program.compile(program.trace(adjoint=plan.adjoint))
+        return executable if executable.needed_bytes <= request.budget_bytes else None
+
+    forward, notes = compile_forward(update), list(plan.notes)
+    if update.splits > 1:
+        whole = compile_forward(dataclasses.replace(update, splits=1))
+        losses = [float(loss(state, inputs)) for loss in (whole, forward) if loss]
+        notes.append(_split_note(update.splits, samples // update.splits, plan, losses))
+    if state.model_state and (update.splits > 1 or update.devices.count > 1):
+        notes.append(
+            "Warning: the model has state, and each part of the batch sees only its own samples. "
+            "Splits update the state in turn, and devices average it."
+        )
+    plan = dataclasses.replace(plan, notes=tuple(notes))
+    return RunPlan(update, plan, inputs.rows, forward, {}, time.perf_counter() - started)
+
+
+def _split_note(splits: int, part_samples: int, plan: Plan, losses: list[float]) -> str:
+    note = f"The batch is split into {splits} parts, whose gradients are averaged. "
+    if part_samples > 1 and any(s.adaptive and s.copies < part_samples for s in plan._solves):
+        return note + (
+            "Warning: samples share a step size controller, so splitting changes their steps and "
+            "the update is the same only to the solver's tolerance."
+        )
+    if len(losses) < 2:
+        return note + "The update is the same if the loss is a mean over samples (not checked)."
+    if np.isclose(*losses, rtol=1e-3, atol=0, equal_nan=True):
+        return note + "The loss on the first batch is the same as without splitting."
+    return note + (
+        f"Warning: that changes the loss from {losses[0]:.6g} to {losses[1]:.6g}. It is not a mean "
+        "over independent samples, or it draws from `key`, so the update is not the same."
+    )
