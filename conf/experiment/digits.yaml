@@ -10,7 +10,7 @@ task:
   stride: 1
   pool: false
   noise: 0.3
-  validation: 0
+  validation: 0.1
   test: 0.2
 
 steps: 1000

@@ -1,5 +1,5 @@
 # @package _global_
-# Measured series from a CSV, TSV or NPZ file. docs/series.md describes each key.
+# Measured series from a CSV, TSV or NPZ file. docs/data.md describes each key.
 defaults:
   - override /model: driven
 

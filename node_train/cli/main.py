@@ -1,21 +1,24 @@
 """Picks the verb, lets Hydra compose its config, and finds each job a process and a folder."""
 
+import contextlib
 import functools
 import os
+import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.errors import ConfigCompositionException, HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from . import jobs
+from . import jobs, overrides
 from .errors import short_errors
 from .experiment import Config
+from .released import keep_earlier_defaults
 
 _USAGE = """\
 Usage: node-train VERB [key=value ...]
@@ -28,6 +31,8 @@ Usage: node-train VERB [key=value ...]
 
 `node-train VERB --help` lists the experiments and every key."""
 _CONFIGS = {"train": "config"} | {verb: verb for verb in ("plan", "sweep", "report", "predict")}
+_PLANNING_VERBS = ("train", "plan", "sweep")
+_GROUPS = ("experiment", "model", "solver", "optimizer")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -39,20 +44,81 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.exit(f"Error: there is no verb {verb!r}.\n\n{_USAGE}")
     # argparse takes overrides only in one unbroken run.
     rest.sort(key=lambda word: not word.startswith("-") and ("=" in word or word.startswith("~")))
-    packaged = Path(__file__).with_name("conf")
-    folder = packaged if packaged.is_dir() else Path(__file__).parents[2] / "conf"
-    compose_and_run = hydra.main(str(folder), _CONFIGS[verb], version_base="1.3")
+    is_multirun = bool({"-m", "--multirun"} & set(rest))
+    rest = [overrides.quoted(word, is_multirun) for word in rest]
+    compose_and_run = hydra.main(str(_config_folder()), _CONFIGS[verb], version_base="1.3")
 
     def run(config: DictConfig) -> None:
         _dispatch(verb, config)
 
-    with (
-        short_errors(),
-        mock.patch.object(sys, "argv", [f"node-train {verb}", *rest]),
-        # Hydra then raises its errors and does not print them.
-        mock.patch.dict(os.environ, HYDRA_FULL_ERROR=os.environ.get("HYDRA_FULL_ERROR") or "1"),
-    ):
-        compose_and_run(run)()
+    with short_errors(), _as_command(verb, rest):
+        try:
+            compose_and_run(run)()
+        except ConfigCompositionException as error:
+            if unknown := re.match(
+                r"Could not override '([^']+)'\.\s+(To append|No match)", str(error)
+            ):
+                raise ValueError(_no_such_key(verb, unknown[1], rest)) from None
+            raise
+
+
+def _config_folder() -> Path:
+    packaged = Path(__file__).with_name("conf")
+    return packaged if packaged.is_dir() else Path(__file__).parents[2] / "conf"
+
+
+@contextlib.contextmanager
+def _as_command(verb: str, words: list[str]) -> Iterator[None]:
+    """Hydra reads `sys.argv`, and raises its errors instead of printing them only if asked to."""
+    argv, was_set = sys.argv, bool(os.environ.get("HYDRA_FULL_ERROR"))
+    sys.argv = [f"node-train {verb}", *words]
+    os.environ["HYDRA_FULL_ERROR"] = os.environ["HYDRA_FULL_ERROR"] if was_set else "1"
+    try:
+        yield
+    finally:
+        sys.argv = argv
+        if not was_set:
+            del os.environ["HYDRA_FULL_ERROR"]
+
+
+def _declared(verb: str) -> Config:
+    """The keys that the verb itself reads."""
+    names = {"config", verb} - {"train"} if verb in _PLANNING_VERBS else {verb}
+    files = [OmegaConf.load(_config_folder() / f"{name}.yaml") for name in sorted(names)]
+    keys: Any = OmegaConf.to_container(OmegaConf.merge(*files))
+    del keys["defaults"]
+    return keys
+
+
+def _no_such_key(verb: str, key: str, words: list[str]) -> str:
+    known = _declared(verb)
+    if verb in _PLANNING_VERBS:
+        chosen = [word for word in words if word.partition("=")[0] in _GROUPS]
+        # A user's own experiment is not found here, and then the verb's keys have to do.
+        with (
+            contextlib.suppress(HydraException),
+            hydra.initialize_config_dir(str(_config_folder()), version_base="1.3"),
+        ):
+            known = _unresolved(hydra.compose(_CONFIGS[verb], chosen)) | {"experiment": None}
+    advice = overrides.suggestion(key, overrides.with_groups(known))
+    if key.split(".")[0] in ("task", *_GROUPS[1:]) and "." in key:
+        advice += f" To pass a new argument to the {key.split('.')[0]}, write +{key}=VALUE."
+    return f"There is no key {key}.{advice} `node-train {verb} --help` lists the keys."
+
+
+def _warn_of_unread_keys(verb: str, composed: DictConfig) -> None:
+    unresolved = _unresolved(composed)
+    unread = list(overrides.unread_keys(unresolved, _declared(verb)))
+    known = [key for key in overrides.with_groups(unresolved) if key not in unread]
+    for key in unread:
+        advice = overrides.suggestion(key, known)
+        print(
+            f"Warning: nothing reads the key {key}, so it has no effect.{advice}", file=sys.stderr
+        )
+
+
+def _unresolved(config: DictConfig) -> Any:
+    return OmegaConf.to_container(config)
 
 
 def _plain(config: DictConfig) -> Any:
@@ -60,12 +126,19 @@ def _plain(config: DictConfig) -> Any:
 
 
 def _dispatch(verb: str, composed: DictConfig) -> None:
-    state, config = HydraConfig.get(), _plain(composed)
+    state = HydraConfig.get()
     is_one_of_many = state.mode == RunMode.MULTIRUN
-    if verb in ("train", "plan", "sweep"):
-        config["run_dir"] = _run_dir(composed, is_one_of_many, needed=verb != "plan")
+    _warn_of_unread_keys(verb, composed)
+    settled: Config = {}
+    if verb in _PLANNING_VERBS:
+        settled["run_dir"] = _run_dir(composed, is_one_of_many, needed=verb != "plan")
     if verb == "train" and os.environ.get("SLURM_RESTART_COUNT", "0") != "0":
-        config["resume"] = True
+        settled["resume"] = True
+    if verb == "sweep" or (verb == "train" and settled.get("resume", composed.resume)):
+        stored = Path(settled["run_dir"], "sweep.json" if verb == "sweep" else "config.json")
+        overridden = [word.partition("=")[0].lstrip("+~") for word in state.overrides.task]
+        keep_earlier_defaults(composed, stored, overridden)
+    config = _plain(composed) | settled
     if verb == "sweep":
         config["variants"] = _variants(config, functools.partial(_recompose, state))
 

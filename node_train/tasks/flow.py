@@ -1,5 +1,6 @@
 """Continuous normalising flows: the data at t=0 is carried to a standard normal at t=1."""
 
+import logging
 from collections.abc import Callable
 from typing import Any, final
 
@@ -20,6 +21,7 @@ from .task import Task, shuffled, split
 
 Point = Float[Array, " size"]
 _DIVERGENCES = ("exact", "hutchinson", "sparse")
+_DATA_KEYS = ("toy", "path", "columns", "decimal")
 
 
 def _exact(field: Callable, t: Any, y: Point, probe: Any) -> tuple[Point, Array]:
@@ -100,6 +102,10 @@ def build(
     """Fit the table at `data["path"]`, or else the toy that `data["toy"]` names."""
     if divergence not in _DIVERGENCES:
         raise ValueError(f"task.divergence must be one of {_DIVERGENCES}, not {divergence!r}.")
+    for key in sorted(set(data) - set(_DATA_KEYS)):
+        logging.getLogger(__name__).warning(
+            "Warning: nothing reads data.%s. A flow's data keys are %s.", key, ", ".join(_DATA_KEYS)
+        )
     toy = data["toy"] if data.get("path") is None else None
     if toy is None:
         columns, rows = read_table(data["path"], data.get("columns"), decimal=data.get("decimal"))
