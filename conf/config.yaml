@@ -17,6 +17,8 @@ clip: 1.0
 decay_steps: null
 float64: false
 matmul_precision: null
+init_from: null # the run_dir of an earlier run, whose weights are the start
+freeze: null # names of parts that are not trained, such as [lift,field.layers.0]
 
 strategy: auto
 checkpoints: null

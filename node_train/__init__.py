@@ -4,13 +4,14 @@ from . import adjoints, solvers, strategies, zoo
 from .planning import BudgetError, Plan, plan
 from .runs import load
 from .solve import solve
-from .training import Evaluation, FitOptions, FitResult, TrainingError, fit
+from .training import Evaluation, FitOptions, FitResult, Output, TrainingError, fit
 
 __all__ = [
     "BudgetError",
     "Evaluation",
     "FitOptions",
     "FitResult",
+    "Output",
     "Plan",
     "TrainingError",
     "adjoints",

@@ -4,7 +4,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import QUICK, ROOT, command, lines
+from helpers import MEASURES_MEMORY, QUICK, ROOT, command, lines
 
 import node_train as nt
 from node_train.cli import main
@@ -94,7 +94,8 @@ def test_multirun_jobs_have_their_own_folders_and_peaks(tmp_path):
         json.loads((tmp_path / f"many/{job}/summary.json").read_text()) for job in (0, 1)
     )
     assert small["predicted_bytes"] < large["predicted_bytes"] / 10
-    assert (small["peak_bytes"] or 0) < (large["peak_bytes"] or 1) / 2
+    if MEASURES_MEMORY:
+        assert 0 < small["peak_bytes"] < large["peak_bytes"] / 2
 
 
 def test_a_dry_run_can_time_the_step_and_writes_only_when_asked(tmp_path, capsys):
@@ -108,7 +109,12 @@ def test_a_dry_run_can_time_the_step_and_writes_only_when_asked(tmp_path, capsys
     [
         (["fly"], "no verb 'fly'"),
         (["train", "budget=8G"], "Cannot read the budget '8G'"),
-        (["train", "budgt=1GiB"], "Could not override 'budgt'"),
+        (["train", "budgt=1GiB"], "no key budgt. Did you mean budget?"),
+        (["train", "learning_rate=1"], "Did you mean optimizer.learning_rate?"),
+        (["train", "experiment=flow", "task.kinetik=1"], "Did you mean task.kinetic?"),
+        (["train", "experimnt=flow"], "Did you mean experiment?"),
+        (["train", *QUICK, "freeze=[head]"], "the model has only net.layers.0.weight"),
+        (["train", *QUICK, "init_from=nowhere"], "does not exist"),
         (["train", "experiment=nope"], "Available options"),
         (["train", "steps=-1"], "steps must be a whole number"),
         (["train", *QUICK, "+model.heads=2"], "unexpected keyword argument 'heads'"),

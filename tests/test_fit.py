@@ -1,13 +1,14 @@
 import dataclasses
 import json
 import sys
+import time
 
 import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import decay_loss, decay_model, events, flat, lines, losses, train
+from helpers import decay_batch, decay_loss, decay_model, events, flat, lines, losses, train
 
 import node_train as nt
 from node_train.training import run_plan
@@ -92,6 +93,29 @@ def test_splitting_says_when_it_changes_the_update():
 
     assert "Warning: that changes the loss" in str(train(steps=1, loss=pairwise, splits=4).plan)
     assert "share a step size controller" in str(train(steps=1, loss=shared_steps, splits=2).plan)
+
+
+def test_a_short_last_batch_is_planned_once_and_new_epochs_compile_nothing(tmp_path, caplog):
+    class Loader:
+        def __iter__(self):
+            for size in (8, 8, 3):
+                seen.append(size)
+                time.sleep(0.02)
+                yield decay_batch(size)[:size]
+
+    def after_one_epoch(row, model):
+        if row["step"] == 3:
+            caplog.clear()
+
+    seen = []
+    jax.config.update("jax_log_compiles", True)
+    try:
+        result = train(tmp_path, 24, batches=Loader(), on_step=after_one_epoch)
+    finally:
+        jax.config.update("jax_log_compiles", False)
+    assert len(seen) == 24 and "Compiling" not in caplog.text
+    assert len(events(tmp_path, "new_shape")) == 1
+    assert result.summary["median_data_s"] > 0.005
 
 
 def test_early_stopping_returns_the_best_model(tmp_path):

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import optax
 from hydra.utils import instantiate
+from jaxtyping import PyTree
 
 from ..checks import require_count
 from ..planning.budget import parse_budget
@@ -17,6 +18,7 @@ from ..runs.changes import FILE_CHECKSUMS, flattened
 from ..strategies.choice import adjoint_from_json
 from ..tasks import Task
 from ..training import FitOptions
+from . import weights
 
 Config = dict[str, Any]
 
@@ -107,6 +109,15 @@ def build_task(config: Config) -> Task:
     if jax.process_count() > 1:
         return task.share(jax.process_index(), jax.process_count())
     return task
+
+
+def trainable(config: Config, model: PyTree) -> PyTree:
+    patterns = config["freeze"]
+    if not patterns:
+        return None
+    return weights.all_but(
+        model, list(map(str, patterns if isinstance(patterns, list) else [patterns]))
+    )
 
 
 def with_file_checksums(config: Config) -> Config:

@@ -11,7 +11,7 @@ from ..planning import targets
 from ..planning.budget import format_seconds
 from ..runs.folder import claimed, write_json
 from ..training.dry_run import dry_run
-from .experiment import Config, build_optimizer, build_task, checked_options, start_jax
+from .experiment import Config, build_optimizer, build_task, checked_options, start_jax, trainable
 
 
 def run(config: Config) -> None:
@@ -27,6 +27,7 @@ def run(config: Config) -> None:
         task = build_task(config)
         problem = (task.model, task.loss, build_optimizer(config), task.batches)
         settings = {"budget": config["budget"], "steps": config.get("tuned_steps", config["steps"])}
+        settings["trainable"] = trainable(config, task.model)
         scored = {"validation": task.validation, "test": task.test}
         dry = dry_run(*problem, **settings, **scored, options=options, target=target)
         for warning in dry.warnings:

@@ -10,7 +10,7 @@ from ..planning.budget import format_seconds
 from ..runs.peak import peak_in_words
 from ..training import fit
 from ..training.fit import require_free_run_dir
-from . import experiment
+from . import experiment, weights
 from .experiment import Config
 
 
@@ -22,6 +22,11 @@ def run(config: Config) -> None:
         require_free_run_dir(run_dir, options.resume)
     task, is_scored = experiment.build_task(config), config.get("scored", True)
     model = task.model
+    # A snapshot holds every weight, and the earlier run may be gone by then.
+    if config["init_from"] and not (
+        options.resume and any(run_dir.glob("snapshots/*.safetensors"))
+    ):
+        model = weights.started_from(model, Path(str(config["init_from"])).expanduser())
     result = fit(
         model,
         task.loss,
@@ -32,6 +37,7 @@ def run(config: Config) -> None:
         run_dir=run_dir,
         validation=task.validation if is_scored else None,
         test=task.test if is_scored else None,
+        trainable=experiment.trainable(config, model),
         options=dataclasses.replace(options, config=experiment.with_file_checksums(config)),
     )
     if is_writer and is_scored:

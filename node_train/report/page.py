@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,10 @@ from typing import Any
 import jinja2
 from matplotlib.figure import Figure
 
+from ..planning import wording
 from ..planning.budget import format_bytes, format_seconds
 from ..runs.folder import read_json, write_atomically
+from ..runs.peak import peak_in_words
 from . import plots, sweep
 from .diagnoses import diagnose
 from .run import Run
@@ -40,8 +43,10 @@ def write_report(folder: Path) -> tuple[Path, list[str]]:
 def _saved(figures: Mapping[str, Figure], folder: Path) -> dict[str, str]:
     folder.mkdir(exist_ok=True)
     encoded = {}
-    for title, figure in figures.items():
-        path = folder / f"{title.lower().replace(' ', '-')}.png"
+    for number, (title, figure) in enumerate(figures.items()):
+        name = title.lower().replace(" ", "-")
+        # A metric's name is the user's, and need not suit a file.
+        path = folder / f"{name if re.fullmatch('[a-z-]+', name) else f'metric-{number}'}.png"
         figure.savefig(path, dpi=150)
         encoded[title] = base64.b64encode(path.read_bytes()).decode()
     return encoded
@@ -60,11 +65,13 @@ def _of_run(run: Run) -> dict[str, Any]:
     facts = {
         "Status": summary.get("status", "not finished" if len(run.steps) else "planned only"),
         "Device": plan["device"],
-        "Plan": f"{plan['strategy']}, {plan['checkpoints']} checkpoints",
+        "Plan": wording.title(plan),
         "Budget": format_bytes(plan["budget_bytes"]),
         "Predicted peak": format_bytes(plan["predicted_bytes"]),
     }
-    if run.steps.peak_bytes.notna().any():
+    if measured := peak_in_words(summary):
+        facts |= {f"Measured {label}": text for label, text in measured.items()}
+    elif run.steps.peak_bytes.notna().any():
         facts["Measured peak"] = format_bytes(run.steps.peak_bytes.max())
     verdicts = ["There are no steps past the warm-up, so there is nothing to diagnose."]
     if len(run.steady):
@@ -74,6 +81,9 @@ def _of_run(run: Run) -> dict[str, Any]:
         facts["Step cost"] = f"{ratio:.1f} forward solves"
     for name, value in summary.get("metrics", {}).items():
         facts[name] = "not finite" if value is None else f"{value:.4g}"
+    for name, values in run.metrics.items():
+        if values.notna().any():
+            facts[f"Last {name}"] = f"{values.dropna().iloc[-1]:.4g}"
     told = [f"Step {e['step']}: {e['message']}" for e in run.events if e["message"]]
     if len(told) > _SHOWN_EVENTS:
         told[_SHOWN_EVENTS:] = [f"{len(told) - _SHOWN_EVENTS} more are in events.jsonl."]
@@ -83,7 +93,8 @@ def _of_run(run: Run) -> dict[str, Any]:
         "findings": findings,
         "facts": facts,
         "figures": (plots.of_training(run) if len(run.steps) else {}) | _breakdowns(run),
-        "notes": [*plan["notes"], *told],
+        "plan": wording.describe(plan),
+        "notes": told,
         "config": run.config and json.dumps(run.config, indent=2, ensure_ascii=False),
     }
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
@@ -59,6 +60,15 @@ def _over_steps(steps: Any, ylabel: str, lines: Mapping[str, Any]) -> tuple[Figu
     return figure, axes
 
 
+def _of_validation(run: Run) -> dict[str, Figure]:
+    scored = [event for event in run.events if event["kind"] == "validation"]
+    if not scored:
+        return {}
+    losses = pd.Series([event["metrics"]["loss"] for event in scored], dtype=float)
+    steps = [event["step"] for event in scored]
+    return {"Validation loss": _over_steps(steps, "loss", {"loss": losses})[0]}
+
+
 def of_training(run: Run) -> dict[str, Figure]:
     steps, steady = run.steps, run.steady if len(run.steady) else run.steps
     loss, axes = _over_steps(steps.step, "loss", {"loss": steps.loss})
@@ -73,8 +83,14 @@ def of_training(run: Run) -> dict[str, Figure]:
     sizes = {"measured peak": steps.peak_bytes, "predicted": steps.predicted_bytes}
     if run.plan["budget_bytes"] < 3 * steps.predicted_bytes.max():
         sizes["budget"] = 0 * steps.step + run.plan["budget_bytes"]
+    own = {
+        f"Metric: {name}": _over_steps(steps.step, "", {name: values})[0]
+        for name, values in run.metrics.items()
+    }
     return {
         "Loss": loss,
+        **_of_validation(run),
+        **own,
         "Solver steps": _over_steps(steps.step, "solver steps", counts)[0],
         "Step time": _over_steps(steady.step, "ms", {k: v * 1e3 for k, v in times.items()})[0],
         "Predicted and measured peak": _over_steps(

@@ -9,8 +9,9 @@ import pandas as pd
 from ..runs.folder import read_json, read_lines
 
 _FIGURES = (
-    "step loss step_s data_s forward_s updates_in_call solver_steps_mean solver_steps_max "
-    "rejected_steps_mean recomputation_derived predicted_bytes peak_bytes warmup skipped"
+    "step loss step_s data_s memory_wait_s forward_s updates_in_call solver_steps_mean "
+    "solver_steps_max rejected_steps_mean recomputation_derived predicted_bytes peak_bytes "
+    "warmup skipped"
 )
 
 
@@ -23,6 +24,8 @@ class Run:
     events: list[dict[str, Any]]
     # A row of floats for each update, NaN where a figure was not measured.
     steps: Any
+    # The same for the metrics that the loss returned.
+    metrics: Any
 
     @classmethod
     def read(cls, folder: Path) -> "Run":
@@ -36,6 +39,7 @@ class Run:
             config=optional("config.json"),
             events=list(read_lines(folder / "events.jsonl")),
             steps=pd.DataFrame(records, columns=_FIGURES.split()).astype(float),
+            metrics=pd.DataFrame([record.get("metrics", {}) for record in records]).astype(float),
         )
 
     @property
@@ -48,6 +52,7 @@ class Run:
         total_s, steady = self.steps.step_s.sum(), self.steady
         parts = {"compiling": self.summary.get("compile_s", self.plan["compile_s"])}
         parts["waiting for data"] = self.steps.data_s.sum()
+        parts["waiting for freed memory"] = self.steps.memory_wait_s.sum()
         share = (steady.forward_s / steady.step_s).dropna()
         if share.empty:
             return parts | {"steps": total_s}

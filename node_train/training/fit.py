@@ -23,7 +23,7 @@ from .evaluation import Evaluation
 from .feed import Batches, Inputs, host_batches
 from .job import Job
 from .keeper import Keeper, Stored, ingredients
-from .loop import Loop
+from .loop import Loop, OnStep
 from .more_steps import model_with_more_steps
 from .options import FitOptions
 from .state import Progress
@@ -37,11 +37,13 @@ class FitResult:
         model: The best on validation, or else the latest.
         plan: The last one in force.
         summary: As in summary.json.
+        optimizer_state: After the last update, whichever model was the best.
     """
 
     model: PyTree
     plan: Plan
     summary: dict[str, Any]
+    optimizer_state: PyTree = None
 
 
 def fit(
@@ -55,13 +57,15 @@ def fit(
     run_dir: str | os.PathLike | None = None,
     validation: Evaluation | None = None,
     test: Evaluation | None = None,
+    trainable: PyTree = None,
+    on_step: OnStep | None = None,
     options: FitOptions = FitOptions(),
 ) -> FitResult:
     """Train the floating-point arrays in `model` for `steps` updates, inside `budget`.
 
     Args:
         model: Any pytree.
-        loss: `loss(model, batch, *, adjoint)` returns `(value, solution)`. It
+        loss: `loss(model, batch, *, adjoint)` returns `(value, solution)` or an `nt.Output`. It
             passes `adjoint` and `throw=False` to its solves. If it takes a `key`, it gets a new
             one at every step.
         optimizer: From optax.
@@ -71,6 +75,9 @@ def fit(
         run_dir: An empty or new folder for the cost log, the snapshots and the model.
         validation: Scored during training. The model with its lowest "loss" is the result.
         test: Scored once, at the end.
+        trainable: An Equinox filter spec. The other arrays get no gradient, no weight decay and
+            no optimiser state.
+        on_step: `on_step(row, model)` gets each line of steps.jsonl. Returning True ends the run.
         options: Everything else.
 
     Raises:
@@ -80,6 +87,8 @@ def fit(
     require_count("steps", steps)
     if run_dir is None and (options.resume or options.tensorboard or options.profile_steps):
         raise ValueError("resume, tensorboard and profile_steps need a run_dir.")
+    if on_step is not None and not callable(on_step):
+        raise ValueError(f"on_step must be a function of (row, model), not {on_step!r}.")
     started, devices = time.perf_counter(), Devices(options.devices)
     source = None if run_dir is None else Path(run_dir)
     folder = source if devices.is_writer else None
@@ -98,7 +107,7 @@ def fit(
         refills = stored.refills_batches if stored else devices.count > 1
         stream = host_batches(batches, done, refills)
         first = next(stream, None)
-        settings = {"trainable": None, "devices": devices, "options": options}
+        settings = {"trainable": trainable, "devices": devices, "options": options}
         job = Job.of(model, loss, optimizer, first, **settings, validation=validation, test=test)
         for message in job.warnings:
             log.event(done, "warning", message)
@@ -115,6 +124,10 @@ def fit(
 
         inputs = Inputs.of(devices, [first], done, options.updates_per_call or 1)
         request = first_request(job, progress.state, inputs, budget, max(steps - done, 1))
+        # `on_step` is to see the model after every update.
+        request = dataclasses.replace(
+            request, may_share_calls=request.may_share_calls and not on_step
+        )
         engine = Engine(job, request, log, folder)
         stack.callback(engine.close)
         engine.start(progress.state, inputs, stored.facts["execution"] if stored else None)
@@ -125,7 +138,7 @@ def fit(
         if folder and options.config is not None:
             write_json(folder / "config.json", dict(options.config))
 
-        loop = Loop(engine, keeper, log, steps, folder, progress)
+        loop = Loop(engine, keeper, log, steps, folder, on_step, progress)
         stream = itertools.chain([first], stream)
         # The loop lets go of each state in turn, and nothing else may keep one alive.
         del stored, progress, inputs, first
@@ -145,7 +158,8 @@ def _train(loop: Loop, batches: Iterator[PyTree], started: float) -> FitResult:
         if loop.run_dir:
             write_json(loop.run_dir / "summary.json", summary)
     model = model_with_more_steps(update.anatomy.model(best), engine.run_plan.update.max_steps)
-    return FitResult(model, engine.run_plan.plan, summary)
+    optimiser_state = update.optimiser_structure.unflatten(last.optimiser_state)
+    return FitResult(model, engine.run_plan.plan, summary, optimiser_state)
 
 
 def _folder_rules(resume: bool) -> dict[str, Any]:

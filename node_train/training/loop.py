@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,8 @@ from .run_plan import seconds
 from .signals import StopSignals
 from .state import Progress, TrainState
 
+OnStep = Callable[[dict[str, Any], PyTree], Any]
+
 # How many times in a run the loss is timed without its gradient.
 _FORWARD_TIMINGS = 20
 
@@ -38,6 +40,7 @@ class Loop:
     log: Log
     steps: int
     run_dir: Path | None
+    on_step: OnStep | None
     progress: Progress
     # None while it is running, and if it fails.
     status: str | None = None
@@ -120,7 +123,8 @@ class Loop:
         lines = self._take_in(outcome, inputs, count, data_s)
         step, last = self.progress.counters.step, outcome.stats[count - 1]
 
-        is_last = step == self.steps
+        is_stopped = self._tell_user(lines)
+        is_last = is_stopped or step == self.steps
         if self._validates and (step % self._options.validate_every == 0 or is_last):
             self._validate()
         self.log.show(lines[-1], self.engine.budget_bytes, is_last)
@@ -129,7 +133,9 @@ class Loop:
             counters.skipped == step == self.steps
         ):
             raise TrainingError(self._advice(last))
-        if not (last.fault or is_last):
+        if is_stopped:
+            self._stop("stopped_early", "stop", "on_step asked to stop.")
+        elif not (last.fault or is_last):
             self.engine.adapt(step, self.progress.state, inputs, last)
         if step % self._options.snapshot_every == 0:
             self._save()
@@ -173,6 +179,20 @@ class Loop:
         )
         self.progress = Progress(outcome.state, self.progress.best, counters)
         return lines
+
+    def _tell_user(self, lines: list[dict[str, Any]]) -> bool:
+        """Call `on_step`. Returns whether it asks to stop."""
+        if self.on_step is None:
+            return False
+        state = self._devices.local_copy(self.progress.state.of_model())
+        model = self.engine.job.update.anatomy.model(state)
+        # Copies, as the lines have not been written yet.
+        answers = [self.on_step(plain(line), model) for line in lines]
+        # Only True: a tracker's `log` may well return something else that is truthy.
+        is_asked = any(
+            x is True or (getattr(x, "dtype", None) == np.bool_ and bool(x)) for x in answers
+        )
+        return self._devices.any_host(is_asked)
 
     def _is_profiled(self, step: int) -> bool:
         span = self._options.profile_steps

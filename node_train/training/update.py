@@ -89,17 +89,42 @@ class Update:
         key = jr.fold_in(jr.key(self.seed), step)
         return jr.fold_in(key, jax.lax.axis_index(AXIS)) if self.devices.count > 1 else key
 
+    def _objective(self, state: TrainState, batch: PyTree, key: Array, part: Callable) -> Callable:
+        """The loss as a function of the trained arrays, for an optimiser's line search.
+
+        Its derivative is the update's own gradient, so it is split in the same way and needs no
+        more memory. Where a solve fails it is infinite.
+        """
+
+        def run(fn: Callable, parameters: list[Array]) -> tuple[Array, PyTree]:
+            mean, (_, figures) = self._whole(fn, state._replace(parameters=parameters), batch, key)
+            return jnp.where(figures.fault == 0, figures.loss, jnp.inf), mean
+
+        value = jax.custom_jvp(lambda parameters: run(part, parameters)[0])
+
+        @value.defjvp
+        def _(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+            loss, grads = run(jax.grad(part, has_aux=True), primals[0])
+            terms = [jnp.sum(g * t).real for g, t in zip(grads, tangents[0], strict=True)]
+            return loss, sum((term.astype(loss.dtype) for term in terms), jnp.zeros_like(loss))
+
+        return lambda params: value(jax.tree.leaves(params))
+
     def _update(
         self, state: TrainState, batch: PyTree, step: Array, adjoint: Any
     ) -> tuple[TrainState, Figures]:
         part, key = functools.partial(self._part_loss, adjoint=adjoint), self._key(step)
         grads, (model_state, figures) = self._whole(jax.grad(part, has_aux=True), state, batch, key)
-        ascent = self.anatomy.trained(grads)
+        # JAX's gradient in a complex array is the conjugate of the direction of ascent.
+        ascent = self.anatomy.trained([jnp.conj(g) for g in grads])
         params = self.anatomy.trained(state.parameters)
         changes, optimiser_state = self.optimizer.update(
             ascent,
             self.optimiser_structure.unflatten(state.optimiser_state),
             params,
+            value=figures.loss,
+            grad=ascent,
+            value_fn=self._objective(state, batch, key, part),
         )
         parameters = jax.tree.leaves(optax.apply_updates(params, changes))
         before = state._replace(frozen=[])
