@@ -1,6 +1,7 @@
 """What the training loop adds to a step, and whether memory stays flat over 10,000 steps."""
 
 import collections
+import dataclasses
 import functools
 import random
 import statistics
@@ -37,17 +38,18 @@ def overhead(folder):
     *rest, batches = problem(BATCH_SIZE)
     planned, times = {}, collections.defaultdict(list)
 
-    def arrange(update, state, inputs, *more, original=engine.arrange):
-        arrangement = original(update, state, inputs, *more)
-        planned.update(step=arrangement.plan.step, state=state, inputs=inputs)
-        return arrangement
+    def plan_run(job, state, inputs, *more, original=engine.plan_run):
+        found = original(job, state, inputs, *more)
+        planned.update(step=found.plan.step, state=state, inputs=inputs)
+        return found
 
     def bare_s(new_batches):
-        state, (batch, control) = planned["state"], planned["inputs"]
+        state, inputs = planned["state"], planned["inputs"]
         started = time.perf_counter()
         for i in range(BLOCK):
-            batch = batches(i + 1)[None] if new_batches else batch
-            state, *_ = jax.block_until_ready(planned["step"](*state, batch, control))
+            if new_batches:
+                inputs = dataclasses.replace(inputs, batches=batches(i + 1)[None])
+            state, *_ = jax.block_until_ready(planned["step"](state, inputs))
         return (time.perf_counter() - started) / BLOCK
 
     def pausing(step):
@@ -60,7 +62,7 @@ def overhead(folder):
                 times[name].append(bare_s(BARE_LOOPS[name]))
         return batches(step)
 
-    with mock.patch.object(engine, "arrange", arrange):
+    with mock.patch.object(engine, "plan_run", plan_run):
         steps = 200 * (BLOCK + 4)
         nt.fit(*rest, pausing, steps=steps, budget="1GiB", run_dir=folder, options=OPTIONS)
     fit_s = times.pop("fit")

@@ -13,7 +13,7 @@ from helpers import flat
 from random_solves import DRAWS, MAX_STEPS, Program, score
 
 # NODE_TRAIN_PROGRAMS=N runs the first N programs in place of this sample.
-SAMPLE = range(6)
+SAMPLE = [0, 1, 2, 3, *(pytest.param(seed, marks=pytest.mark.wide) for seed in range(4, 16))]
 PROGRAMS = int(os.environ.get("NODE_TRAIN_PROGRAMS", 0))
 REFERENCE = diffrax.RecursiveCheckpointAdjoint(MAX_STEPS)
 TOLERANCES = {

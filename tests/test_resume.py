@@ -6,12 +6,15 @@ import signal
 
 import jax
 import numpy as np
+import optax
 import pytest
 from helpers import ROOT, decay_batch, decay_loss, decay_model, events, flat, losses, train
 
 import node_train as nt
 from node_train.report import write_report
+from node_train.runs import structure
 from node_train.runs.folder import claimed
+from node_train.tasks import Integrator
 
 
 def noisy_loss(model, y0, *, adjoint, key):
@@ -48,6 +51,7 @@ def test_damaged_snapshots_fall_back_and_the_run_ends_the_same(whole, copy):
         log.write('{"version": 1, "st')
     train(copy, 10, resume=True, **RUN)
     assert_same(copy, whole)
+    assert events(copy, "changed") == []
     assert sum("damaged" in event["message"] for event in events(copy, "warning")) == 2
 
 
@@ -120,3 +124,27 @@ def test_a_newer_format_is_refused(copy):
     (copy / "plan.json").write_text('{"version": 99}')
     with pytest.raises(ValueError, match="Upgrade node_train"):
         write_report(copy)
+
+
+def test_resuming_below_the_stored_step_with_another_budget_loses_nothing(whole, copy):
+    assert (
+        train(copy, 4, resume=True, budget="16MiB", **RUN | {"strategy": "auto"}).summary["steps"]
+        == 10
+    )
+    assert_same(copy, whole)
+
+
+def test_a_resume_from_python_logs_another_rate_and_other_data(copy):
+    keys = RUN | {"optimizer": optax.adam(0.5), "batches": [decay_batch(n) for n in (0, 1, 7)]}
+    train(copy, 11, resume=True, **keys)
+    assert "learning rate" in events(copy, "changed")[0]["message"]
+    assert "The data changed (the batches)" in events(copy, "warning")[0]["message"]
+
+
+def test_a_field_that_a_class_has_gained_takes_its_default():
+    old = structure.describe(Integrator(max_steps=9))
+    assert old["module"] == "node_train.tasks.integrator:Integrator"
+    del old["fields"]["rtol"]
+    assert structure.rebuild(old, {}) == Integrator(max_steps=9)
+    assert not list(structure.differences(old, structure.describe(Integrator(max_steps=9))))
+    assert list(structure.differences(old, structure.describe(Integrator(rtol=0.1, max_steps=9))))

@@ -69,3 +69,17 @@ def test_an_outer_vmap_is_warned_of():
 def test_mistakes_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         nt.solve(**{"field": decay, "y0": 1.0, "ts": [0, 1], "args": 1.0} | options)
+
+
+def test_a_forward_call_does_not_settle_the_gradients_count():
+    counts = []
+
+    def loss(rate):
+        options = {"dt": 0.01, "solver": diffrax.Euler(), "budget": "1GiB"}
+        solution = nt.solve(decay, 1.0, [0, 1], args=rate, **options)
+        counts.append(solution.stats["checkpoints"])
+        return solution.ys.sum()
+
+    loss(jnp.array(0.5))
+    jax.grad(loss)(jnp.array(0.5))
+    assert counts == [1, 101]

@@ -15,6 +15,8 @@ from node_train.runs import snapshots
 from node_train.zoo.conv import TimedConv
 
 RATES = dict.fromkeys(["prey_birth", "predation", "predator_death", "predator_growth"], 0.5)
+TIMES = np.array([0.0, 0.4, 1.0], np.float32)
+SERIES = np.array([[0.3, -1.0], [np.nan, 0.5], [0.7, 0.2]], np.float32)
 # Builder: its size and options, a state's shape, and args.
 MODELS = {
     "mlp_field": (2, {}, (2,), None),
@@ -27,6 +29,24 @@ MODELS = {
     "augmented_field": (2, {"extra": 1}, (3,), None),
     "driven_field": (2, {"inputs": 1}, (2,), np.ones(1, np.float32)),
     "known_field": (2, {"equations": zoo.lotka_volterra, "constants": RATES}, (2,), None),
+    "latent_ode": (2, {"latent": 3}, (3,), None),
+    "neural_cde": (
+        2,
+        {"hidden": 3},
+        (3,),
+        diffrax.LinearInterpolation(TIMES, np.cos(np.arange(9.0)).reshape(3, 3)),
+    ),
+    "neural_sde": (2, {}, (2,), None),
+}
+# These are more than a field. Each gives an array that depends on all of its parts.
+WHOLE = {
+    "latent_ode": lambda model, **options: model.decode(
+        sum(model.encode(TIMES, SERIES)), TIMES, **options
+    )[0],
+    "neural_cde": lambda model, **options: model.solve(TIMES, SERIES, **options)[0],
+    "neural_sde": lambda model, dt, solver, adjoint: (
+        model.sample(np.ones(2), TIMES, dt=dt, key=KEY).ys
+    ),
 }
 
 
@@ -55,10 +75,10 @@ def test_every_model_keeps_the_contract(name, tmp_path):
 
     def loss(model):
         adjoint = nt.adjoints.ReplayAdjoint("stages", 3, 1, 3)
-        solution = nt.solve(
-            model, y, [0, 1], args=args, dt=0.5, solver=diffrax.Euler(), adjoint=adjoint
-        )
-        return jnp.sum(solution.ys**2)
+        options = {"dt": 0.25, "solver": diffrax.Euler(), "adjoint": adjoint}
+        if name in WHOLE:
+            return jnp.sum(WHOLE[name](model, **options) ** 2)
+        return jnp.sum(nt.solve(model, y, [0, 1], args=args, **options).ys ** 2)
 
     gradient = flat(eqx.filter_jit(eqx.filter_grad(loss))(model))
     # Only the constant that a scalar's gradient drops may go untrained.

@@ -13,6 +13,8 @@ from ..runs.changes import flattened
 
 # Every key in these groups is passed to a `_target_`, which refuses those it does not know.
 _PASSED_ON = ("task", "model", "solver", "optimizer")
+# A sweep sets these for its jobs.
+_INTERNAL = ("scored", "tuned_steps")
 
 
 def _parses(word: str) -> bool:
@@ -58,7 +60,7 @@ def suggestion(key: str, known: Iterable[str]) -> str:
 def unread_keys(unresolved: Mapping[str, Any], declared: Mapping[str, Any]) -> Iterator[str]:
     """Keys that no verb reads and no interpolation refers to. `declared` are the verb's own."""
     referred = re.findall(r"\$\{(?:[\w.]+:)?\.*([\w.]+)", str(unresolved))
-    read = [*_PASSED_ON, *flattened(declared), *referred]
+    read = [*_PASSED_ON, *_INTERNAL, *flattened(declared), *referred]
     for key in flattened(unresolved):
         if not any(key == other or key.startswith(f"{other}.") for other in read):
             yield key

@@ -1,7 +1,6 @@
 """Learns what solves a step contains, by leaving a mark in its jaxpr at each of them."""
 
 import dataclasses
-from collections.abc import Iterator
 from typing import Any
 
 import diffrax
@@ -13,6 +12,7 @@ from jaxtyping import Array
 
 from ..adjoints import _private
 from ..adjoints.call import Call
+from ..adjoints.closure import equations
 from ..strategies import AbstractStrategy, Solve
 
 # A mark's operands are the attempted and accepted steps, t0 and t1, and then the solve's results.
@@ -60,14 +60,6 @@ class Marking(diffrax.AbstractAdjoint):
         facts: tuple[Array, ...] = (*_private.step_counts(state), call.t0, call.t1)
         marked = structure.unflatten(MARK.bind(*facts, *leaves, solve=solve))
         return _private.with_results(state, eqx.combine(marked, rest)), stats
-
-
-def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
-    """Those of `jaxpr` and of all that is nested in it."""
-    for equation in jaxpr.eqns:
-        yield equation
-        for inner in jaxprs_in_params(equation.params):
-            yield from equations(inner)
 
 
 def solves_in(jaxpr: Jaxpr) -> list[Solve]:

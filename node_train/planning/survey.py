@@ -5,10 +5,11 @@ import dataclasses
 import numpy as np
 
 from ..adjoints.call import UnsupportedError
+from ..adjoints.closure import equations
 from ..strategies import AbstractStrategy, Solve
 from ..strategies.choice import DIRECT, Choice
 from .counting import step_counts
-from .probe import Marking, equations, solves_in
+from .probe import Marking, solves_in
 from .program import Program, Traced, fingerprint
 
 Tier = tuple[AbstractStrategy, ...]

@@ -10,6 +10,7 @@ import optax
 from jaxtyping import PyTree
 
 from .anatomy import Anatomy, Role
+from .complex import conjugates_gradients
 from .devices import Devices
 from .evaluation import Evaluation
 from .feed import sample_count
@@ -56,14 +57,16 @@ class Job:
             )
         anatomy = Anatomy.of(model, roles)
         params = anatomy.trained(anatomy.leaves(model, Role.TRAINED))
+        optimizer = optax.with_extra_args_support(optimizer)
         update = Update(
             loss=loss,
-            optimizer=optax.with_extra_args_support(optimizer),
+            optimizer=optimizer,
             anatomy=anatomy,
             optimiser_structure=jax.tree.structure(jax.eval_shape(optimizer.init, params)),
             metric_names=metric_names,
             devices=devices,
             seed=options.seed,
+            optimizer_conjugates=conjugates_gradients(optimizer, params),
         )
         given = {name: found for name, found in evaluations.items() if found is not None}
         return cls(update, given, options, warnings)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import diffrax
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PyTree
@@ -54,7 +55,7 @@ def metric_means(output: Output) -> dict[str, Float[Array, ""]]:
     if not isinstance(metrics, Mapping):
         raise ValueError(f"Output.metrics must be a dict, not {type(metrics).__name__}.")
     for name, value in metrics.items():
-        is_real = isinstance(value, ArrayLike) and not jnp.iscomplexobj(value)
+        is_real = eqx.is_array_like(value) and not jnp.iscomplexobj(value)
         if not (isinstance(name, str) and is_real):
             raise ValueError(
                 f"Output.metrics[{name!r}] must be a real scalar or a value for each sample, "

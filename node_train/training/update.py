@@ -37,6 +37,7 @@ class Update:
     metric_names: tuple[str, ...]
     devices: Devices
     seed: int
+    optimizer_conjugates: bool
     splits: int = 1
     max_steps: int | None = None
 
@@ -116,7 +117,9 @@ class Update:
         part, key = functools.partial(self._part_loss, adjoint=adjoint), self._key(step)
         grads, (model_state, figures) = self._whole(jax.grad(part, has_aux=True), state, batch, key)
         # JAX's gradient in a complex array is the conjugate of the direction of ascent.
-        ascent = self.anatomy.trained([jnp.conj(g) for g in grads])
+        ascent = self.anatomy.trained(
+            grads if self.optimizer_conjugates else list(map(jnp.conj, grads))
+        )
         params = self.anatomy.trained(state.parameters)
         changes, optimiser_state = self.optimizer.update(
             ascent,

@@ -1,10 +1,13 @@
 """Ready-made fields. Each builder returns an Equinox module that is called as `(t, y, args)`."""
 
+from .controlled import neural_cde
 from .conv import conv_field, conv_potential
 from .grid import reaction_diffusion
 from .known import cascaded_tanks, known_field, lotka_volterra
+from .latent import latent_ode
 from .mlp import mlp_field, mlp_potential
 from .potential import AbstractPotential
+from .stochastic import neural_sde
 from .structured import augmented_field, driven_field, hamiltonian_field, second_order_field
 
 __all__ = [
@@ -16,9 +19,12 @@ __all__ = [
     "driven_field",
     "hamiltonian_field",
     "known_field",
+    "latent_ode",
     "lotka_volterra",
     "mlp_field",
     "mlp_potential",
+    "neural_cde",
+    "neural_sde",
     "reaction_diffusion",
     "second_order_field",
 ]

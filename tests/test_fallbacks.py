@@ -1,0 +1,114 @@
+""" "auto" falls back for a named reason, and hides no other error."""
+
+import diffrax
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import node_train as nt
+
+RATE, X = jnp.array(0.5), jnp.array(1.0)
+EULER = {"dt": 0.25, "solver": diffrax.Euler()}
+
+
+def plan(step, *args, **options):
+    return nt.plan(step, *(args or (RATE, X)), steps=1, progress=False, **options)
+
+
+def penalty(derivative):
+    def step(rate, x, *, adjoint):
+        def loss(rate):
+            def end(x):
+                return nt.solve(lambda t, y, _: -rate * y, x, [0, 1], adjoint=adjoint, **EULER).ys[
+                    -1
+                ]
+
+            return derivative(end)(x) ** 2
+
+        return jax.grad(loss)(rate)
+
+    return step
+
+
+@pytest.mark.parametrize("derivative", [jax.grad, jax.jacfwd], ids=["reverse", "forward"])
+def test_a_loss_that_differentiates_the_solution_gets_the_direct_adjoint(derivative):
+    found = plan(penalty(derivative), budget="8MiB")
+    assert found.strategy == "DirectAdjoint" and "differentiates the solution" in str(found)
+    # Four Euler steps give du/dx = (1 - rate / 4)**4.
+    assert found.step(RATE, X) == pytest.approx(-2 * 0.875**7, rel=1e-5)
+    with pytest.raises(ValueError, match="DirectAdjoint"):
+        plan(penalty(derivative), strategy="checkpoint")
+
+
+def test_the_direct_adjoint_is_kept_to_the_budget():
+    with pytest.raises(nt.BudgetError):
+        plan(penalty(jax.grad), budget="3MiB")
+
+
+def test_forward_mode_alone_gets_it_too():
+    def step(rate, x, *, adjoint):
+        def end(rate):
+            return nt.solve(lambda t, y, _: -rate * y, x, [0, 1], adjoint=adjoint, **EULER).ys[-1]
+
+        return jax.jvp(end, (rate,), (jnp.ones_like(rate),))[1]
+
+    assert plan(step).step(RATE, X) == pytest.approx(-(0.875**3), rel=1e-5)
+
+
+def test_a_field_that_reads_data_through_a_callback_gets_checkpoints():
+    def step(rate, level, *, adjoint):
+        def loss(rate):
+            def field(t, y, _):
+                return rate * jax.pure_callback(np.sqrt, level, level)
+
+            return nt.solve(field, 0.0, [0, 1], adjoint=adjoint, **EULER).ys[-1]
+
+        return jax.grad(loss)(rate)
+
+    found = plan(step, RATE, jnp.array(4.0))
+    assert "no derivative" in str(found) and found.step(RATE, jnp.array(9.0)) == pytest.approx(3)
+
+
+def test_a_field_with_a_mean_over_the_batch_gets_checkpoints():
+    def step(rate, x, *, adjoint):
+        def loss(rate):
+            def one(x):
+                def field(t, y, _):
+                    return rate * jax.lax.pmean(y, "batch")
+
+                return nt.solve(field, x, [0, 1], adjoint=adjoint, **EULER).ys[-1]
+
+            return jax.vmap(one, axis_name="batch")(x).mean()
+
+        return jax.grad(loss)(rate)
+
+    x = jnp.array([0.0, 2.0])
+    assert plan(step, RATE, x).step(RATE, x) == pytest.approx(1.125**3, rel=1e-5)
+
+
+def test_a_fault_in_a_strategy_is_not_taken_for_a_missing_feature(monkeypatch):
+    monkeypatch.setattr(nt.adjoints.ReplayAdjoint, "loop", lambda *_, **__: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        plan(penalty(lambda fn: fn))
+
+
+def test_the_users_own_loop_is_not_blamed_on_the_adjoint():
+    def looping(fn):
+        return lambda x: jax.lax.while_loop(lambda y: y < 9, lambda y: 2 * y, fn(x))
+
+    with pytest.raises(ValueError, match=r"^Reverse-mode differentiation does not work"):
+        plan(penalty(looping), strategy="stages")
+
+
+def test_a_refusal_for_the_tape_names_max_steps():
+    def step(rate, x, *, adjoint):
+        options = {"batched": True, "max_steps": 100_000, "solver": diffrax.Heun()}
+        return jax.grad(
+            lambda a: nt.solve(
+                lambda t, y, _: -a * y, x, [0, 1], adjoint=adjoint, **options
+            ).ys.sum()
+        )(rate)
+
+    with pytest.raises(nt.BudgetError, match=r"tape of step times takes 48.8 MiB.*Lower max_steps"):
+        plan(step, RATE, jnp.ones(128), budget="32MiB")
