@@ -70,7 +70,7 @@ def test_a_field_that_reads_data_through_a_callback_gets_checkpoints():
     assert "no derivative" in str(found) and found.step(RATE, jnp.array(9.0)) == pytest.approx(3)
 
 
-def test_a_field_with_a_mean_over_the_batch_gets_checkpoints():
+def test_a_field_with_a_mean_over_the_batch_gets_the_direct_adjoint():
     def step(rate, x, *, adjoint):
         def loss(rate):
             def one(x):

@@ -14,9 +14,12 @@ from . import _private
 class UnsupportedError(ValueError):
     """A solve, or a use of one, that a strategy cannot differentiate."""
 
-    def __init__(self, feature: str, remedy: str = 'Use strategy="checkpoint".') -> None:
-        super().__init__(f"This strategy cannot handle {feature}. {remedy}")
-        self.feature = feature
+    def __init__(self, feature: str, *, defeats_checkpoints: bool = False) -> None:
+        remedy = 'strategy="checkpoint"'
+        if defeats_checkpoints:
+            remedy = 'strategy="auto", or strategy=diffrax.DirectAdjoint()'
+        super().__init__(f"This strategy cannot handle {feature}. Use {remedy}.")
+        self.feature, self.defeats_checkpoints = feature, defeats_checkpoints
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

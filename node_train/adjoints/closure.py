@@ -29,9 +29,8 @@ def close(fn: Callable, *example: PyTree) -> tuple[Callable, list[Array]]:
     closed = eqx.filter_closure_convert(fn, *example)
     traced = jax.make_jaxpr(lambda: closed(*example) and None)()
     if any(map(_is_collective, equations(traced.jaxpr))):
-        raise UnsupportedError(
-            "collectives over a named axis, such as batch norm's, inside the solve"
-        )
+        feature = "collectives over a named axis, such as batch norm's, inside the solve"
+        raise UnsupportedError(feature, defeats_checkpoints=True)
     if traced.effects:
         raise UnsupportedError("side effects, such as printing, inside the solve")
     arrays, static = eqx.partition(closed, eqx.is_array)

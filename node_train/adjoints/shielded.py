@@ -58,7 +58,7 @@ class Shielded(diffrax.AbstractWrappedSolver):
         return cls(solver, *start, narrow, widened(narrow))
 
     @property
-    def interpolation_cls(self) -> Callable:  # pyright: ignore[reportIncompatibleVariableOverride]
+    def interpolation_cls(self) -> Callable:  # pyright: ignore
         return self.solver.interpolation_cls
 
     def error_order(self, terms: PyTree) -> Any:

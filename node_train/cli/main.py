@@ -135,7 +135,7 @@ def _dispatch(verb: str, composed: DictConfig) -> None:
     if verb == "train" and os.environ.get("SLURM_RESTART_COUNT", "0") != "0":
         settled["resume"] = True
     if verb == "sweep" or (verb == "train" and settled.get("resume", composed.resume)):
-        stored = Path(settled["run_dir"], "sweep.json" if verb == "sweep" else "config.json")
+        stored = Path(str(settled["run_dir"]), "sweep.json" if verb == "sweep" else "config.json")
         overridden = [word.partition("=")[0].lstrip("+~") for word in state.overrides.task]
         keep_earlier_defaults(composed, stored, overridden)
     config = _plain(composed) | settled

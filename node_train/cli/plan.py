@@ -26,9 +26,12 @@ def run(config: Config) -> None:
     with claimed(folder, continues=None, remedy=remedy) if folder else contextlib.nullcontext():
         task = build_task(config)
         problem = (task.model, task.loss, build_optimizer(config), task.batches)
-        settings = {"budget": config["budget"], "steps": config.get("tuned_steps", config["steps"])}
+        settings: Config = {
+            "budget": config["budget"],
+            "steps": config.get("tuned_steps", config["steps"]),
+        }
         settings["trainable"] = trainable(config, task.model)
-        scored = {"validation": task.validation, "test": task.test}
+        scored: Config = {"validation": task.validation, "test": task.test}
         dry = dry_run(*problem, **settings, **scored, options=options, target=target)
         for warning in dry.warnings:
             print(f"Warning: {warning}", file=sys.stderr)

@@ -34,7 +34,7 @@ class Planner:
         self._free_bytes = program.free_bytes()
         self._limit = min(self._budget_bytes, self._free_bytes)
         self._survey = Survey.of(program.on_this_machine(), choice)
-        self._tier, self._notes = self._survey.tier, list(self._survey.notes)
+        self._tier, self._notes = list(self._survey.tier), list(self._survey.notes)
         # By repr, as not every adjoint can be hashed.
         self._compiled: dict[str, Executable] = {}
         # Room that is all but certain to be free for checkpoints, before anything is compiled.

@@ -24,9 +24,7 @@ _NOT_DIFFERENTIABLE = (
 
 def _trace(program: Program, tier: Tier) -> Traced:
     """Raises `UnsupportedError` for what is known to be beyond the tier, and nothing else."""
-    unsupported = UnsupportedError(
-        _DIFFERENTIATED, 'Use strategy="auto", or strategy=diffrax.DirectAdjoint().'
-    )
+    unsupported = UnsupportedError(_DIFFERENTIATED, defeats_checkpoints=True)
     is_direct = tier[0].name == DIRECT.name
     try:
         traced = program.trace(adjoint=Marking(tier[0].adjoint(), tier))
@@ -63,7 +61,7 @@ class Survey:
                 if not tiers:
                     raise
                 feature = error.feature
-                if feature == _DIFFERENTIATED:
+                if error.defeats_checkpoints:
                     tiers = tiers[-1:]
         if not (solves := solves_in(traced.jaxpr)):
             raise ValueError(

@@ -145,10 +145,11 @@ def without_host_checks() -> Iterator[None]:
 
     The public switch is an environment variable that is read on import, which is too early.
     """
-    before, equinox._errors.EQX_ON_ERROR = equinox._errors.EQX_ON_ERROR, "off"
+    errors: Any = equinox._errors
+    before, errors.EQX_ON_ERROR = errors.EQX_ON_ERROR, "off"
     jax.clear_caches()
     try:
         yield
     finally:
-        equinox._errors.EQX_ON_ERROR = before
+        errors.EQX_ON_ERROR = before
         jax.clear_caches()

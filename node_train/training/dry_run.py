@@ -3,6 +3,7 @@
 import dataclasses
 import statistics
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import optax
@@ -51,7 +52,7 @@ def dry_run(
     if target and options.devices:
         # Every device runs the same program on its share of the samples.
         first = jax.tree.map(lambda x: x[: -(-len(x) // (options.devices or 1))], first)
-    settings = {"trainable": trainable, "devices": devices, "options": options}
+    settings: dict[str, Any] = {"trainable": trainable, "devices": devices, "options": options}
     job = Job.of(model, loss, optimizer, first, **settings, **evaluations)
     state = devices.replicate(job.initial_state(model))
     inputs = Inputs.of(devices, [first], 0, options.updates_per_call or 1)

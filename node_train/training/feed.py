@@ -83,8 +83,8 @@ class Inputs:
         control[..., 1] = signal
         padded = batches + batches[-1:] * (rows - len(batches))
         stack = (lambda x: x[None]) if rows == 1 else (lambda *x: np.stack(x))
-        placed = devices.share_out((jax.tree.map(stack, *padded), control))
-        return cls(*placed, known_signature or signature(batches[0]))
+        stacked, placed_control = devices.share_out((jax.tree.map(stack, *padded), control))
+        return cls(stacked, placed_control, known_signature or signature(batches[0]))
 
     @property
     def rows(self) -> int:

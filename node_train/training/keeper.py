@@ -74,7 +74,7 @@ def ingredients(job: Job, state: TrainState, batches: Batches, first: PyTree) ->
 
 
 def _numbers(arrays: list) -> list:
-    return [x for x in arrays if not jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)]
+    return [x for x in arrays if not jax.numpy.issubdtype(x.dtype, jax.dtypes.prng_key)]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -50,7 +50,8 @@ class NeuralSde(eqx.Module):
         # A tree gives the same noise when a step is recomputed.
         motion = diffrax.VirtualBrownianTree(ts[0], ts[-1], tol=dt / 2, shape=shape, key=key)
         terms = diffrax.MultiTerm(diffrax.ODETerm(self), diffrax.ControlTerm(self._noise, motion))
-        return solve(terms, y0, ts, dt=dt, **{"solver": diffrax.Euler()} | options)
+        options.setdefault("solver", diffrax.Euler())
+        return solve(terms, y0, ts, dt=dt, **options)
 
 
 def neural_sde(size: int, *, key: PRNGKeyArray, width: int = 32, depth: int = 1) -> NeuralSde:

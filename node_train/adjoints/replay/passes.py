@@ -265,8 +265,8 @@ def backward(
 
     bound = stepper.bound
     first_carry = jax.eval_shape(stepper.first_carry, bound.clock.t0, bound.y0)
-    zeros = jax.tree.map(jnp.zeros_like, (first_carry, widened(bound.params)))
-    bars = Cotangents(y_bar, *zeros, cursors)
+    carry_bar, params_bar = jax.tree.map(jnp.zeros_like, (first_carry, widened(bound.params)))
+    bars = Cotangents(y_bar, carry_bar, params_bar, cursors)
     if memory.stack is None:
         bars = reverse(jnp.int32(0), steps, memory.window, bars)
     else:

@@ -130,7 +130,7 @@ def extract(call: Call) -> tuple[Problem, Inputs]:
         outputs=outputs,
         adaptive=adaptive,
         jumps=jumps,
-        max_steps=call.max_steps,
+        max_steps=call.max_steps or 0,
     )
     clock = Clock(t, call.t1, call.first_end, controller_state, [sub.ts for sub in subs])
     return problem, strong(Inputs(y, params, clock, controller_params))
