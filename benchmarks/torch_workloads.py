@@ -45,20 +45,27 @@ def flow(weights, t, state):
     return velocity, -sum(slope(velocity[:, i], y)[:, i] for i in range(2))
 
 
-def gradient(name, work):
+def device_like(backend):
+    """PyTorch's name for JAX's backend, or None if this PyTorch cannot use it."""
+    if backend == "cpu":
+        return "cpu"
+    return "cuda" if torch.cuda.is_available() else None
+
+
+def gradient(name, work, device="cpu"):
     def tensor(x):
-        return torch.tensor(np.array(x), requires_grad=True)
+        return torch.tensor(np.array(x), device=device, requires_grad=True)
 
     field = {fn.__name__: fn for fn in (tiny, series, potential, grid, flow)}[name]
     weights = [tensor(x) for x in jax.tree.leaves(eqx.filter(work.model, eqx.is_array))]
     y0, saveat = jax.tree.map(tensor, work.y0), work.options.get("saveat")
-    ts = torch.tensor(np.array(saveat.subs.ts) if saveat else [0.0, work.t1])
+    ts = torch.tensor(np.array(saveat.subs.ts) if saveat else [0.0, work.t1], device=device)
     options = {"method": "midpoint"} if name == "tiny" else {"rtol": 1e-4, "atol": 1e-6}
 
     def call():
         ys = jax.tree.leaves(odeint(lambda t, y: field(weights, t, y), y0, ts, **options))
         loss = sum((y if saveat else y[-1]).square().mean() for y in ys)
         grads = torch.autograd.grad(loss, weights, allow_unused=True, materialize_grads=True)
-        return [grad.numpy() for grad in grads]
+        return [grad.cpu().numpy() for grad in grads]
 
     return call

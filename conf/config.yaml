@@ -1,4 +1,4 @@
-# node-train train. docs/training.md describes each key.
+# node-train train. docs/commands.md describes each key.
 defaults:
   - base
   - _self_
@@ -16,7 +16,7 @@ seed: 0
 clip: 1.0
 decay_steps: null
 float64: false
-matmul_precision: null
+matmul_precision: null # full float32 in adaptive solves; tensorfloat32 opts in to TF32
 init_from: null # the run_dir of an earlier run, whose weights are the start
 freeze: null # names of parts that are not trained, such as [lift,field.layers.0]
 
@@ -38,6 +38,7 @@ tensorboard: false
 progress: true
 
 devices: null
+state_axis: null # such as -3: the devices share this axis of the state, and not the batch
 hosts:
   coordinator: null # ADDRESS:PORT of host 0, or "auto" under Slurm
   count: null

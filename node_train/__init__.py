@@ -1,7 +1,7 @@
 """Train neural ODEs as fast as a memory budget allows."""
 
 from . import adjoints, solvers, strategies, zoo
-from .planning import BudgetError, Plan, plan
+from .planning import BudgetError, Plan, plan, reserve
 from .runs import load
 from .solve import solve
 from .training import Evaluation, FitOptions, FitResult, Output, TrainingError, fit
@@ -18,6 +18,7 @@ __all__ = [
     "fit",
     "load",
     "plan",
+    "reserve",
     "solve",
     "solvers",
     "strategies",

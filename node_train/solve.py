@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import ArrayLike, PyTree
 
 from .adjoints import CheckpointAdjoint
+from .adjoints.precision import full_precision
 from .planning.budget import Budget
 from .planning.single import solve_within
 
@@ -68,6 +69,8 @@ def solve(
         defaults["stepsize_controller"] = diffrax.PIDController(rtol, atol)
     elif not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((ts, dt))):
         defaults["max_steps"] = math.ceil(float(np.ptp(np.asarray(ts), axis=-1).max() / dt)) + 1
+    controller = (defaults | options).get("stepsize_controller")
+    is_adaptive = isinstance(controller, diffrax.AbstractAdaptiveStepSizeController)
     terms = diffrax.ODETerm(field) if callable(field) else field
     y0 = jax.tree.map(jnp.asarray, y0)
     ts = jnp.asarray(ts)
@@ -77,9 +80,10 @@ def solve(
         def one(y0: PyTree, ts: Any) -> diffrax.Solution:
             dt0 = None if dt is None else jnp.where(ts[-1] < ts[0], -dt, dt).astype(ts.dtype)
             times = {"t0": ts[0], "t1": ts[-1], "dt0": dt0, "saveat": diffrax.SaveAt(ts=ts)}
-            return diffrax.diffeqsolve(
-                terms, y0=y0, args=args, adjoint=adjoint, **defaults | times | options
-            )
+            with full_precision(is_adaptive):
+                return diffrax.diffeqsolve(
+                    terms, y0=y0, args=args, adjoint=adjoint, **defaults | times | options
+                )
 
         if batched:
             return eqx.filter_vmap(one, in_axes=(0, 0 if ts.ndim == 2 else None))(y0, ts)

@@ -1,5 +1,6 @@
 """Each diagnosis appears on a real run that has its fault, and none on a healthy one."""
 
+import dataclasses
 import html.parser
 import time
 
@@ -56,6 +57,18 @@ FAULTS = {
 @pytest.mark.parametrize("cause", FAULTS)
 def test_a_fault_is_named(cause, tmp_path):
     assert cause in [finding.cause for finding in diagnose(run(tmp_path, **FAULTS[cause]))]
+
+
+def test_tf32_is_named_only_on_a_card_and_only_if_it_was_asked_for(tmp_path):
+    with jax.default_matmul_precision("tensorfloat32"):
+        found = run(tmp_path, width=8, rate=lambda step: 20)
+
+    def is_named(**changes):
+        altered = dataclasses.replace(found, plan=found.plan | changes)
+        return "TF32 products" in [finding.cause for finding in diagnose(altered)]
+
+    assert is_named(device="NVIDIA H100") and not is_named()
+    assert not is_named(device="NVIDIA H100", matmul_precision=None)
 
 
 def test_dispatch_overhead_is_named_until_updates_share_a_call(tmp_path):

@@ -23,6 +23,7 @@ MODELS = {
     "mlp_potential": (2, {}, (2,), None),
     "conv_field": (2, {"dims": 1}, (2, 5), None),
     "conv_potential": (2, {}, (2, 4, 5), None),
+    "unet_field": (2, {"depth": 1}, (2, 4, 6), None),
     "reaction_diffusion": (2, {"diffusion": 0.1}, (4, 5, 2), None),
     "hamiltonian_field": (4, {"damped": True}, (4,), None),
     "second_order_field": (4, {}, (4,), None),

@@ -3,5 +3,12 @@
 from .checkpoint import CheckpointAdjoint
 from .replay import ReplayAdjoint
 from .reversible import Reversible, ReversibleAdjoint
+from .segmented import SegmentedAdjoint
 
-__all__ = ["CheckpointAdjoint", "ReplayAdjoint", "Reversible", "ReversibleAdjoint"]
+__all__ = [
+    "CheckpointAdjoint",
+    "ReplayAdjoint",
+    "Reversible",
+    "ReversibleAdjoint",
+    "SegmentedAdjoint",
+]

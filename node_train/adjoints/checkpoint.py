@@ -19,6 +19,7 @@ from jaxtyping import Array, Bool, Float, PyTree
 
 from . import _private
 from .call import Call
+from .precision import full_precision
 from .shielded import Shielded
 
 TAPE_COLUMNS = 3
@@ -148,8 +149,12 @@ class CheckpointAdjoint(diffrax.RecursiveCheckpointAdjoint):
 
     def loop(self, **keywords: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
         call = Call(**keywords)
+        with full_precision(call.is_adaptive):
+            return self._shielded(call)
+
+    def _shielded(self, call: Call) -> Any:
         if call.max_steps == 0 or _private.is_unsafe_sde(call.terms):
-            return super().loop(**keywords)
+            return super().loop(**call.keywords())
         state = call.init_state
         state = _private.with_fields(state, solver_state=(state.solver_state, jnp.array(False)))
         call = dataclasses.replace(call, solver=Shielded.around(call), init_state=state)

@@ -10,6 +10,7 @@ from pathlib import Path
 from hydra.errors import HydraException, InstantiationException
 from omegaconf.errors import OmegaConfBaseException
 
+from ..planning.exhaustion import is_out_of_memory
 from ..training import TrainingError
 
 # Read before `main` sets the variable for its own purposes.
@@ -25,6 +26,8 @@ def message(error: BaseException) -> str | None:
         return str(error).split("\nConfig search path:")[0].strip()
     if isinstance(error, OSError | MemoryError | TrainingError):
         return str(error)
+    if is_out_of_memory(error):
+        return f"The device ran out of memory outside the planned step. Raise the budget. {error}"
     origin = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
     is_ours = origin.is_relative_to(Path(__file__).parents[1])
     return str(error) if isinstance(error, ValueError) and is_ours else None

@@ -1,4 +1,4 @@
-"""Builds what a config describes: JAX's settings, the task, the optimiser and the options."""
+"""Builds what a config describes: the task, the optimiser and the options."""
 
 import dataclasses
 import hashlib
@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import equinox as eqx
 import jax
 import optax
 from hydra.utils import instantiate
@@ -15,7 +16,7 @@ from jaxtyping import PyTree
 from ..checks import require_count
 from ..planning.budget import parse_budget
 from ..runs.changes import FILE_CHECKSUMS, flattened
-from ..strategies.choice import adjoint_from_json
+from ..strategies.choice import pinned_from_json
 from ..tasks import Task
 from ..training import FitOptions
 from . import weights
@@ -43,39 +44,8 @@ def checked_options(config: Config) -> FitOptions:
     names = [field.name for field in dataclasses.fields(FitOptions) if field.name != "config"]
     given = {name: config[name] for name in names}
     if isinstance(given["strategy"], dict):
-        given["strategy"] = adjoint_from_json(given["strategy"])
+        given["strategy"] = pinned_from_json(given["strategy"])
     return FitOptions(**given, config=config)
-
-
-def start_jax(config: Config) -> None:
-    """Call this before JAX has made any array."""
-    jax.config.update("jax_enable_x64", config["float64"])
-    jax.config.update("jax_default_matmul_precision", config["matmul_precision"])
-    hosts = config["hosts"]
-    if hosts["coordinator"] is None:
-        # Without GPUs, `devices=N` runs on N virtual devices.
-        if (config["devices"] or 1) > max(1, jax.config.jax_num_cpu_devices):  # pyright: ignore
-            jax.config.update("jax_num_cpu_devices", config["devices"])
-        return
-    timeout_s = hosts["timeout_s"]
-    require_count("hosts.timeout_s", timeout_s)
-    settings: dict[str, Any] = {
-        "heartbeat_timeout_seconds": timeout_s,
-        "shutdown_timeout_seconds": timeout_s,
-    }
-    if hosts["coordinator"] != "auto":
-        require_count("hosts.count", hosts["count"])
-        require_count("hosts.index", hosts["index"], least=0)
-        if hosts["index"] >= hosts["count"]:
-            raise ValueError("hosts.index counts from 0, so it must be below hosts.count.")
-        settings |= {
-            "coordinator_address": hosts["coordinator"],
-            "coordinator_bind_address": hosts["coordinator"],
-            "num_processes": hosts["count"],
-            "process_id": hosts["index"],
-            "cluster_detection_method": "deactivate",
-        }
-    jax.distributed.initialize(**settings)
 
 
 def _builder(config: Config, group: str) -> Callable:
@@ -106,6 +76,9 @@ def build_task(config: Config) -> Task:
     )
     if not isinstance(task, Task):
         raise ValueError(f"{config['task']['_target_']} must return a node_train.tasks.Task.")
+    # Training makes its own copy of the weights, and this one need not stay on the card.
+    arrays, rest = eqx.partition(task.model, eqx.is_inexact_array)
+    task = dataclasses.replace(task, model=eqx.combine(jax.device_get(arrays), rest))
     if jax.process_count() > 1:
         return task.share(jax.process_index(), jax.process_count())
     return task

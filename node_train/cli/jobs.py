@@ -14,6 +14,7 @@ from pathlib import Path
 from ..planning import BudgetError, targets
 from .errors import message
 from .experiment import Config
+from .start import keep_cpu_backend
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +30,7 @@ def run(verb: str, config: Config) -> None:
     # Tracing makes millions of objects, which Python would otherwise search for cycles.
     gc.set_threshold(100_000)
     targets.expect_no_card_without_driver()
+    keep_cpu_backend()
     # One at a time, as pandas and matplotlib are slow to import.
     importlib.import_module(f"{__package__}.{verb}").run(config)
 

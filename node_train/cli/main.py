@@ -139,11 +139,15 @@ def _dispatch(verb: str, composed: DictConfig) -> None:
         overridden = [word.partition("=")[0].lstrip("+~") for word in state.overrides.task]
         keep_earlier_defaults(composed, stored, overridden)
     config = _plain(composed) | settled
+    is_submitted = is_one_of_many and "submitit" in state.launcher._target_
+    if verb == "train" and is_submitted and int(os.environ.get("SLURM_NTASKS", "1")) > 1:
+        # Each GPU has a process, and together they make one run.
+        config["hosts"]["coordinator"] = config["hosts"]["coordinator"] or "auto"
     if verb == "sweep":
         config["variants"] = _variants(config, functools.partial(_recompose, state))
 
     # Submitit gives each job a process, and signals that very process before a requeue.
-    if is_one_of_many and "submitit" not in state.launcher._target_:
+    if is_one_of_many and not is_submitted:
         print(f"Job {state.job.num}:", *state.overrides.task, file=sys.stderr)
         if failure := jobs.in_fresh_process(verb, config).failure:
             raise ChildProcessError(f"Job {state.job.num} failed. {failure}")

@@ -11,14 +11,15 @@ from ..planning import targets
 from ..planning.budget import format_seconds
 from ..runs.folder import claimed, write_json
 from ..training.dry_run import dry_run
-from .experiment import Config, build_optimizer, build_task, checked_options, start_jax, trainable
+from .experiment import Config, build_optimizer, build_task, checked_options, trainable
+from .start import start_jax
 
 
 def run(config: Config) -> None:
     options, target = checked_options(config), config["target"] and str(config["target"])
     if target and config["time"]:
         raise ValueError("A plan for a target cannot be run here, so drop time=true or target.")
-    start_jax(config)
+    budget = start_jax(config)
     if target:
         targets.load(target)
     folder = Path(config["run_dir"]) if config["run_dir"] else None
@@ -27,7 +28,7 @@ def run(config: Config) -> None:
         task = build_task(config)
         problem = (task.model, task.loss, build_optimizer(config), task.batches)
         settings: Config = {
-            "budget": config["budget"],
+            "budget": budget,
             "steps": config.get("tuned_steps", config["steps"]),
         }
         settings["trainable"] = trainable(config, task.model)

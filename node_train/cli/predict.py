@@ -1,5 +1,6 @@
 """`node-train predict`: has a trained model fill a table, and writes that as CSV."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,8 @@ def run(config: dict[str, Any]) -> None:
     run_dir = Path(str(config["run_dir"])).expanduser()
     if (stored := run_dir / "config.json").exists():
         jax.config.update("jax_enable_x64", bool(read_json(stored).get("float64")))
+    # Predicting takes little, so it should not claim most of a card.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     data = {key: value for key, value in config["data"].items() if value is not None}
     predict(run_dir, data, Path(str(config["output"])))
 

@@ -97,6 +97,8 @@ class _Sweep:
         if not (folder / "plan.json").exists():
             # Tuned as for a long run, which is what the sweep stands in for.
             config |= {"target": None, "time": False, "resume": False, "tuned_steps": None}
+            # A pool the size of a budget that is too small could not even say so.
+            config |= {"reserved": config["budget"]} if keys.get("budget") == 1 else {}
             outcome = jobs.in_fresh_process("plan", config | keys, quiet=True)
             if outcome.failure:
                 return outcome
@@ -153,6 +155,7 @@ class _Sweep:
         summary = read_json(folder / "summary.json")
         measured = ("peak_bytes", "median_step_s", "step_s_p25", "step_s_p75", "forward_s")
         figures |= {key: summary[key] for key in measured}
+        figures["planning_peak_bytes"] = summary.get("planning_peak_bytes")
         *_, last = read_lines(folder / "steps.jsonl")
         return dataclasses.replace(row, **figures, fits=True, loss=last["loss"], run=run)
 

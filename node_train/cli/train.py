@@ -12,11 +12,12 @@ from ..training import fit
 from ..training.fit import require_free_run_dir
 from . import experiment, weights
 from .experiment import Config
+from .start import start_jax
 
 
 def run(config: Config) -> None:
     options, run_dir = experiment.checked_options(config), Path(config["run_dir"])
-    experiment.start_jax(config)
+    budget = start_jax(config)
     is_writer = jax.process_index() == 0
     if is_writer:
         require_free_run_dir(run_dir, options.resume)
@@ -33,7 +34,7 @@ def run(config: Config) -> None:
         experiment.build_optimizer(config),
         task.batches,
         steps=config["steps"],
-        budget=config["budget"],
+        budget=budget,
         run_dir=run_dir,
         validation=task.validation if is_scored else None,
         test=task.test if is_scored else None,

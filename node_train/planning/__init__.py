@@ -2,6 +2,7 @@
 
 from .api import plan
 from .budget import BudgetError
+from .pool import reserve
 from .result import Plan
 
-__all__ = ["BudgetError", "Plan", "plan"]
+__all__ = ["BudgetError", "Plan", "plan", "reserve"]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from ..strategies.choice import Asked, Choice
 from .allocator import Allocator
 from .budget import Budget, BudgetError
 from .planner import Planner
+from .pool import oversized
 from .program import Executable, Program
 from .result import Plan
 from .step import Step
@@ -51,6 +53,9 @@ def plan(
     choice = Choice.of(strategy, checkpoints)
     program = Program(step, args, donate=donate, target=target)
     found = Planner(program, choice, budget, progress).plan(steps)
+
+    if not target and (warning := oversized(program.device, found.budget_bytes)):
+        warnings.warn(warning, stacklevel=2)
 
     def replan(args: tuple) -> Executable:
         other = Program(step, args, donate=donate, target=target)

@@ -2,12 +2,15 @@
 
 import math
 import numbers
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import psutil
+
+from .cards import visible_cards
 
 Budget = int | str
 
@@ -17,6 +20,7 @@ _UNITS = {"": 1, "b": 1} | {
     for suffix, base in (("b", 1000), ("ib", 1024))
 }
 _AUTO_SHARE = 0.9
+PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 
 
 class BudgetError(MemoryError):
@@ -65,10 +69,27 @@ def margin_bytes(predicted_bytes: int, platform: str) -> int:
     return math.ceil(share * predicted_bytes) + floor
 
 
-def free_bytes(device: Any) -> int:
-    """What `device`'s allocator could still hand out; on CPU, the RAM available to us."""
-    if stats := device.memory_stats():
-        return stats["bytes_limit"] - stats["bytes_in_use"]
+def _preallocates() -> bool:
+    return os.environ.get(PREALLOCATE, "true").lower() not in ("false", "0")
+
+
+def free_bytes(device: Any) -> int | None:
+    """What `device`'s allocator could still hand out, or None if it does not say."""
+    stats = device.memory_stats()
+    if not (stats and stats.get("bytes_limit")):
+        return _host_free_bytes() if device.platform == "cpu" else None
+    # On a shared card the limit is still a share of the whole card, which JAX cannot have.
+    capacity, pool_bytes = stats["bytes_limit"], stats.get("pool_bytes")
+    if pool_bytes and _preallocates():
+        capacity = min(capacity, pool_bytes)
+    elif pool_bytes is not None:
+        cards, index = visible_cards(), getattr(device, "local_hardware_id", None) or 0
+        if index < len(cards):
+            capacity = min(capacity, pool_bytes + cards[index].free_bytes)
+    return capacity - stats["bytes_in_use"]
+
+
+def _host_free_bytes() -> int:
     return min(psutil.virtual_memory().available, _container_room_bytes())
 
 

@@ -33,6 +33,7 @@ from .budget import Budget, free_bytes, margin_bytes, parse_budget
 
 WORKING = "working memory"
 _LIVE_ARRAYS = 32
+_UNKNOWN_BYTES = 2**62
 
 
 def default_device() -> Any:
@@ -131,6 +132,7 @@ class Program:
     """A function and example arguments, to be compiled with one adjoint or another.
 
     `held` names all that is on the device while it runs, if that is more than its arguments.
+    `keep` names arrays inside the donated arguments that are not donated after all.
     """
 
     def __init__(
@@ -139,6 +141,7 @@ class Program:
         args: tuple[PyTree, ...],
         *,
         donate: Sequence[int] = (),
+        keep: Sequence[Any] = (),
         held: dict[str, int] | None = None,
         target: str | None = None,
     ) -> None:
@@ -151,7 +154,12 @@ class Program:
         if not set(donate) <= set(range(len(args))):
             raise ValueError(f"donate={donate} must list positions among {len(args)} arguments.")
         owners = [i for i, arg in enumerate(args) for _ in split(arg)[0]]
-        self._donated = tuple(n for n, owner in enumerate(owners) if owner in donate)
+        kept = set(map(id, keep))
+        self._donated = tuple(
+            n
+            for n, (owner, x) in enumerate(zip(owners, self._arrays, strict=True))
+            if owner in donate and id(x) not in kept
+        )
         self._names = names_of(fn, len(args))
         self._held = held or dict(zip(self._names, map(device_bytes, args), strict=True))
 
@@ -161,6 +169,8 @@ class Program:
         self.device = min(homes[0], key=lambda device: device.id) if homes else default_device()
         self.local_device_count = max(map(len, homes), default=1)
         self._placed_bytes = device_bytes(placed)
+        # Into how many parts the most finely shared argument is cut.
+        self.shards = max((x.nbytes // device_bytes(x) for x in placed if x.size), default=1)
         self.card = targets.load(target) if target else None
         self.platform = "gpu" if self.card else self.device.platform
         self.device_name = self.card.name if self.card else self.device.device_kind
@@ -173,11 +183,25 @@ class Program:
     def free_bytes(self) -> int:
         """What the step could have, counting what its arguments hold already."""
         if self.card:
-            return self.card.pool_bytes
-        return -int(self.agreed_max(-free_bytes(self.device) - self._placed_bytes))
+            return self.card.free_bytes
+        free = free_bytes(self.device)
+        return self._agreed_min(_UNKNOWN_BYTES if free is None else free + self._placed_bytes)
 
     def budget_bytes(self, budget: Budget) -> int:
-        return parse_budget(budget, self.free_bytes)
+        def known_free_bytes() -> int:
+            if self.card:
+                return self.card.pool_bytes
+            if (free := self.free_bytes()) == _UNKNOWN_BYTES:
+                raise ValueError(
+                    f"The allocator of {self.device_name} gives no statistics, so the budget "
+                    f'{budget!r} has no size. Give an explicit budget, such as "8GiB".'
+                )
+            return free
+
+        return self._agreed_min(parse_budget(budget, known_free_bytes))
+
+    def _agreed_min(self, count: int) -> int:
+        return -int(self.agreed_max(-count))
 
     def agreed_max(self, value: float) -> float:
         """The largest `value` on any host, so that all hosts come to the same plan."""
@@ -216,10 +240,10 @@ class Program:
         guess = 2 * held + _LIVE_ARRAYS * _largest_array_bytes(traced.jaxpr)
         return guess + margin_bytes(guess, self.platform)
 
-    def compile(self, traced: Traced) -> Executable:
+    def compile(self, traced: Traced, options: dict[str, Any] | None = None) -> Executable:
         started = time.perf_counter()
         with targets.without_host_checks() if self.card else contextlib.nullcontext():
-            compiled = traced.lowerable.lower().compile()
+            compiled = traced.lowerable.lower().compile(options or None)
         self.compilations += 1
         self.compile_s += time.perf_counter() - started
 

@@ -7,6 +7,11 @@ from .budget import BudgetError, format_bytes
 from .program import WORKING, Executable
 from .wording import STORED, TAPE, largest_first
 
+# A step of Tsit5 on a light field works on about 40 states.
+_STATES_IN_A_STEP = 64
+# Each saved state is held about three times: itself, its cotangent, and the loss's copy.
+_SAVED_SHARE = 1 / 6
+
 
 def _remedy(parts: dict[str, int], excess_bytes: int, solves: Sequence[Solve]) -> str:
     total, largest = sum(parts.values()), max(parts, key=parts.__getitem__)
@@ -22,11 +27,53 @@ def _remedy(parts: dict[str, int], excess_bytes: int, solves: Sequence[Solve]) -
             f"The tape of step times takes {format_bytes(parts[TAPE])}, because it has room for "
             f"max_steps={max_steps} however few steps are taken. Lower max_steps."
         )
+    if largest == "optimiser_state":
+        return (
+            "Most of it is the optimiser's state. Freeze parts of the model, or use an optimiser "
+            "that keeps less, such as optax.adafactor or optax.sgd."
+        )
     if largest not in (WORKING, STORED, "outputs"):
         return f"Raise the budget, or shrink the largest part: {largest}."
     if any(solve.sized_by_max_steps for solve in solves):
         return "Raise the budget, or lower max_steps, which sizes saved steps and dense output."
-    return "Raise the budget, or use a smaller batch, fewer save times or a narrower field."
+    if largest == "outputs":
+        return (
+            "Most of it is what the step returns. Return less, or let the results overwrite the "
+            "arguments with donate=."
+        )
+    return _for_working_memory(parts[largest], solves)
+
+
+def _for_working_memory(working_bytes: int, solves: Sequence[Solve]) -> str:
+    if not solves:
+        return "Raise the budget, or save fewer times."
+    solve = max(solves, key=lambda solve: solve.samples * solve.state_bytes)
+    states = working_bytes / max(solve.samples * solve.state_bytes, 1)
+    if solve.saved_states > _SAVED_SHARE * states:
+        return f"Much of it is the {solve.saved_states} saved states. Save fewer times."
+    if solve.samples > 1:
+        return (
+            f"It solves {solve.samples} samples at once. Use a smaller batch, or let nt.fit split "
+            "the batch or share it between devices."
+        )
+    if states > _STATES_IN_A_STEP:
+        return (
+            f"The field's activations take as much as {states:.0f} states. Use a narrower field, "
+            "or share the state between devices (state_axis)."
+        )
+    return (
+        f"One solver step works on {states:.0f} copies of the state. Share the state between "
+        "devices (state_axis), or use a solver with fewer stages, such as Bosh3."
+    )
+
+
+def ran_out_while_planning(guess_bytes: int) -> BudgetError:
+    return BudgetError(
+        "The device ran out of memory while even the smallest plan was compiled or timed, so its "
+        "need is not known and minimum_bytes is a guess. Stop other programs that use the device, "
+        "or raise the budget.",
+        minimum_bytes=guess_bytes,
+    )
 
 
 def refusal(

@@ -31,6 +31,8 @@ class Plan:
     _strategy: AbstractStrategy
     _solves: tuple[Solve, ...]
     _estimated: bool
+    # What training keeps in the host's memory, where that is not the device's.
+    host_bytes: int = 0
 
     @property
     def strategy(self) -> str:
@@ -58,7 +60,7 @@ class Plan:
     def to_json(self) -> dict[str, Any]:
         names = (
             "strategy checkpoints predicted_bytes margin_bytes budget_bytes device parts "
-            "max_steps solver_steps recomputation compilations compile_s notes"
+            "max_steps solver_steps recomputation compilations compile_s notes host_bytes"
         )
         return {
             "version": FORMAT_VERSION,

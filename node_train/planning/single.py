@@ -83,7 +83,9 @@ def _count(run: Run, traced: Any, budget: Budget) -> int | BudgetError:
     def plan(fn: Callable, choice: Choice) -> int:
         program = Program(fn, (shapes,))
         program.runnable = False
-        return Planner(program, choice, budget, progress=False).plan(None).checkpoints
+        # The caller compiles the solve, so only the count is ours to choose.
+        planner = Planner(program, choice, budget, progress=False, may_be_frugal=False)
+        return planner.plan(None).checkpoints
 
     least = Choice.exactly(Checkpoint(1))
     if not tracers:

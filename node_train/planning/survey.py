@@ -15,6 +15,10 @@ from .program import Program, Traced, fingerprint
 Tier = tuple[AbstractStrategy, ...]
 
 _DIFFERENTIATED = "a loss that differentiates the solution, or forward-mode derivatives"
+_GATHERED = (
+    "Warning: throw=True gathers the whole solution on one device to check it. Pass throw=False, "
+    "and look at the solution's result."
+)
 # JAX has no exception types for these. tests/test_fallbacks.py notices if the words change.
 _NOT_DIFFERENTIABLE = (
     "Reverse-mode differentiation does not work for lax.while_loop",
@@ -69,6 +73,11 @@ class Survey:
                 "adjoint=adjoint) or nt.solve(..., adjoint=adjoint)."
             )
         notes = [f"Only the {tier[0].name} strategy can handle {feature}."] if feature else []
+        # Under `shard_map`, a solve is traced at one device's size already.
+        is_manual = any(e.primitive.name == "shard_map" for e in equations(traced.jaxpr))
+        if program.shards > 1 and not is_manual:
+            solves = [solve.shared_by(program.shards) for solve in solves]
+            notes += [_GATHERED] * any(solve.throws for solve in solves)
         return cls(program, tier, traced, solves, notes)
 
     def fingerprint(self) -> str:

@@ -14,6 +14,9 @@ import equinox._errors
 import jax
 from jax.experimental import topologies
 
+from .cards import visible_cards
+from .pool import CONTEXT_BYTES
+
 # JAX's allocator takes this share of a card unless told otherwise.
 _POOL_SHARE = 0.75
 
@@ -46,7 +49,7 @@ _H100 = {
 }
 _CARDS = {
     "h100": _H100,
-    "h200": _H100 | {"name": "NVIDIA H200", "memory": 141 * 10**9, "bandwidth": 4800 * 10**9},
+    "h200": _H100 | {"name": "NVIDIA H200", "memory": 140 * 2**30, "bandwidth": 4800 * 10**9},
     "a100": _H100
     | {
         "name": "NVIDIA A100 80GB",
@@ -69,11 +72,16 @@ def _describe(figures: dict[str, Any]) -> str:
 def capture(device: Any) -> str:
     """Describe a real card. Figures that JAX does not report are those of the nearest card."""
     major, minor = map(int, device.compute_capability.split("."))
+    if cards := visible_cards():
+        memory = cards[0].total_bytes
+    else:
+        memory = int((device.memory_stats() or {}).get("bytes_limit", 0) / _POOL_SHARE)
+    nearest = _CARDS["h100" if major >= 9 else "a100"]
     return _describe(
-        _CARDS["h100" if major >= 9 else "a100"]
+        nearest
         | {
             "name": device.device_kind,
-            "memory": int(device.memory_stats()["bytes_limit"] / _POOL_SHARE),
+            "memory": memory or nearest["memory"],
             "major": major,
             "minor": minor,
             "cores": device.core_count,
@@ -85,8 +93,18 @@ def capture(device: Any) -> str:
 @dataclasses.dataclass(frozen=True)
 class Card:
     name: str
-    pool_bytes: int
+    memory_bytes: int
     device: Any
+
+    @property
+    def pool_bytes(self) -> int:
+        """What JAX takes by default, and so what a share or "auto" is of."""
+        return int(_POOL_SHARE * self.memory_bytes)
+
+    @property
+    def free_bytes(self) -> int:
+        """The most that `nt.reserve` could give it."""
+        return max(self.memory_bytes - CONTEXT_BYTES, self.pool_bytes)
 
     def place(self, arrays: list[Any]) -> list[jax.ShapeDtypeStruct]:
         sharding = jax.sharding.make_single_device_sharding(self.device)
@@ -136,7 +154,7 @@ def load(target: str) -> Card:
             f"The CUDA compiler did not start for target {target!r} ({error}). On a machine with "
             "no GPU, set JAX_PLATFORMS=cpu in the environment."
         ) from None
-    return Card(name[1], int(_POOL_SHARE * int(memory[1])), topology.devices[0])
+    return Card(name[1], int(memory[1]), topology.devices[0])
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ..strategies.frugal import MEASURES
 from .budget import format_bytes
 
 STORED, TAPE = "checkpoints", "tape of step times"
@@ -16,7 +17,7 @@ def largest_first(parts: Mapping[str, int]) -> list[tuple[str, int]]:
 
 def title(plan: Mapping[str, Any]) -> str:
     """The strategy and its sizes."""
-    unshown = ("strategy", "expected_steps")
+    unshown = ("strategy", "expected_steps", *MEASURES)
     sizes = [f"{key} {value}" for key, value in plan["adjoint"].items() if key not in unshown]
     return f"{plan['strategy']} ({', '.join(sizes)})" if sizes else plan["strategy"]
 
@@ -26,6 +27,10 @@ def describe(plan: Mapping[str, Any]) -> str:
     rows += [("margin", plan["margin_bytes"]), ("budget", plan["budget_bytes"])]
     lines = [f"Plan for {plan['device']}: {title(plan)}"]
     lines += [f"  {label:<32}{format_bytes(size):>11}" for label, size in rows]
+    if plan.get("host_bytes"):
+        lines.append(f"The host holds another {format_bytes(plan['host_bytes'])}, for snapshots.")
+    if measures := [text for key, text in MEASURES.items() if plan["adjoint"].get(key)]:
+        lines.append(f"To fit at all, {', and '.join(measures)}.")
     taken = plan["solver_steps"] or "not measured"
     lines.append(f"Solver steps: {taken} (max_steps={plan['max_steps']}).")
     if (again := plan["recomputation"]) is not None:

@@ -65,6 +65,19 @@ def _rejected(run: Run) -> str | None:
         )
 
 
+def _tf32(run: Run) -> str | None:
+    precision = run.plan.get("matmul_precision")
+    is_rounded = precision in ("default", "high", "bfloat16", "tensorfloat32")
+    steps = run.steady.solver_steps_mean.median()
+    # TF32 keeps about three digits, which the controller notices below this tolerance.
+    is_tight = run.plan["adaptive"] and (run.plan["tolerance"] or 1) < 1e-3
+    if is_rounded and is_tight and run.plan["device"] != "cpu" and steps > 25:
+        return (
+            f"Solves take {steps:.0f} steps with matmul_precision={precision}, whose rounding "
+            "looks like solver error. Leave matmul_precision unset, or loosen the tolerances."
+        )
+
+
 def _hard_sample(run: Run) -> str | None:
     most, mean = run.steady.solver_steps_max.median(), run.steady.solver_steps_mean.median()
     if most > 2.5 * mean and most > mean + 15:
@@ -105,6 +118,7 @@ _OF_STEADY_STEPS: dict[str, Callable[[Run], str | None]] = {
     "Recomputation": _recomputation,
     "Rising step counts": _rising,
     "Many rejected steps": _rejected,
+    "TF32 products": _tf32,
     "One hard sample": _hard_sample,
     "Loose tolerances": _loose,
 }

@@ -37,6 +37,7 @@ class Row:
     same_plan_as: str | None = None
     reason: str | None = None
     run: str | None = None
+    planning_peak_bytes: int | None = None
 
 
 def write_csv(path: Path, rows: Sequence[Row]) -> None:

@@ -15,7 +15,9 @@ def peak_in_words(summary: Mapping[str, Any]) -> dict[str, str]:
     predicted, budget = (format_bytes(summary[f"{key}_bytes"]) for key in ("predicted", "budget"))
     needed = summary.get("warmup_peak_bytes") or peak
     if peak - needed < _WORTH_TELLING_BYTES:
-        return {"peak": f"{format_bytes(peak)} of {budget} ({predicted} predicted)"}
+        planning = summary.get("planning_peak_bytes")
+        apart = {"peak while planning and autotuning": format_bytes(planning)} if planning else {}
+        return {"peak": f"{format_bytes(peak)} of {budget} ({predicted} predicted)"} | apart
     return {
         "peak of a step": f"{format_bytes(needed)} ({predicted} predicted)",
         "peak with what the allocator keeps": f"{format_bytes(peak)} of {budget}",

@@ -38,9 +38,15 @@ class AbstractStrategy(abc.ABC):
     # Whether it is the likeliest winner on a GPU, and so is tried first there.
     leads_on_gpu: ClassVar[bool] = False
     reverses_rejected_steps: ClassVar[bool] = True
+    # Whether the planner may recompute inside the field when no size of it fits.
+    may_be_frugal: ClassVar[bool] = False
 
     @abc.abstractmethod
     def adjoint(self) -> diffrax.AbstractAdjoint: ...
+
+    def compiler_options(self, platform: str) -> dict[str, Any]:
+        """For XLA, when it compiles the step that uses this adjoint."""
+        return {}
 
     def storage(self, call: Call) -> Storage:
         """Size up a solve as it is traced, or raise `UnsupportedError`."""

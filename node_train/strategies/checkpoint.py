@@ -67,6 +67,7 @@ class _AbstractCheckpointed(AbstractStrategy):
 @dataclasses.dataclass(frozen=True)
 class Checkpoint(_AbstractCheckpointed):
     name: ClassVar[str] = "checkpoint"
+    may_be_frugal: ClassVar[bool] = True
     checkpoints: int | None = 1
 
     def adjoint(self) -> CheckpointAdjoint:

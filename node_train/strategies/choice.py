@@ -6,13 +6,22 @@ from typing import Any
 
 import diffrax
 
-from ..adjoints import CheckpointAdjoint, ReplayAdjoint, ReversibleAdjoint
+from ..adjoints import CheckpointAdjoint, ReplayAdjoint, ReversibleAdjoint, SegmentedAdjoint
 from .base import AbstractStrategy
 from .checkpoint import Checkpoint, Stock
+from .frugal import Frugal
 from .given import Given
 from .replay import Activations, Stages
 
-Asked = str | diffrax.AbstractAdjoint | AbstractStrategy
+
+@dataclasses.dataclass(frozen=True)
+class Pinned:
+    """A strategy to be used as it is, without a search."""
+
+    strategy: AbstractStrategy
+
+
+Asked = str | diffrax.AbstractAdjoint | AbstractStrategy | Pinned
 
 DIRECT = Given(diffrax.DirectAdjoint())
 # Each at its smallest.
@@ -46,6 +55,8 @@ class Choice:
             if strategy not in ("auto", "checkpoint"):
                 raise ValueError(f'checkpoints= goes with strategy="checkpoint", not {strategy!r}.')
             return cls.exactly(Checkpoint(checkpoints))
+        if isinstance(strategy, Pinned):
+            return cls.exactly(strategy.strategy)
         if isinstance(strategy, AbstractStrategy):
             return cls(((strategy,),))
         if isinstance(strategy, diffrax.AbstractAdjoint):
@@ -71,14 +82,14 @@ class Choice:
     def restore(self, stored: Mapping[str, Any]) -> AbstractStrategy | None:
         """The strategy that `to_json` wrote, if it is among these."""
         found = self._find(stored["strategy"])
-        return found.from_json(stored) if found and self.is_resized else found
+        return Frugal.as_stored(found, stored) if found and self.is_resized else found
 
 
-def adjoint_from_json(stored: Mapping[str, Any]) -> diffrax.AbstractAdjoint:
-    """The adjoint of a built-in strategy, from the "adjoint" of a plan.json."""
+def pinned_from_json(stored: Mapping[str, Any]) -> Pinned:
+    """A built-in strategy, from the "adjoint" of a plan.json."""
     if stored.get("strategy") not in _NAMED:
         raise ValueError(f"Unknown strategy {stored!r}. Choose from auto, {', '.join(_NAMED)}.")
-    return _NAMED[stored["strategy"]].from_json(stored).adjoint()
+    return Pinned(Frugal.as_stored(_NAMED[stored["strategy"]], stored))
 
 
 def _holding(adjoint: Any) -> AbstractStrategy:
@@ -86,6 +97,8 @@ def _holding(adjoint: Any) -> AbstractStrategy:
     if type(adjoint) is ReplayAdjoint:
         kind = Stages if adjoint.keep == "stages" else Activations
         return kind(adjoint.window, adjoint.checkpoints, adjoint.expected_steps)
+    if type(adjoint) is SegmentedAdjoint:
+        return Frugal(_holding(adjoint.adjoint), segmented=True)
     counted = {CheckpointAdjoint: Checkpoint, diffrax.RecursiveCheckpointAdjoint: Stock}
     kind = counted.get(type(adjoint))
     return kind(adjoint.checkpoints) if kind else Given(adjoint)

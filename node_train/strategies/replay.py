@@ -102,6 +102,7 @@ class _AbstractReplay(AbstractStrategy):
 @dataclasses.dataclass(frozen=True)
 class Stages(_AbstractReplay):
     name: ClassVar[Any] = "stages"
+    may_be_frugal: ClassVar[bool] = True
     evaluates_to_transpose: ClassVar[bool] = True
 
     def candidates(self, search: Search) -> Iterator[AbstractStrategy | None]:

@@ -38,6 +38,8 @@ class Solve:
     state_bytes: int
     dense_jacobian_bytes: int
     sized_by_max_steps: bool
+    saved_states: int
+    throws: bool
     # The looser of rtol and atol, if the controller has them as plain numbers.
     tolerance: float | None
     # By the name of the strategy. Pairs, so that a solve can be hashed.
@@ -65,8 +67,21 @@ class Solve:
             state_bytes=size_bytes(call.y0),
             dense_jacobian_bytes=unknowns * size_bytes(call.y0) if is_dense else 0,
             sized_by_max_steps=call.saves_steps,
+            saved_states=sum(len(sub.ts) for sub in call.timed_subs),
+            throws=call.throw,
             tolerance=max((x for x in tolerances if isinstance(x, int | float)), default=None),
             storages=tuple(storages.items()),
+        )
+
+    def shared_by(self, devices: int) -> "Solve":
+        """One device's part of it."""
+
+        def part(size_bytes: int) -> int:
+            return math.ceil(size_bytes / devices)
+
+        storages = [(k, s._replace(record_bytes=part(s.record_bytes))) for k, s in self.storages]
+        return dataclasses.replace(
+            self, state_bytes=part(self.state_bytes), storages=tuple(storages)
         )
 
     @property

@@ -15,6 +15,7 @@ from .engine import first_request
 from .evaluation import Evaluation
 from .feed import Batches, Inputs, host_batches
 from .job import Job
+from .lifeline import copied
 from .options import FitOptions
 from .run_plan import RunPlan, plan_run, seconds
 from .state import TrainState
@@ -30,7 +31,8 @@ class DryRun:
     def step_s(self) -> float:
         rows = self.run_plan.updates_per_call
         inputs = self.inputs.repeated(self.run_plan.update.devices, rows)
-        times = [seconds(self.run_plan.plan.step, self.state, inputs) for _ in range(7)]
+        states = (copied(self.state) if self.run_plan.donates else self.state for _ in range(7))
+        times = [seconds(self.run_plan.plan.step, state, inputs) for state in states]
         return statistics.median(times[2:]) / rows
 
 
@@ -48,7 +50,9 @@ def dry_run(
     **evaluations: Evaluation | None,
 ) -> DryRun:
     first = next(host_batches(batches, 0), None)
-    devices = Devices(None if target else options.devices)
+    if target and options.state_axis and (options.devices or 1) > 1:
+        raise ValueError("A plan for a target is for one card, so drop state_axis or target.")
+    devices = Devices(None if target else options.devices, options.state_axis)
     if target and options.devices:
         # Every device runs the same program on its share of the samples.
         first = jax.tree.map(lambda x: x[: -(-len(x) // (options.devices or 1))], first)
@@ -56,5 +60,5 @@ def dry_run(
     job = Job.of(model, loss, optimizer, first, **settings, **evaluations)
     state = devices.replicate(job.initial_state(model))
     inputs = Inputs.of(devices, [first], 0, options.updates_per_call or 1)
-    request = first_request(job, state, inputs, budget, steps, target)
+    request = first_request(job, model, state, inputs, budget, steps, target)
     return DryRun(plan_run(job, state, inputs, request), state, inputs, job.warnings)

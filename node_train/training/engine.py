@@ -1,5 +1,6 @@
 """Keeps a plan for each shape of batch, and plans again as solves grow or memory runs out."""
 
+import contextlib
 import dataclasses
 import math
 import time
@@ -9,18 +10,22 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from ..planning import BudgetError
 from ..planning.allocator import Allocator
 from ..planning.budget import Budget, format_bytes
+from ..planning.exhaustion import may_run_out
 from ..planning.program import Program, device_bytes
 from ..planning.step import MANY_SHAPES, MANY_SHAPES_ADVICE
 from ..runs.folder import write_json
 from ..runs.log import Log
 from ..strategies.choice import Choice
+from .card_memory import CardMeter
 from .feed import PREFETCHED, Inputs
 from .figures import Stats
 from .job import Job
+from .lifeline import Lifeline, is_lost, take_over
 from .memory import PeakMeter
 from .run_plan import PREFETCHED_PART, Request, RunPlan, plan_run
 from .state import TrainState
@@ -33,12 +38,9 @@ _MAX_STEPS_FACTOR = 4
 _AFTER_OUT_OF_MEMORY = 0.7
 
 
-def _is_out_of_memory(error: Exception) -> bool:
-    return "RESOURCE_EXHAUSTED" in str(error) or "out of memory" in str(error).lower()
-
-
 def first_request(
     job: Job,
+    model: PyTree,
     state: TrainState,
     inputs: Inputs,
     budget: Budget,
@@ -47,6 +49,8 @@ def first_request(
 ) -> Request:
     options = job.options
     program = Program(job.update.train, (state, inputs), target=target)
+    given = job.update.anatomy.state(model)
+    on_device = [x for x in (*given.parameters, *given.model_state) if isinstance(x, jax.Array)]
     return Request(
         budget_bytes=program.budget_bytes(budget),
         choice=Choice.of(options.strategy, options.checkpoints),
@@ -54,6 +58,7 @@ def first_request(
         steps=steps,
         may_share_calls=options.updates_per_call is None,
         target=target,
+        starting_model_bytes=device_bytes(on_device),
     )
 
 
@@ -91,7 +96,8 @@ class Engine:
         self.job, self._log, self._run_dir = job, log, run_dir
         self._request, self.budget_bytes = request, request.budget_bytes
         local = job.update.devices.local
-        self.meter = PeakMeter(local)
+        self.meter = CardMeter(local) if job.update.devices.has_own_memory else PeakMeter(local)
+        self._lifeline = Lifeline()
         self.allocator = Allocator(local[0].platform, self.budget_bytes, len(local))
         self.compile_s, self.plans = 0.0, 0
         # Each by `Inputs.signature`.
@@ -133,6 +139,8 @@ class Engine:
                 self._recipes = _recipes_of(earlier, inputs, inputs.samples_per_device(devices))
                 self._seen = set(self._recipes)
         self._plan_shape(state, inputs)
+        if self.run_plan.donates:
+            take_over(state)
 
     def execution(self) -> dict[str, Any]:
         """What a resumed run needs to repeat this one's arithmetic."""
@@ -150,7 +158,8 @@ class Engine:
         if not isinstance(strategy, str):
             strategy = self._request.choice.tiers[0][0].to_json()
         chosen = [strategy, options.checkpoints, options.splits, options.updates_per_call]
-        return [*chosen, self.job.update.devices.count]
+        shared_axis = [options.state_axis] if self.job.update.devices.partition else []
+        return [*chosen, self.job.update.devices.count, *shared_axis]
 
     def announce(self, step: int, reason: str | None) -> None:
         self.plans += 1
@@ -231,22 +240,44 @@ class Engine:
         }
 
     def call(self, step: int, state: TrainState, inputs: Inputs) -> Outcome:
-        """Run the update, planning first if need be."""
+        """Run the update, planning first if need be. `state` may be overwritten."""
+        while True:
+            with may_run_out():
+                state = self.intact(step, state)
+                if self.run_plan.donates and self.job.update.devices.hosts == 1:
+                    self._lifeline.before_call(state)
+                return self._call(step, state, inputs)
+            self._shrink(step, self._rewound() if is_lost(state) else state, inputs)
+
+    def moved_on(self, inputs: Inputs) -> None:
+        """The run has taken up the state that the call on `inputs` gave."""
+        self._lifeline.after_call(inputs)
+
+    def intact(self, step: int, state: TrainState) -> TrainState:
+        """`state`, computed again if a call that failed has consumed it."""
+        if self._lifeline.state is None or not is_lost(state):
+            return state
+        state = self._rewound()
+        for inputs in self._lifeline.batches:
+            state = self._call(step, state, self.job.update.devices.share_out(inputs)).state
+        return state
+
+    def _rewound(self) -> TrainState:
+        state = self.job.update.devices.replicate(self._lifeline.state)
+        take_over(state)
+        return state
+
+    def _call(self, step: int, state: TrainState, inputs: Inputs) -> Outcome:
         if inputs.signature not in self._in_use:
             self._switch_shape(step, state, inputs)
         self._current = self._in_use[inputs.signature]
         while True:
-            try:
-                outcome = self._attempt(state, inputs)
-            except jax.errors.JaxRuntimeError as error:
-                # One host cannot change the plan alone.
-                if not _is_out_of_memory(error) or self.job.update.devices.hosts > 1:
-                    raise
-                self._shrink(step, state, inputs)
-                continue
-            # The state is still intact, so a solve that was cut short can be done again.
-            is_cut_short = any(stats.cut_short for stats in outcome.stats)
-            if not (is_cut_short and self._raise_max_steps(step, state, inputs)):
+            outcome = self._attempt(state, inputs)
+            if not any(stats.cut_short for stats in outcome.stats):
+                return outcome
+            # An update that was cut short changed nothing, so it can be made again.
+            state = outcome.state if self.run_plan.donates else state
+            if not self._raise_max_steps(step, state, inputs):
                 return outcome
 
     def _attempt(self, state: TrainState, inputs: Inputs) -> Outcome:
@@ -256,16 +287,41 @@ class Engine:
             return after, np.asarray(rows), faults, time.perf_counter() - started
 
         if self.calls == 0:
-            # The first call also loads code and starts threads, which no budget covers.
-            self.allocator.run(timed, keep_nothing=True)
+            if not self.job.update.devices.has_own_memory:
+                # The first call also loads code and starts threads, which no budget covers.
+                self.allocator.run(timed, keep_nothing=True)
             self.meter.rebase(device_bytes((state, inputs)))
             self.allocator.rebase()
         self._current.calls += 1
-        after, rows, faults, call_s = self.allocator.run(timed, keep_nothing=self.warming_up)
-        if self.warming_up:
-            self.meter.note_warm_up()
+        with self.meter.warming_up() if self.warming_up else contextlib.nullcontext():
+            after, rows, faults, call_s = self.allocator.run(timed, keep_nothing=self.warming_up)
         stats = [Stats.read(row, self.job.update.metric_names) for row in rows.tolist()]
         return Outcome(after._replace(frozen=state.frozen), stats, faults, call_s)
+
+    def score(self, step: int, name: str, state: TrainState) -> dict[str, float]:
+        """The evaluation of that name, in smaller pieces if the device runs out of memory."""
+        while True:
+            evaluator = self.run_plan.evaluators[name]
+            with may_run_out():
+                return evaluator.score(state, self.allocator)
+            piece = evaluator.piece_samples // 2
+            self._log.event(
+                step, "out_of_memory", predicted_bytes=evaluator.executable.predicted_bytes
+            )
+            if not piece:
+                raise MemoryError(
+                    f"The device ran out of memory in scoring one {name} sample. Stop other "
+                    "programs that use it, or score shorter samples."
+                )
+            self._log.event(
+                step,
+                "warning",
+                f"The device ran out of memory, so {name} takes {piece} samples at a time.",
+            )
+            self._request = dataclasses.replace(self._request, largest_scored_piece=piece)
+            self.meter.pause()
+            self.run_plan.evaluators[name] = evaluator.in_pieces_of(piece, state)
+            self.meter.rebase(device_bytes(state))
 
     def _replan(self, step: int, state: TrainState, inputs: Inputs, reason: str) -> bool:
         try:

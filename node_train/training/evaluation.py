@@ -12,10 +12,11 @@ from jaxtyping import ArrayLike, PyTree
 
 from ..adjoints import CheckpointAdjoint
 from ..planning.allocator import Allocator
+from ..planning.exhaustion import may_run_out
 from ..planning.program import Executable, Program, device_bytes
-from ..planning.refusal import refusal
+from ..planning.refusal import ran_out_while_planning, refusal
 from .feed import sample_count, to_numpy
-from .more_steps import model_with_more_steps, with_more_steps
+from .more_steps import model_with_more_steps
 from .state import TrainState
 from .update import Update
 
@@ -43,6 +44,8 @@ class Evaluator:
     evaluation: Evaluation
     executable: Executable
     piece_samples: int
+    update: Update
+    held: dict[str, int]
 
     @classmethod
     def compile(
@@ -60,7 +63,7 @@ class Evaluator:
             raise ValueError("All arrays in an Evaluation's data must start with the sample axis.")
         keywords = {}
         if "adjoint" in inspect.signature(evaluation.measure).parameters:
-            keywords["adjoint"] = with_more_steps(CheckpointAdjoint(), update.max_steps)
+            keywords["adjoint"] = update.wrapped(CheckpointAdjoint())
 
         def measure(state: TrainState, batch: PyTree) -> dict[str, ArrayLike]:
             model = model_with_more_steps(update.anatomy.model(state), update.max_steps)
@@ -69,17 +72,30 @@ class Evaluator:
                 raise ValueError("measure must return a dict of arrays with a row for each sample.")
             return dict(rows)
 
-        local, size = update.devices.local_copy(state.of_model()), min(count, largest_piece)
+        size = min(count, largest_piece)
         while True:
-            piece = _piece(evaluation.data, 0, size)
+            local, piece = update.devices.for_scoring(
+                state.of_model(), _piece(evaluation.data, 0, size)
+            )
             parts = held | {"evaluated samples": device_bytes(piece)}
             program = Program(measure, (local, piece), held=parts, target=target)
-            executable = program.compile(program.trace())
-            if executable.needed_bytes <= budget_bytes:
-                return cls(evaluation, executable, size)
-            if size == 1:
+            executable = None
+            with may_run_out():
+                executable = program.compile(program.trace())
+            if executable and executable.needed_bytes <= budget_bytes:
+                return cls(evaluation, executable, size, update, held)
+            if size == 1 and executable:
                 raise refusal(executable, budget_bytes, budget_bytes)
-            size = max(1, size // max(2, math.ceil(executable.needed_bytes / budget_bytes)))
+            if size == 1:
+                raise ran_out_while_planning(2 * budget_bytes)
+            excess = math.ceil(executable.needed_bytes / budget_bytes) if executable else 0
+            size = max(1, size // max(2, excess))
+
+    def in_pieces_of(self, samples: int, state: TrainState) -> "Evaluator":
+        limit_bytes = self.executable.needed_bytes
+        return self.compile(
+            self.evaluation, self.update, state, self.held, samples, limit_bytes, None
+        )
 
     def beside(self, held: dict[str, int], budget_bytes: int) -> "Evaluator | None":
         """The same program, if it still fits while training holds this."""
@@ -88,13 +104,14 @@ class Evaluator:
         return dataclasses.replace(self, executable=executable) if fits else None
 
     def score(self, state: TrainState, allocator: Allocator) -> dict[str, float]:
-        """`state` is that of the model alone, on one device."""
+        """`state` is that of the model alone."""
         data, summarise = self.evaluation.data, self.evaluation.summarise
         count, pieces = sample_count(data) or 0, []
         for start in range(0, count, self.piece_samples):
-            call = functools.partial(
-                self.executable, state, _piece(data, start, self.piece_samples)
+            state, piece = self.update.devices.for_scoring(
+                state, _piece(data, start, self.piece_samples)
             )
+            call = functools.partial(self.executable, state, piece)
             pieces.append(jax.tree.map(np.array, allocator.run(call)))
         rows = jax.tree.map(lambda *x: np.concatenate(x)[:count], *pieces)
         summary = summarise(rows) if summarise else jax.tree.map(np.mean, rows)

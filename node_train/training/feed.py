@@ -71,8 +71,8 @@ class Inputs:
         signal: int = 0,
         known_signature: str | None = None,
     ) -> "Inputs":
-        samples, local = sample_count(batches[0]), len(devices.local)
-        if devices.count > 1 and (samples is None or samples % local):
+        samples, local = sample_count(batches[0]), devices.local_shares
+        if devices.shares > 1 and (samples is None or samples % local):
             raise ValueError(
                 f"To be shared by {local} devices, all arrays in a batch must start with a sample "
                 f"axis whose length is a multiple of {local}, but a batch holds "
@@ -105,7 +105,7 @@ class Inputs:
         """None if the batch's arrays share no first axis."""
         lengths = {x.shape[1:2] for x in jax.tree.leaves(self.batches)}
         shared = lengths.pop() if len(lengths) == 1 else ()
-        return shared[0] // devices.count if shared else None
+        return shared[0] // devices.shares if shared else None
 
     def repeated(self, devices: Devices, rows: int) -> "Inputs":
         """An example with so many rows, for planning. Only a run on one host changes its rows."""

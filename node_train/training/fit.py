@@ -9,12 +9,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import jax
 import optax
 from jaxtyping import PyTree
 
 from ..checks import require_count
 from ..planning import Plan
 from ..planning.budget import Budget
+from ..planning.pool import oversized
 from ..runs.folder import claimed, require_free, write_json
 from ..runs.log import Log
 from .devices import Devices
@@ -23,6 +25,7 @@ from .evaluation import Evaluation
 from .feed import Batches, Inputs, host_batches
 from .job import Job
 from .keeper import Keeper, Stored, ingredients
+from .lifeline import on_host
 from .loop import Loop, OnStep
 from .more_steps import model_with_more_steps
 from .options import FitOptions
@@ -89,7 +92,7 @@ def fit(
         raise ValueError("resume, tensorboard and profile_steps need a run_dir.")
     if on_step is not None and not callable(on_step):
         raise ValueError(f"on_step must be a function of (row, model), not {on_step!r}.")
-    started, devices = time.perf_counter(), Devices(options.devices)
+    started, devices = time.perf_counter(), Devices(options.devices, options.state_axis)
     source = None if run_dir is None else Path(run_dir)
     folder = source if devices.is_writer else None
 
@@ -104,7 +107,7 @@ def fit(
             stored = Stored.find(source, lambda message: log.event(0, "warning", message))
         done = stored.step if stored else 0
         # A short batch could not be shared out evenly.
-        refills = stored.refills_batches if stored else devices.count > 1
+        refills = stored.refills_batches if stored else devices.shares > 1
         stream = host_batches(batches, done, refills)
         first = next(stream, None)
         settings = {"trainable": trainable, "devices": devices, "options": options}
@@ -120,10 +123,10 @@ def fit(
             keeper = Keeper(job, facts | {"ingredients": found})
         if stored:
             progress = keeper.restore(stored, progress.state, log)
-        progress = dataclasses.replace(progress, state=devices.replicate(progress.state))
+        progress = _placed(progress, devices)
 
         inputs = Inputs.of(devices, [first], done, options.updates_per_call or 1)
-        request = first_request(job, progress.state, inputs, budget, max(steps - done, 1))
+        request = first_request(job, model, progress.state, inputs, budget, max(steps - done, 1))
         # `on_step` is to see the model after every update.
         request = dataclasses.replace(
             request, may_share_calls=request.may_share_calls and not on_step
@@ -132,6 +135,8 @@ def fit(
         stack.callback(engine.close)
         engine.start(progress.state, inputs, stored.facts["execution"] if stored else None)
         engine.announce(done, "Resumed." if stored else None)
+        if warning := oversized(devices.first, engine.budget_bytes):
+            log.event(done, "warning", warning)
         if done > steps:
             log.event(done, "warning", f"The run is past steps={steps} already, so none is made.")
         log.open(done)
@@ -145,12 +150,19 @@ def fit(
         return _train(loop, stream, started)
 
 
+def _placed(progress: Progress, devices: Devices) -> Progress:
+    state, best = devices.replicate(progress.state), progress.best
+    if best and devices.has_own_memory:
+        best = on_host(best._replace(frozen=devices.local_copy(state.frozen)))
+    return dataclasses.replace(progress, state=state, best=best)
+
+
 def _train(loop: Loop, batches: Iterator[PyTree], started: float) -> FitResult:
     engine, update, metrics = loop.engine, loop.engine.job.update, {}
     try:
         loop.run(batches)
         last = update.devices.local_copy(loop.progress.state)
-        best = loop.progress.best or last.of_model()
+        best = jax.device_put(loop.progress.best or last.of_model(), update.devices.first)
         for name in engine.job.evaluations:
             metrics |= {f"{name}_{key}": value for key, value in loop.score(name, best).items()}
     finally:
@@ -185,6 +197,7 @@ def _summary(loop: Loop, metrics: dict[str, float], wall_s: float) -> dict[str, 
         **loop.log.medians(),
         "peak_bytes": engine.meter.peak_bytes(),
         "warmup_peak_bytes": engine.meter.warm_up_peak_bytes,
+        "planning_peak_bytes": engine.meter.planning_peak_bytes,
         "memory_wait_s": engine.allocator.waited_s,
         "predicted_bytes": engine.run_plan.plan.predicted_bytes,
         "budget_bytes": engine.budget_bytes,

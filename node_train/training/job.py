@@ -46,11 +46,11 @@ class Job:
             )
         if not any(map(eqx.is_inexact_array, jax.tree.leaves(model))):
             raise ValueError("The model has no floating-point arrays to train.")
-        parts = len(devices.local) * (options.splits or 1)
+        parts = devices.local_shares * (options.splits or 1)
         if (samples := sample_count(batch)) and samples % parts == 0:
             batch = jax.tree.map(lambda x: x[: samples // parts], batch)
         trainable = eqx.is_inexact_array if trainable is None else trainable
-        roles, metric_names, warnings = inspect_loss(model, loss, batch, trainable, devices.count)
+        roles, metric_names, warnings = inspect_loss(model, loss, batch, trainable, devices.shares)
         if Role.TRAINED not in roles:
             raise ValueError(
                 "Every floating-point array is frozen or is state, so none is trained."

@@ -13,12 +13,14 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
+from ..planning.exhaustion import may_run_out
 from ..runs.folder import plain
 from ..runs.log import Log
 from .engine import Engine, Outcome
 from .feed import Inputs, Prefetcher, runs_of_one_shape
 from .figures import SOLVE_FAILED, Stats
 from .keeper import Keeper
+from .lifeline import copied, is_lost, on_host
 from .run_plan import seconds
 from .signals import StopSignals
 from .state import Progress, TrainState
@@ -63,8 +65,8 @@ class Loop:
                 self._save()
 
     def score(self, name: str, state: TrainState) -> dict[str, float]:
-        """The evaluation of that name, of a model on this host's first device."""
-        scores = self.engine.run_plan.evaluators[name].score(state, self.engine.allocator)
+        """The evaluation of that name, with a warning of scores that are not finite."""
+        scores = self.engine.score(self.progress.counters.step, name, state)
         if bad := [key for key, value in scores.items() if not math.isfinite(value)]:
             self.log.event(
                 self.progress.counters.step,
@@ -152,7 +154,7 @@ class Loop:
     ) -> list[dict[str, Any]]:
         """Log each update of a call, and move on to its state. Returns the logged lines."""
         engine, before = self.engine, self.progress.counters
-        forward_s = self._time_forward(inputs, count)
+        forward_s = self._time_forward(outcome.state, inputs, count)
         waited_s, self._waited_s = (
             engine.allocator.waited_s - self._waited_s,
             engine.allocator.waited_s,
@@ -178,6 +180,7 @@ class Loop:
             before, step=before.step + count, skipped=skipped, failures_in_a_row=in_a_row
         )
         self.progress = Progress(outcome.state, self.progress.best, counters)
+        engine.moved_on(inputs)
         return lines
 
     def _tell_user(self, lines: list[dict[str, Any]]) -> bool:
@@ -185,6 +188,8 @@ class Loop:
         if self.on_step is None:
             return False
         state = self._devices.local_copy(self.progress.state.of_model())
+        # The user may keep the model, and the next call must not overwrite it then.
+        state = copied(state) if self.engine.run_plan.donates else state
         model = self.engine.job.update.anatomy.model(state)
         # Copies, as the lines have not been written yet.
         answers = [self.on_step(plain(line), model) for line in lines]
@@ -198,15 +203,17 @@ class Loop:
         span = self._options.profile_steps
         return bool(span and span[0] <= step <= span[1])
 
-    def _time_forward(self, inputs: Inputs, count: int) -> float | None:
+    def _time_forward(self, state: TrainState, inputs: Inputs, count: int) -> float | None:
         engine, forward = self.engine, self.engine.run_plan.forward
         period = max(4, self.steps // (_FORWARD_TIMINGS * count))
         # The first timing after compiling falls in the warm-up, and so stays out of the median.
         if forward is None or (engine.calls > 1 and engine.calls % period):
             return None
-        return engine.allocator.run(
-            lambda: seconds(forward, self.progress.state, inputs), keep_nothing=engine.warming_up
-        )
+        with may_run_out():
+            return engine.allocator.run(
+                lambda: seconds(forward, state, inputs), keep_nothing=engine.warming_up
+            )
+        return None
 
     def _record(self, step: int, stats: Stats) -> dict[str, Any]:
         plan = self.engine.run_plan.plan
@@ -260,7 +267,8 @@ class Loop:
             )
         self.log.validation(counters.step, metrics)
         if metrics["loss"] < counters.best_loss:
-            self.progress = dataclasses.replace(now, best=state).counted(
+            best = on_host(state) if self._devices.has_own_memory else state
+            self.progress = dataclasses.replace(now, best=best).counted(
                 best_loss=metrics["loss"], best_step=counters.step, validations_since_best=0
             )
         else:
@@ -273,6 +281,11 @@ class Loop:
             self.log.flush()
             if run_dir is None or step == self._saved_step:
                 return
+            state = self.engine.intact(step, self.progress.state)
+            if is_lost(state):
+                # With several hosts, one cannot compute it again alone.
+                return
+            self.progress = dataclasses.replace(self.progress, state=state)
             execution = self.engine.execution()
             self.engine.allocator.run(lambda: self.keeper.save(run_dir, self.progress, execution))
             self._saved_step = step

@@ -1,10 +1,11 @@
-"""Measures the peak memory that training really uses."""
+"""Measures the peak memory that training really uses on a CPU."""
 
 import contextlib
 import ctypes
 import math
 import os
 import time
+from collections.abc import Iterator
 from typing import Any
 
 # XLA's thread frees a call's workspace a moment after the results are ready.
@@ -13,22 +14,23 @@ _NOISE_BYTES = 2**20
 
 
 class PeakMeter:
-    """On a GPU, the allocator's peak. On Linux CPU, the growth of the process's peak resident
-    memory since `rebase`, plus the arrays that were live then. Elsewhere, nothing.
+    """On Linux, the growth of the process's peak resident memory since `rebase`, plus the arrays
+    that were live then. Elsewhere, nothing.
     """
+
+    # The compiler's memory cannot be told from that of the candidates which it times.
+    planning_peak_bytes = None
 
     def __init__(self, devices: list[Any]) -> None:
         self._devices = devices
-        self._on_cpu = devices[0].platform == "cpu"
         self._libc: Any = None
         self._status = self._peak_bytes = self._base_bytes = self._live_bytes = 0
-        # On CPU, the peak of the calls in which malloc was made to keep nothing.
+        # The peak of the calls in which malloc was made to keep nothing.
         self.warm_up_peak_bytes: int | None = None
-        if self._on_cpu:
-            with contextlib.suppress(OSError):  # Not Linux with glibc.
-                libc = ctypes.CDLL("libc.so.6")
-                self._reset_high_water_mark()
-                self._status, self._libc = os.open("/proc/self/status", os.O_RDONLY), libc
+        with contextlib.suppress(OSError):  # Not Linux with glibc.
+            libc = ctypes.CDLL("libc.so.6")
+            self._reset_high_water_mark()
+            self._status, self._libc = os.open("/proc/self/status", os.O_RDONLY), libc
 
     def _reset_high_water_mark(self) -> None:
         with open("/proc/self/clear_refs", "w") as control:
@@ -58,15 +60,14 @@ class PeakMeter:
         # Virtual CPU devices share a process, so only their mean can be measured.
         return self._live_bytes + (self._read(b"VmHWM") - self._base_bytes) // len(self._devices)
 
-    def note_warm_up(self) -> None:
+    @contextlib.contextmanager
+    def warming_up(self) -> Iterator[None]:
+        yield
         if self._base_bytes:
             peak = self._peak_since_rebase_bytes()
             self.warm_up_peak_bytes = max(self.warm_up_peak_bytes or 0, peak)
 
     def peak_bytes(self) -> int | None:
-        if not self._on_cpu:
-            peaks = [(d.memory_stats() or {}).get("peak_bytes_in_use", 0) for d in self._devices]
-            return max(peaks) or None
         if self._base_bytes:
             self._peak_bytes = max(self._peak_bytes, self._peak_since_rebase_bytes())
         return self._peak_bytes or None

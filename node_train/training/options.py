@@ -14,13 +14,14 @@ UPDATES_PER_CALL = 25
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FitOptions:
-    """Each is also a config key of `node-train train`. docs/training.md describes them."""
+    """Each is also a config key of `node-train train`. docs/commands.md describes them."""
 
     strategy: Asked = "auto"
     checkpoints: int | None = None
     splits: int | None = None
     updates_per_call: int | None = None
     devices: int | None = None
+    state_axis: int | None = None
     seed: int = 0
     resume: bool = False
     snapshot_every: int = 500
@@ -45,6 +46,12 @@ class FitOptions:
         for name in ("resume", "tensorboard", "progress"):
             if not isinstance(getattr(self, name), bool):
                 raise ValueError(f"{name} must be true or false, not {getattr(self, name)!r}.")
+        axis = self.state_axis
+        if axis is not None and not (type(axis) is int and axis < 0):
+            raise ValueError(
+                f"state_axis counts from the end, so it must be negative, not {axis!r}. For the "
+                "rows of a state of shape (rows, columns, channels) it is -3."
+            )
         span = self.profile_steps
         if span is not None and not (
             isinstance(span, tuple | list) and len(span) == 2 and 1 <= span[0] <= span[1]

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from ..planning import BudgetError, Plan
+from ..planning.exhaustion import may_run_out
 from ..planning.planner import Planner
 from ..planning.program import Executable, Program, device_bytes
 from ..planning.wording import RUINOUS
@@ -24,6 +25,8 @@ from .update import Update
 # Compiling a version that makes several updates in a call pays only in a long run.
 _LONG_RUN_STEPS = 5000
 PREFETCHED_PART = "prefetched batches"
+# A second copy of a smaller state is lost in the margin.
+_LEAST_DONATED_BYTES = 2**20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +43,9 @@ class Request:
     # Of any shape, since it may be waiting while a smaller one is trained on.
     largest_inputs_bytes: int = 0
     target: str | None = None
+    # What the caller's own copy of the starting weights takes on the device.
+    starting_model_bytes: int = 0
+    largest_scored_piece: int | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -51,6 +57,8 @@ class RunPlan:
     forward: Executable | None
     evaluators: dict[str, Evaluator]
     compile_s: float
+    # Whether a call overwrites its state.
+    donates: bool
 
     @property
     def executables(self) -> list[Executable | None]:
@@ -71,6 +79,8 @@ class RunPlan:
             "splits": self.update.splits,
             "updates_per_call": self.updates_per_call,
             "devices": self.update.devices.count,
+            "matmul_precision": jax.config.jax_default_matmul_precision,  # pyright: ignore[reportAttributeAccessIssue]
+            "state_axis": self.update.devices.partition and self.update.devices.partition.axis,
         }
 
 
@@ -80,10 +90,33 @@ def seconds(executable: Callable, *args: Any) -> float:
     return time.perf_counter() - started
 
 
-def held_bytes(state: TrainState, inputs: Inputs, largest_inputs_bytes: int = 0) -> dict[str, int]:
+def _has_own_memory(job: Job, request: Request) -> bool:
+    return job.update.devices.has_own_memory or request.target is not None
+
+
+def _donates(job: Job, state: TrainState, inputs: Inputs, request: Request) -> bool:
+    """On a CPU, the host's copy that makes up for an overwritten state would cost what it saves.
+
+    A call of several updates may have to be made again from its first, so it keeps its state.
+    """
+    is_large = device_bytes(state._replace(frozen=[])) >= _LEAST_DONATED_BYTES
+    return _has_own_memory(job, request) and is_large and inputs.rows == 1
+
+
+def _model_bytes(state: TrainState) -> int:
+    return device_bytes((state.parameters, state.model_state))
+
+
+def _host_bytes(state: TrainState, donates: bool) -> int:
+    """On a card's host: the best model, the `Lifeline`, and a snapshot while it is written."""
+    snapshot_bytes = device_bytes(state) + _model_bytes(state)
+    return _model_bytes(state) + donates * device_bytes(state) + 3 * snapshot_bytes
+
+
+def held_bytes(job: Job, state: TrainState, inputs: Inputs, request: Request) -> dict[str, int]:
     """All that training keeps on a device between calls."""
-    best_bytes = device_bytes((state.parameters, state.model_state))
-    return {
+    inputs_bytes = max(device_bytes(inputs), request.largest_inputs_bytes)
+    held = {
         "parameters": device_bytes(state.parameters),
         "model state": device_bytes(state.model_state),
         "frozen arrays": device_bytes(state.frozen),
@@ -91,10 +124,12 @@ def held_bytes(state: TrainState, inputs: Inputs, largest_inputs_bytes: int = 0)
         "batch": device_bytes(inputs.batches),
         "control": device_bytes(inputs.control),
         # The batch being put together exists on the host too, which on CPU is the same memory.
-        PREFETCHED_PART: (PREFETCHED + 1) * max(device_bytes(inputs), largest_inputs_bytes),
-        # The best model so far, and the host's copies while a snapshot is written.
-        "snapshot buffers": best_bytes + 2 * device_bytes(state),
+        PREFETCHED_PART: (PREFETCHED + 1) * inputs_bytes,
     }
+    if _has_own_memory(job, request):
+        return held | {"starting model": request.starting_model_bytes}
+    # The best model so far, and the copies that are made while a snapshot is written.
+    return held | {"snapshot buffers": _model_bytes(state) + 2 * device_bytes(state)}
 
 
 def plan_run(
@@ -115,11 +150,15 @@ def plan_run(
             found = dataclasses.replace(faster, compile_s=found.compile_s + faster.compile_s)
             inputs = many
 
-    held = held_bytes(state, inputs, request.largest_inputs_bytes)
+    held = held_bytes(job, state, inputs, request)
+    if _has_own_memory(job, request):
+        # At the end the best model comes back from the host, beside the last.
+        held["best model"] = _model_bytes(state) * ("validation" in job.evaluations)
     # Pieces no larger than a training batch seldom add to the peak.
     piece = (inputs.samples_per_device(job.update.devices) or 1) // (
         found.update.splits if found else 1
     )
+    piece = min(piece, request.largest_scored_piece or piece)
     update = dataclasses.replace(job.update, max_steps=request.max_steps)
     known = earlier.evaluators if earlier and earlier.update.max_steps == request.max_steps else {}
     evaluators, started = {}, time.perf_counter()
@@ -144,10 +183,13 @@ def _is_bound_by_dispatch(
     if (
         not (request.may_share_calls and is_long)
         or request.target
+        or found.donates
         or found.update.devices.hosts > 1
     ):
         return False
-    return min(seconds(found.plan.step, state, inputs) for _ in range(5)) < DISPATCH_BOUND_S
+    with may_run_out():
+        return min(seconds(found.plan.step, state, inputs) for _ in range(5)) < DISPATCH_BOUND_S
+    return False
 
 
 def _split_counts(samples: int, wanted: int | None) -> list[int]:
@@ -163,17 +205,25 @@ def _split_counts(samples: int, wanted: int | None) -> list[int]:
 def _plan_update(job: Job, state: TrainState, inputs: Inputs, request: Request) -> RunPlan:
     """The update with the fewest splits that fit without ruinous recomputation."""
     samples = inputs.samples_per_device(job.update.devices) or 1
-    counts, held = (
-        _split_counts(samples, request.splits),
-        held_bytes(state, inputs, request.largest_inputs_bytes),
-    )
+    counts, held = _split_counts(samples, request.splits), held_bytes(job, state, inputs, request)
+    donates = _donates(job, state, inputs, request)
+    donation: dict[str, Any] = {"donate": [0], "keep": state.frozen} if donates else {}
     best, refusals, started = None, [], time.perf_counter()
     while counts:
         update = dataclasses.replace(job.update, splits=counts[0], max_steps=request.max_steps)
-        program = Program(update.train, (state, inputs), held=held, target=request.target)
+        program = Program(
+            update.train, (state, inputs), held=held, target=request.target, **donation
+        )
         shrink = 2.0
         try:
-            planner = Planner(program, request.choice, request.budget_bytes, job.shows_progress)
+            planner = Planner(
+                program,
+                request.choice,
+                request.budget_bytes,
+                job.shows_progress,
+                # Splitting costs less time than recomputing inside the field.
+                may_be_frugal=len(counts) == 1,
+            )
             best = update, planner.plan(request.steps)
         except BudgetError as error:
             refusals.append(error)
@@ -189,21 +239,26 @@ def _plan_update(job: Job, state: TrainState, inputs: Inputs, request: Request) 
         if request.target:
             return None
         program = Program(update.forward, (state, inputs), held=held)
-        executable = program.compile(program.trace(adjoint=plan.adjoint))
-        return executable if executable.needed_bytes <= request.budget_bytes else None
+        with may_run_out():
+            executable = program.compile(program.trace(adjoint=plan.adjoint))
+            return executable if executable.needed_bytes <= request.budget_bytes else None
+        return None
 
     forward, notes = compile_forward(update), list(plan.notes)
     if update.splits > 1:
         whole = compile_forward(dataclasses.replace(update, splits=1))
-        losses = [float(loss(state, inputs)) for loss in (whole, forward) if loss]
+        losses = []
+        with may_run_out():
+            losses = [float(loss(state, inputs)) for loss in (whole, forward) if loss]
         notes.append(_split_note(update.splits, samples // update.splits, plan, losses))
-    if state.model_state and (update.splits > 1 or update.devices.count > 1):
+    if state.model_state and (update.splits > 1 or update.devices.shares > 1):
         notes.append(
             "Warning: the model has state, and each part of the batch sees only its own samples. "
             "Splits update the state in turn, and devices average it."
         )
-    plan = dataclasses.replace(plan, notes=tuple(notes))
-    return RunPlan(update, plan, inputs.rows, forward, {}, time.perf_counter() - started)
+    host_bytes = _host_bytes(state, donates) if _has_own_memory(job, request) else 0
+    plan = dataclasses.replace(plan, notes=tuple(notes), host_bytes=host_bytes)
+    return RunPlan(update, plan, inputs.rows, forward, {}, time.perf_counter() - started, donates)
 
 
 def _split_note(splits: int, part_samples: int, plan: Plan, losses: list[float]) -> str:

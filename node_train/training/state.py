@@ -36,7 +36,7 @@ class Counters:
 @dataclasses.dataclass(frozen=True)
 class Progress:
     state: TrainState
-    # The model with the lowest validation loss, on this host's first device.
+    # The model with the lowest validation loss, in the host's memory.
     best: TrainState | None = None
     counters: Counters = Counters()
 

@@ -41,11 +41,15 @@ class Update:
     splits: int = 1
     max_steps: int | None = None
 
+    def wrapped(self, adjoint: diffrax.AbstractAdjoint) -> diffrax.AbstractAdjoint:
+        """The adjoint as the user's code gets it."""
+        return self.devices.adjoint(with_more_steps(adjoint, self.max_steps))
+
     def _part_loss(
         self, parameters: list[Array], state: TrainState, batch: PyTree, key: Array, adjoint: Any
     ) -> tuple[Array, Aside]:
         model = self.anatomy.model(state._replace(parameters=parameters))
-        output = call_loss(self.loss, model, batch, key, with_more_steps(adjoint, self.max_steps))
+        output = call_loss(self.loss, model, batch, key, self.wrapped(adjoint))
         if (names := tuple(metric_means(output))) != self.metric_names:
             raise ValueError(f"The loss gave the metrics {self.metric_names} and now {names}.")
         carried = zip(self.anatomy.leaves(output.model, Role.STATE), state.model_state, strict=True)
@@ -61,7 +65,7 @@ class Update:
             mean, (model_state, figures) = part(state.parameters, state, batch, key)
         else:
             mean, (model_state, figures) = self._over_splits(part, state, batch, key)
-        if self.devices.count > 1:
+        if self.devices.shares > 1:
             mean, model_state = jax.lax.pmean(mean, AXIS), list(map(_agreed, model_state))
             figures = jax.lax.all_gather(figures, AXIS).over_parts()
         return mean, (model_state, figures)
@@ -88,7 +92,7 @@ class Update:
 
     def _key(self, step: Array) -> Array:
         key = jr.fold_in(jr.key(self.seed), step)
-        return jr.fold_in(key, jax.lax.axis_index(AXIS)) if self.devices.count > 1 else key
+        return jr.fold_in(key, jax.lax.axis_index(AXIS)) if self.devices.shares > 1 else key
 
     def _objective(self, state: TrainState, batch: PyTree, key: Array, part: Callable) -> Callable:
         """The loss as a function of the trained arrays, for an optimiser's line search.
@@ -162,7 +166,7 @@ class Update:
                 after, row, faults = one(i, carry[0])
                 return after, carry[1].at[i].set(row), carry[2].at[i].set(faults)
 
-            samples = (sample_count(inputs.batch(0)) or 1) * self.devices.count
+            samples = (sample_count(inputs.batch(0)) or 1) * self.devices.shares
             rows = jnp.zeros((inputs.rows, Figures.row_length(len(self.metric_names))), float)
             start = (state._replace(frozen=[]), rows, jnp.zeros((inputs.rows, samples), jnp.int8))
             return jax.lax.fori_loop(0, jnp.sum(inputs.steps > 0), body, start)

@@ -9,6 +9,7 @@ from .mlp import mlp_field, mlp_potential
 from .potential import AbstractPotential
 from .stochastic import neural_sde
 from .structured import augmented_field, driven_field, hamiltonian_field, second_order_field
+from .unet import unet_field
 
 __all__ = [
     "AbstractPotential",
@@ -27,4 +28,5 @@ __all__ = [
     "neural_sde",
     "reaction_diffusion",
     "second_order_field",
+    "unet_field",
 ]

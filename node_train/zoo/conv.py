@@ -85,7 +85,7 @@ class ConvPotential(AbstractPotential):
         return places * self.readout(pooled)[0]
 
 
-def _check_dims(dims: int) -> None:
+def require_dims(dims: int) -> None:
     if dims not in (1, 2):
         raise ValueError(f"dims must be 1 (signals) or 2 (images), not {dims}.")
 
@@ -94,7 +94,7 @@ def conv_field(
     channels: int, *, key: PRNGKeyArray, width: int = 16, depth: int = 1, dims: int = 2
 ) -> ConvField:
     """dy/dt is a stack of time-conditioned convolutions with `depth` hidden layers."""
-    _check_dims(dims)
+    require_dims(dims)
     require_layers(width, depth)
     sizes = [channels, *[width] * depth, channels]
     keys = jr.split(key, depth + 1)
@@ -105,7 +105,7 @@ def conv_potential(
     channels: int, *, key: PRNGKeyArray, width: int = 16, depth: int = 2, dims: int = 2
 ) -> ConvPotential:
     """The gradient of: a timed convolution, log-sum-exp pooling and `depth` residual layers."""
-    _check_dims(dims)
+    require_dims(dims)
     require_layers(width, depth)
     conv_key, readout_key, *keys = jr.split(key, depth + 2)
     return ConvPotential(

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, PyTree
 from .. import _private
 from ..call import Call, UnsupportedError
 from ..closure import close, strong
+from ..precision import full_precision
 from ..trees import cast_like
 from .scheme import Scheme
 
@@ -101,7 +102,8 @@ def extract(call: Call) -> tuple[Problem, Inputs]:
     def slope(t: Array, y: PyTree) -> tuple[PyTree]:
         return (cast_like(terms.vf_prod(t, y, args, unit_step), y),)
 
-    field, params = close(slope, t, y)
+    with full_precision(adaptive):
+        field, params = close(slope, t, y)
     field_count = len(params)
 
     def output(sub: diffrax.SubSaveAt) -> Callable | None:

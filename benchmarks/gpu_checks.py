@@ -1,0 +1,233 @@
+"""What `gpu_check` runs. Each takes whether to use toy sizes, and a folder that all share."""
+
+import functools
+import importlib.util
+import os
+import sys
+
+import diffrax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import node_train as nt
+from node_train.planning import cards, pool, targets
+from node_train.tasks import Integrator, simulated
+from node_train.training.dry_run import dry_run
+
+from . import floor, workloads
+from .measure import MIB, compiled, relative_error, side_by_side
+
+BUDGET = 1024 * MIB
+OPTIONS = nt.FitOptions(progress=False, strategy="stages")
+ALLOCATOR = ("XLA_CLIENT_MEM", "XLA_PYTHON_CLIENT_")
+
+
+def grid_problem(small):
+    task = simulated.grid(
+        field=nt.zoo.reaction_diffusion,
+        integrator=Integrator(diffrax.Euler(), dt=0.01) if small else Integrator(max_steps=1000),
+        batch_size=1,
+        seed=0,
+        side=8 if small else 768,
+        samples=1,
+    )
+    return task.model, task.loss, optax.adam(1e-2), task.batches
+
+
+def decay_problem(model, shape, steps):
+    """Teaches a field to halve a batch of states."""
+
+    def loss(model, y0, *, adjoint):
+        keys = {"dt": 1 / steps, "saveat": diffrax.SaveAt(t1=True), "throw": False}
+        solution = nt.solve(model, y0, [0, 1], batched=True, adjoint=adjoint, **keys)
+        return jnp.mean((solution.ys[:, 0] - y0 / 2) ** 2), solution
+
+    return model, loss, optax.adam(1e-3), [np.random.default_rng(0).normal(size=shape)]
+
+
+def unet_problem(small):
+    width, depth, shape = (2, 0, (2, 3, 4, 4)) if small else (32, 2, (8, 3, 128, 128))
+    model = nt.zoo.unet_field(3, key=jax.random.key(0), width=width, depth=depth)
+    return decay_problem(model, shape, steps=2 if small else 32)
+
+
+def trained(problem, budget):
+    summary = nt.fit(*problem, steps=8, budget=budget, options=OPTIONS).summary
+    peak = summary["peak_bytes"]
+    keys = "budget_bytes predicted_bytes peak_bytes planning_peak_bytes median_step_s plans"
+    # A second plan would be the fallback after running out of memory.
+    passed = summary["plans"] == 1 and peak is not None and peak <= summary["budget_bytes"]
+    return {"passed": passed} | {key: summary[key] for key in keys.split()}
+
+
+def statistic(name):
+    return (jax.devices()[0].memory_stats() or {}).get(name)
+
+
+def device(small, scratch):
+    card = jax.devices()[0]
+    if not small:
+        if card.platform != "gpu":
+            sys.exit(
+                "JAX sees no GPU. Install the `cuda` extra, or pass --cpu to test this script."
+            )
+        (scratch / "target.txt").write_text(targets.capture(card))
+    return {"name": card.device_kind, "jax": jax.__version__}
+
+
+def uncapped_grid(small, scratch):
+    """JAX has its usual 75% of the card, so nothing but the plan keeps the peak in the budget."""
+    return trained(grid_problem(small), BUDGET)
+
+
+def uncapped_unet(small, scratch):
+    """The same with convolutions, whose workspaces are what the margin has to cover."""
+    return trained(unet_problem(small), BUDGET)
+
+
+def gradients(small, scratch):
+    """Each adjoint, small enough to recompute, against diffrax's with nothing recomputed."""
+    work = workloads.series(2 if small else 64)
+    adjoints = {"stages": nt.adjoints.ReplayAdjoint("stages", 3, 2, 20)}
+    if not small:
+        adjoints["activations"] = nt.adjoints.ReplayAdjoint("activations", 3, 2, 20)
+        adjoints["checkpoint"] = nt.adjoints.CheckpointAdjoint(4)
+
+    def gradient(adjoint):
+        return eqx.filter_jit(work.gradient)(work.model, work.y0, adjoint=adjoint)
+
+    with jax.default_matmul_precision("highest"):
+        reference = gradient(diffrax.RecursiveCheckpointAdjoint(256))
+    errors = {name: relative_error(gradient(x), reference) for name, x in adjoints.items()}
+    return {"passed": max(errors.values()) < 1e-2, "errors": errors}
+
+
+def reserved(small, scratch):
+    """What the driver says that a run takes after `nt.reserve`, the CUDA context included."""
+    before = cards.visible_cards()
+    budget = nt.reserve(BUDGET // 4)
+    result = trained(grid_problem(small), budget)
+    if small:
+        return result
+    # In a container the driver may not know our process number, so the card's total is used too.
+    listed = cards.ask_driver("compute-apps=pid,used_memory")
+    own = [int(used) * MIB for pid, used in listed if pid == str(os.getpid()) and used.isdigit()]
+    size = own[0] if own else before[0].free_bytes - cards.visible_cards()[0].free_bytes
+    pool_bytes = statistic("bytes_limit")
+    passed = (
+        result["passed"] and pool_bytes < 2 * budget and size <= pool_bytes + pool.CONTEXT_BYTES
+    )
+    return result | {"passed": passed, "pool_bytes": pool_bytes, "process_bytes": size}
+
+
+def segmented(small, scratch):
+    """A deep field at its minimum budget, against the smallest plan that leaves it whole."""
+    args = (
+        (floor.Deep(3, jax.random.key(0)), jnp.ones((3, 4, 4)))
+        if small
+        else floor.problem("deep", 128)
+    )
+    plan, found = floor.compare(args)
+    return {"passed": found["gradient_error"] < 1e-3, "adjoint": plan.to_json()["adjoint"], **found}
+
+
+def large_weights(small, scratch):
+    """The state is donated, so training takes about six times the parameters and not thirteen."""
+    model = nt.zoo.mlp_field(2, key=jax.random.key(0), width=8 if small else 4096, depth=3)
+    arrays, rest = eqx.partition(model, eqx.is_array)
+    model, size = (
+        eqx.combine(jax.device_get(arrays), rest),
+        sum(x.nbytes for x in jax.tree.leaves(arrays)),
+    )
+    del arrays
+    return trained(decay_problem(model, (4, 2), steps=4), BUDGET) | {"parameter_bytes": size}
+
+
+def speed_of(name, work):
+    args = (work.model, work.y0)
+
+    def stock(count):
+        adjoint = diffrax.RecursiveCheckpointAdjoint(count)
+        return compiled(functools.partial(work.gradient, adjoint=adjoint), *args)[0]
+
+    plan = nt.plan(work.gradient, *args, steps=1, progress=False)
+    calls = {"node_train": functools.partial(plan.step, *args)}
+    # At the same precision as ours, as TF32 would make diffrax take more steps.
+    with jax.default_matmul_precision("highest"):
+        calls |= {
+            "diffrax_default": stock(None),
+            "diffrax_every_step": stock(plan.solver_steps + 8),
+        }
+    if importlib.util.find_spec("torch") and importlib.util.find_spec("torchdiffeq"):
+        from . import torch_workloads
+
+        if device := torch_workloads.device_like(jax.default_backend()):
+            calls["torchdiffeq"] = torch_workloads.gradient(name, work, device)
+    seconds = side_by_side(calls, seconds=1)
+    ratios = {
+        peer: s / seconds["node_train"] for peer, s in seconds.items() if peer != "node_train"
+    }
+    return {"seconds": seconds, "times_faster_than": ratios}
+
+
+def speed_on_series(small, scratch):
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # PyTorch needs room too.
+    return speed_of("series", workloads.series(2 if small else 64))
+
+
+def speed_on_potential(small, scratch):
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    return speed_of("potential", workloads.potential(*((1, 4) if small else (32, 56))))
+
+
+def full_card(small, scratch):
+    """A budget above JAX's usual 75% of the card can really be filled."""
+    budget = nt.reserve("95%")
+    size = MIB if small else int(0.95 * budget)
+    pieces = [jnp.ones(size // 64, jnp.uint8).block_until_ready() for _ in range(64)]
+    total = size if small else cards.visible_cards()[0].total_bytes
+    filled = sum(piece.nbytes for piece in pieces)
+    return {"passed": filled > 0.8 * total, "filled_bytes": filled, "card_bytes": total}
+
+
+def estimate_without_gpu(small, scratch):
+    """To be compared with what `uncapped_grid` predicted on the card."""
+    target = None if small else str(scratch / "target.txt")
+    dry = dry_run(*grid_problem(small), steps=8, budget=BUDGET, options=OPTIONS, target=target)
+    return {
+        "device": dry.run_plan.plan.device,
+        "estimated_bytes": dry.run_plan.plan.predicted_bytes,
+    }
+
+
+def precision(small, scratch):
+    """Solver steps with TF32, and with our default."""
+    work = workloads.series()
+
+    def steps(name):
+        with jax.default_matmul_precision(name):
+            adjoint = nt.adjoints.CheckpointAdjoint()
+            solution = eqx.filter_jit(work.solve)(work.model, work.y0, adjoint)
+        return int(solution.stats["num_steps"].max())
+
+    return {"tensorfloat32": steps("tensorfloat32"), "default": steps(None)}
+
+
+# The most important first, in case the time runs out.
+IN_ORDER = (
+    device,
+    uncapped_grid,
+    uncapped_unet,
+    gradients,
+    reserved,
+    speed_on_series,
+    speed_on_potential,
+    segmented,
+    large_weights,
+    full_card,
+    precision,
+    estimate_without_gpu,
+)

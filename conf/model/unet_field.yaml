@@ -1,0 +1,3 @@
+_target_: node_train.zoo.unet_field
+width: 16
+depth: 2

@@ -1,0 +1,49 @@
+"""Wraps an adjoint so that it recomputes inside the field as well."""
+
+from collections.abc import Callable
+from typing import Any, final
+
+import diffrax
+import equinox as eqx
+import jax
+from jaxtyping import PyTree
+
+from .call import Call
+from .segments import in_segments
+
+
+@final
+class _SegmentedField(eqx.Module):
+    field: Callable
+
+    def __call__(self, t: Any, y: PyTree, args: PyTree) -> PyTree:
+        return in_segments(lambda y: self.field(t, y, args), y)
+
+    def __getattr__(self, name: str) -> Any:
+        # Solvers ask a field for such things as its sparsity.
+        return getattr(object.__getattribute__(self, "field"), name)
+
+
+def _has_field(node: Any) -> bool:
+    return type(node) in (diffrax.ODETerm, diffrax.ControlTerm)
+
+
+def _segmented(node: Any) -> Any:
+    if not _has_field(node):
+        return node
+    return eqx.tree_at(lambda term: term.vector_field, node, replace_fn=_SegmentedField)
+
+
+@final
+class SegmentedAdjoint(diffrax.AbstractAdjoint):
+    """`adjoint`, on a field that is cut into segments under `jax.checkpoint`.
+
+    The gradient is the same. It costs one more evaluation of the field for each derivative of it.
+    """
+
+    adjoint: diffrax.AbstractAdjoint
+
+    def loop(self, **keywords: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
+        call = Call(**keywords)
+        terms = jax.tree.map(_segmented, call.terms, is_leaf=_has_field)
+        return self.adjoint.loop(**call.keywords(terms=terms))

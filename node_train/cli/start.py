@@ -1,0 +1,67 @@
+"""Starts JAX for a command: its precision, its devices, its hosts and its share of each card."""
+
+import os
+import sys
+from typing import Any
+
+import jax
+
+from ..checks import require_count
+from ..planning import reserve
+from ..planning.budget import Budget
+from ..planning.cards import visible_cards
+from ..planning.pool import may_use_cuda
+from .experiment import Config
+
+
+def start_jax(config: Config) -> Budget:
+    """Call this before JAX has made any array. Returns the budget to plan for."""
+    jax.config.update("jax_enable_x64", config["float64"])
+    jax.config.update("jax_default_matmul_precision", config["matmul_precision"])
+    budget = config["budget"]
+    if "reserved" in config:
+        reserve(config["reserved"], devices=config["devices"] or 1)
+    elif not config.get("target"):
+        budget = reserve(budget, devices=config["devices"] or 1)
+    if config["hosts"]["coordinator"] is not None:
+        _join_hosts(config["hosts"])
+    # Without GPUs, `devices=N` runs on N virtual devices.
+    elif (config["devices"] or 1) > max(1, jax.config.jax_num_cpu_devices):  # pyright: ignore
+        jax.config.update("jax_num_cpu_devices", config["devices"])
+    is_asked_for = os.environ.get("JAX_PLATFORMS") and not may_use_cuda()
+    if jax.default_backend() == "cpu" and not is_asked_for and (cards := visible_cards()):
+        print(
+            f"Warning: the {cards[0].name} is left idle, because this JAX has no working GPU "
+            'support. Run pip install ".[cuda]", or ".[cuda12]" for a driver before 580 or a V100.',
+            file=sys.stderr,
+        )
+    return budget
+
+
+def keep_cpu_backend() -> None:
+    """JAX runs host callbacks, such as diffrax's error checks, on it. A card stays the default."""
+    platforms = jax.config.jax_platforms  # pyright: ignore[reportAttributeAccessIssue]
+    if platforms and "cpu" not in platforms.split(","):
+        jax.config.update("jax_platforms", f"{platforms},cpu")
+
+
+def _join_hosts(hosts: Config) -> None:
+    timeout_s = hosts["timeout_s"]
+    require_count("hosts.timeout_s", timeout_s)
+    settings: dict[str, Any] = {
+        "heartbeat_timeout_seconds": timeout_s,
+        "shutdown_timeout_seconds": timeout_s,
+    }
+    if hosts["coordinator"] != "auto":
+        require_count("hosts.count", hosts["count"])
+        require_count("hosts.index", hosts["index"], least=0)
+        if hosts["index"] >= hosts["count"]:
+            raise ValueError("hosts.index counts from 0, so it must be below hosts.count.")
+        settings |= {
+            "coordinator_address": hosts["coordinator"],
+            "coordinator_bind_address": hosts["coordinator"],
+            "num_processes": hosts["count"],
+            "process_id": hosts["index"],
+            "cluster_detection_method": "deactivate",
+        }
+    jax.distributed.initialize(**settings)

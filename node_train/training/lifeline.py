@@ -1,0 +1,68 @@
+"""Lets a state that a failed call has consumed be had again.
+
+A call that may overwrite its state needs no second copy on the device, but if it fails, the state
+is gone. So the host keeps a recent copy, and the batches since, from which it is computed anew.
+"""
+
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PyTree
+
+from .feed import Inputs
+from .state import TrainState
+
+# A copy is made when the last one's time is at most this share of the time since.
+_COPY_SHARE = 0.02
+_MOST_BATCHES = 100
+_MOST_BATCH_BYTES = 2**28
+
+
+def on_host(state: TrainState) -> TrainState:
+    """A copy that outlives the next call. Frozen arrays are never overwritten, and stay put."""
+
+    def copy(x: Array) -> Array | np.ndarray:
+        return jnp.copy(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else np.array(x)
+
+    return jax.tree.map(copy, state._replace(frozen=[]))._replace(frozen=state.frozen)
+
+
+def copied(state: TrainState) -> TrainState:
+    """The same, on the device."""
+    return jax.tree.map(jnp.copy, state._replace(frozen=[]))._replace(frozen=state.frozen)
+
+
+def take_over(state: TrainState) -> None:
+    """Make `state` safe to overwrite: its arrays may be the caller's, or one array twice over."""
+    for arrays in (state.parameters, state.model_state, state.optimiser_state):
+        # One at a time, so that there are never two whole states.
+        for i, array in enumerate(arrays):
+            arrays[i] = jnp.copy(array)
+
+
+def is_lost(state: TrainState) -> bool:
+    return any(isinstance(x, jax.Array) and x.is_deleted() for x in jax.tree.leaves(state))
+
+
+class Lifeline:
+    def __init__(self) -> None:
+        self.state: TrainState | None = None
+        # The inputs, on the host, of each call that has changed the state since.
+        self.batches: list[PyTree] = []
+        self._batch_bytes, self._due_s = 0, 0.0
+
+    def before_call(self, state: TrainState) -> None:
+        is_full = len(self.batches) >= _MOST_BATCHES or self._batch_bytes > _MOST_BATCH_BYTES
+        started = time.perf_counter()
+        if self.state is None or is_full or started >= self._due_s:
+            self.state = None  # Lets go of the old copy before the new one is made.
+            self.state, self.batches, self._batch_bytes = on_host(state), [], 0
+            self._due_s = started + (time.perf_counter() - started) / _COPY_SHARE
+
+    def after_call(self, inputs: Inputs) -> None:
+        """Once the run has moved on to that call's state."""
+        if self.state is not None:
+            self.batches.append(jax.tree.map(np.array, inputs))
+            self._batch_bytes += sum(x.nbytes for x in jax.tree.leaves(inputs))

@@ -1,0 +1,91 @@
+"""A time-conditioned U-Net, as the field of a flow on signals or images."""
+
+from typing import Any, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+
+from .conv import TimedConv, require_dims
+from .shapes import require_layers
+
+
+def _halved(h: Array) -> Array:
+    """The mean of each pair of neighbours, along every axis but the channels'."""
+    paired = [n for side in h.shape[1:] for n in (side // 2, 2)]
+    return h.reshape(len(h), *paired).mean(axis=tuple(range(2, 2 * h.ndim, 2)))
+
+
+def _doubled(h: Array) -> Array:
+    for axis in range(1, h.ndim):
+        h = jnp.repeat(h, 2, axis)
+    return h
+
+
+@final
+class Block(eqx.Module):
+    """A convolution that sets the number of channels, and a residual one."""
+
+    entry: TimedConv
+    residual: TimedConv
+
+    def __init__(self, dims: int, channels: int, out_channels: int, *, key: PRNGKeyArray) -> None:
+        entry_key, residual_key = jr.split(key)
+        self.entry = TimedConv(dims, channels, out_channels, key=entry_key)
+        self.residual = TimedConv(dims, out_channels, out_channels, key=residual_key)
+
+    def __call__(self, t: ArrayLike, h: Float[Array, "..."]) -> Float[Array, "..."]:
+        h = self.entry(t, h)
+        return jax.nn.silu(h + self.residual(t, jax.nn.silu(h)))
+
+
+@final
+class UNetField(eqx.Module):
+    down: tuple[Block, ...]
+    bottom: Block
+    up: tuple[Block, ...]
+    readout: TimedConv
+
+    def __call__(
+        self, t: ArrayLike, y: Float[Array, "*state"], args: Any = None
+    ) -> Float[Array, "*state"]:
+        multiple = 2 ** len(self.down)
+        if y.ndim == 1 + self.readout.conv.num_spatial_dims and any(
+            side % multiple for side in y.shape[1:]
+        ):
+            raise ValueError(
+                f"This U-Net halves its input {len(self.down)} times, so each side must be a "
+                f"multiple of {multiple}, but the state has shape {y.shape}. Pad it, or lower "
+                "depth."
+            )
+        h, skipped = y, []
+        for block in self.down:
+            skipped.append(block(t, h))
+            h = _halved(skipped[-1])
+        h = self.bottom(t, h)
+        for block in self.up:
+            h = block(t, jnp.concatenate([_doubled(h), skipped.pop()]))
+        return self.readout(t, h)
+
+
+def unet_field(
+    channels: int, *, key: PRNGKeyArray, width: int = 16, depth: int = 2, dims: int = 2
+) -> UNetField:
+    """dy/dt is a U-Net that halves the resolution `depth` times, doubling `width` each time."""
+    require_dims(dims)
+    require_layers(width, depth)
+    keys = iter(jr.split(key, 2 * depth + 2))
+    widths = [width * 2**level for level in range(depth + 1)]
+    *down, bottom = (
+        Block(dims, before, after, key=next(keys))
+        for before, after in zip([channels, *widths[:-1]], widths, strict=True)
+    )
+    up = [
+        Block(dims, widths[level + 1] + widths[level], widths[level], key=next(keys))
+        for level in reversed(range(depth))
+    ]
+    return UNetField(
+        tuple(down), bottom, tuple(up), TimedConv(dims, width, channels, key=next(keys))
+    )

@@ -1,0 +1,159 @@
+"""The allocator's pool, against a made-up driver and made-up statistics. No card is used."""
+
+import os
+import types
+
+import jax
+import jax.numpy as jnp
+import pytest
+from helpers import QUICK, command, decay_batch, decay_loss, decay_model, events, train
+
+import node_train as nt
+from node_train.planning import budget, cards, pool, program
+
+GIB = 2**30
+FRACTION = "XLA_CLIENT_MEM_FRACTION"
+
+
+@pytest.fixture(autouse=True)
+def own_environment(monkeypatch):
+    ours = ("XLA_CLIENT", "XLA_PYTHON_CLIENT", "CUDA_VISIBLE")
+    for name in [name for name in os.environ if name.startswith(ours)]:
+        monkeypatch.delenv(name)
+    yield
+    os.environ.pop(FRACTION, None)
+
+
+@pytest.fixture
+def driver(tmp_path, monkeypatch):
+    """Puts an nvidia-smi on the path, with an 80 GiB card for each amount of free memory."""
+
+    def install(*free_mib):
+        rows = [f"{i}, GPU-{i}abc, Made-up H100, 81920, {free}" for i, free in enumerate(free_mib)]
+        script = tmp_path / "bin/nvidia-smi"
+        script.parent.mkdir(exist_ok=True)
+        script.write_text("#!/bin/sh\n" + "".join(f"echo '{row}'\n" for row in rows))
+        script.chmod(0o755)
+        monkeypatch.setenv("PATH", f"{script.parent}:{os.environ['PATH']}")
+
+    return install
+
+
+@pytest.fixture
+def before_jax_starts(monkeypatch):
+    monkeypatch.setattr(pool, "backends_are_initialized", lambda: False)
+    monkeypatch.setattr(pool, "may_use_cuda", lambda: True)
+
+
+def pool_bytes():
+    return float(os.environ[FRACTION]) * 80 * GIB
+
+
+@pytest.mark.parametrize(("asked", "size"), [("256MiB", GIB // 4), ("70GiB", 70 * GIB)])
+def test_the_pool_follows_the_budget_up_and_down(asked, size, driver, before_jax_starts):
+    driver(81000)
+    assert nt.reserve(asked) == size
+    assert size < pool_bytes() < 1.05 * size + 65 * 2**20
+
+
+def test_a_share_is_of_what_is_free_on_a_shared_card(driver, before_jax_starts, monkeypatch):
+    driver(81000, 21 * 1024)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-1")
+    assert nt.reserve("50%") == 10 * GIB
+    del os.environ[FRACTION]
+    nt.reserve("70GiB")
+    assert pool_bytes() == pytest.approx(20 * GIB)
+
+
+def test_a_full_card_is_refused_with_the_remedy(driver, before_jax_starts):
+    driver(500)
+    with pytest.raises(MemoryError, match=r"Only 500\.0 MiB is free.*CUDA_VISIBLE_DEVICES"):
+        nt.reserve("1GiB")
+
+
+@pytest.mark.parametrize("name", ["MEM_FRACTION", "PREALLOCATE", "ALLOCATOR"])
+def test_the_users_own_setting_is_left_alone(name, driver, before_jax_starts, monkeypatch):
+    driver(81000)
+    monkeypatch.setenv(f"XLA_PYTHON_CLIENT_{name}", "0.5")
+    assert nt.reserve("1GiB") == "1GiB" and FRACTION not in os.environ
+
+
+@pytest.mark.parametrize(("free", "visible"), [("[N/A]", "0"), (81000, "MIG-1"), (81000, "")])
+def test_nothing_is_set_for_an_unknown_card(free, visible, driver, before_jax_starts, monkeypatch):
+    driver(free)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert cards.visible_cards() == []
+    assert nt.reserve("50%") == "50%" and FRACTION not in os.environ
+
+
+def test_reserving_too_late_is_warned_of(driver, monkeypatch):
+    driver(81000)
+    monkeypatch.setattr(pool, "may_use_cuda", lambda: True)
+    jnp.zeros(1)
+    with pytest.warns(UserWarning, match="JAX has started already"):
+        assert nt.reserve("1GiB") == "1GiB"
+
+
+def card(**stats):
+    return types.SimpleNamespace(platform="gpu", memory_stats=lambda: stats or None)
+
+
+def test_a_shared_card_has_its_pool_and_not_its_limit(driver, monkeypatch):
+    shared = card(bytes_limit=60 * GIB, pool_bytes=8 * GIB, bytes_in_use=GIB)
+    assert budget.free_bytes(shared) == 7 * GIB
+    # A pool that grows can have what the driver has left, too.
+    driver(2048)
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    assert budget.free_bytes(shared) == 9 * GIB
+
+
+def test_without_statistics_only_an_explicit_budget_is_taken(monkeypatch):
+    assert budget.free_bytes(card()) is None
+    monkeypatch.setattr(program, "free_bytes", lambda device: None)
+    for share in ("auto", "50%"):
+        with pytest.raises(ValueError, match=r"no statistics.*explicit budget"):
+            train(budget=share)
+    assert train(steps=1, budget="64MiB").plan.budget_bytes == 64 * 2**20
+
+
+def test_a_pool_far_larger_than_the_budget_is_warned_of(tmp_path, monkeypatch):
+    stats = {"bytes_limit": 59 * GIB, "pool_bytes": 59 * GIB, "bytes_in_use": 0}
+    monkeypatch.setattr(type(jax.devices()[0]), "memory_stats", lambda _: stats)
+    with pytest.warns(UserWarning, match=r"JAX holds 59\.0 GiB.*nt\.reserve"):
+        nt.plan(decay_loss, decay_model(), decay_batch(0), budget="256MiB", strategy="stages")
+    train(tmp_path, 1, budget="256MiB")
+    assert "nt.reserve" in events(tmp_path, "warning")[0]["message"]
+    assert pool.oversized(jax.devices()[0], 50 * GIB) is None
+
+
+def test_a_command_sizes_the_pool_and_says_when_the_card_is_idle(tmp_path, driver):
+    driver(81000)
+    (tmp_path / "spy.py").write_text(
+        "import os, node_train as nt\n"
+        "def field(*args, **keys):\n"
+        f"    print('fraction', os.environ['{FRACTION}'])\n"
+        "    return nt.zoo.mlp_field(*args, **keys)\n"
+    )
+    # With no CUDA library to be found, JAX ends up on the CPU by itself.
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys\n"
+        "for major in (12, 13):\n"
+        "    sys.modules[f'jax_plugins.xla_cuda{major}'] = None\n"
+        "    sys.modules[f'jax_cuda{major}_plugin'] = None\n"
+    )
+    keys = ("budget=8GiB", "strategy=stages", "model._target_=spy.field")
+    path = f"{tmp_path}:{os.environ.get('PYTHONPATH', '')}"
+    output = command("plan", *QUICK, *keys, cwd=tmp_path, JAX_PLATFORMS="", PYTHONPATH=path)
+    assert "fraction 0.1057" in output and "the Made-up H100 is left idle" in output
+
+
+def test_commands_keep_a_cpu_backend_for_callbacks_under_jax_platforms_cuda():
+    from node_train.cli.start import keep_cpu_backend
+
+    before = jax.config.jax_platforms
+    try:
+        jax.config.update("jax_platforms", "cuda")
+        keep_cpu_backend()
+        assert jax.config.jax_platforms == "cuda,cpu"
+    finally:
+        jax.config.update("jax_platforms", before)

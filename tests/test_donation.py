@@ -1,0 +1,122 @@
+"""On a card, training overwrites its state. Here the CPU is told that it is one."""
+
+import diffrax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from helpers import KEY, decay_batch, decay_loss, events, flat, losses, train
+
+import node_train as nt
+from node_train.planning.program import Executable
+from node_train.training import devices, lifeline, run_plan
+from node_train.training.feed import Inputs
+from node_train.training.more_steps import with_more_steps
+
+MODEL = nt.zoo.mlp_field(2, key=KEY, width=8, depth=2)
+FIRST_WEIGHTS = flat(MODEL)
+
+
+@pytest.fixture
+def as_card(monkeypatch):
+    """Call it to make the runs that follow behave as on a card."""
+    start = devices.Devices.__init__
+
+    def with_own_memory(self, *args):
+        start(self, *args)
+        self.has_own_memory = True
+
+    def switch():
+        monkeypatch.setattr(devices.Devices, "__init__", with_own_memory)
+        monkeypatch.setattr(run_plan, "_LEAST_DONATED_BYTES", 0)
+        # The host's copy is then several calls old when it is needed.
+        monkeypatch.setattr(lifeline, "_COPY_SHARE", 1e-9)
+
+    return switch
+
+
+def fail_after_consuming(monkeypatch, step, message):
+    call, failed = Executable.__call__, []
+
+    def consuming(self, *args):
+        result = call(self, *args)
+        is_update = isinstance(args[-1], Inputs) and isinstance(result, tuple)
+        if is_update and not failed and int(np.asarray(args[-1].control)[0, 0, 0]) == step:
+            assert lifeline.is_lost(args[0])
+            failed.append(step)
+            raise jax.errors.JaxRuntimeError(message)
+        return result
+
+    monkeypatch.setattr(Executable, "__call__", consuming)
+    return failed
+
+
+def test_skips_validation_on_step_and_resuming_give_what_they_do_without(tmp_path, as_card):
+    def batches(step):
+        return decay_batch(step) * (np.nan if step == 3 else 1)
+
+    def measure(model, y0):
+        # Training makes this worse, so the best model is an early one.
+        return {"loss": -decay_loss(model, y0, adjoint=None)[0]}
+
+    seen = []
+    trainable = jax.tree.map(lambda x: eqx.is_array(x) and x.shape != (8, 8), MODEL)
+    keys = {"model": MODEL, "batches": batches, "trainable": trainable, "validate_every": 2}
+    keys["validation"] = nt.Evaluation(measure, decay_batch(99))
+    expected = train(tmp_path / "kept", 8, **keys)
+    as_card()
+    train(tmp_path / "donated", 4, on_step=lambda row, model: seen.append(model), **keys)
+    found = train(tmp_path / "donated", 8, resume=True, **keys)
+
+    assert found.plan.parts["outputs"] < expected.plan.parts["outputs"] / 2
+    assert found.plan.host_bytes > 0 and "snapshot buffers" not in found.plan.parts
+    assert losses(tmp_path / "donated") == losses(tmp_path / "kept")
+    assert found.summary["best_step"] == 2
+    for model in (found.model, nt.load(tmp_path / "donated"), seen[1], seen[2]):
+        np.testing.assert_array_equal(flat(model), flat(expected.model))
+    np.testing.assert_array_equal(flat(found.optimizer_state), flat(expected.optimizer_state))
+    np.testing.assert_array_equal(flat(MODEL), FIRST_WEIGHTS)
+
+
+def test_a_state_that_is_lost_with_the_memory_is_computed_again(tmp_path, as_card, monkeypatch):
+    keys = {"model": MODEL, "batches": lambda step: np.tile(decay_batch(step), (512, 1))}
+    expected = train(steps=7, **keys)
+    as_card()
+    failed = fail_after_consuming(monkeypatch, 5, "RESOURCE_EXHAUSTED")
+    found = train(tmp_path, 7, **keys)
+    assert failed and len(events(tmp_path, "out_of_memory")) == 1 and len(losses(tmp_path)) == 7
+    np.testing.assert_allclose(flat(found.model), flat(expected.model), atol=1e-5)
+
+
+def test_the_last_good_state_is_saved_after_any_other_failure(tmp_path, as_card, monkeypatch):
+    expected = train(steps=4, model=MODEL)
+    as_card()
+    fail_after_consuming(monkeypatch, 5, "INTERNAL: a check in the loss failed")
+    with pytest.raises(jax.errors.JaxRuntimeError, match="a check in the loss"):
+        train(tmp_path, 7, model=MODEL)
+    np.testing.assert_array_equal(flat(nt.load(tmp_path)), flat(expected.model))
+
+
+def test_an_update_that_ran_into_max_steps_is_made_again(as_card):
+    def loss(model, y0, *, adjoint):
+        def field(t, y, args):
+            return 9 * y[::-1] * jnp.array([1.0, -1]) + model(t, y)
+
+        keys = {"solver": diffrax.Bosh3(), "rtol": 1e-3, "max_steps": 16, "throw": False}
+        solution = nt.solve(field, y0, [0, 1], batched=True, adjoint=adjoint, **keys)
+        return jnp.mean(solution.ys**2), solution
+
+    keys = {"model": MODEL, "loss": loss, "max_steps_ceiling": 256, "optimizer": optax.sgd(0.1)}
+    as_card()
+    found = train(steps=1, **keys)
+    assert found.summary["skipped_steps"] == 0 and found.plan.max_steps > 16
+
+    def roomy(model):
+        return loss(
+            model, decay_batch(1), adjoint=with_more_steps(nt.adjoints.CheckpointAdjoint(), 256)
+        )[0]
+
+    change = -0.1 * flat(eqx.filter_jit(eqx.filter_grad(roomy))(MODEL))
+    np.testing.assert_allclose(flat(found.model) - FIRST_WEIGHTS, change, atol=1e-4)
