@@ -5,9 +5,14 @@ BIN := .venv/bin
 # The newest Python, which gets the newest jax.
 NEWEST ?= python3.13
 
-.PHONY: train test test-wide test-newest lint bench gpu-check
+# The extra for this machine's NVIDIA card, if it has one. CUDA 13 needs driver 580 and Turing.
+GPU_EXTRA ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
+	| awk -F, 'NR == 1 && $$1 + 0 > 0 { print ($$1 + 0 >= 580 && $$2 + 0 >= 7.5) ? "cuda" : "cuda12" }')
+INSTALLED := .venv/installed $(addprefix .venv/installed-,$(GPU_EXTRA))
 
-train: .venv/installed
+.PHONY: train test test-wide test-newest lint bench wheels gpu-check
+
+train: $(INSTALLED)
 	$(BIN)/node-train train $(ARGS)
 
 test: .venv/installed-dev
@@ -18,8 +23,9 @@ test-wide: .venv/installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal -m wide $(ARGS)
 
 test-newest: .venv-newest/installed-dev
-	.venv-newest/bin/pytest -n 2 --dist worksteal $(ARGS) \
-		$(patsubst %,tests/test_%.py,adjoints corners random_solves plan probe fallbacks fit model_state)
+	.venv-newest/bin/pytest -n 2 --dist worksteal -m 'not wide' $(ARGS) \
+		$(patsubst %,tests/test_%.py,adjoints corners random_solves plan probe fallbacks fit) \
+		tests/test_cli.py::test_every_experiment_compiles_for_an_h100_within_its_budget
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -27,12 +33,17 @@ lint: .venv/installed-dev
 	$(BIN)/pyright
 	$(BIN)/lint-imports
 
-bench: .venv/installed
+bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+# What gpu-check needs beyond a usual JAX machine. Both are pure Python, and run from the wheel.
+wheels:
+	$(PYTHON) -m pip download -q --no-deps --only-binary=:all: -d .whl 'asdex>=0.5.1,<0.6' platformdirs
 
 # It installs nothing, so that it runs offline: in .venv if there is one, or else in $(PYTHON).
 gpu-check:
-	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu_check $(ARGS)
+	PYTHONPATH="$$PYTHONPATH$$(printf ':%s' .whl/*.whl)" \
+		$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu_check $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
@@ -44,6 +55,10 @@ $(BIN)/pip:
 .venv/installed-dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -q -e '.[dev]'
 	touch $@ .venv/installed
+
+.venv/installed-cuda .venv/installed-cuda12: .venv/installed-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q -e '.[$*]'
+	touch $@
 
 .venv-newest/installed-dev: pyproject.toml
 	$(NEWEST) -m venv .venv-newest

@@ -45,7 +45,7 @@ FIELDS = {
 def gradient(model, y0, *, adjoint):
     def loss(model):
         saveat = diffrax.SaveAt(t1=True)
-        solution = nt.solve(model, y0, [0, 1], dt=0.5, saveat=saveat, adjoint=adjoint)
+        solution = nt.solve(model, y0, [0, 1], dt=1.0, saveat=saveat, adjoint=adjoint)
         return jnp.mean(solution.ys**2)
 
     return eqx.filter_grad(loss)(model)
@@ -70,7 +70,7 @@ def compare(args):
     frugal = nt.plan(gradient, *args, budget=budget, progress=False)
     plans = {"whole": whole, "frugal": frugal}
     calls = {name: functools.partial(plan.step, *args) for name, plan in plans.items()}
-    seconds = side_by_side(calls, seconds=1)
+    seconds = side_by_side(calls, seconds=1, rounds=2)
     return frugal, {
         "whole_bytes": whole.predicted_bytes + whole.margin_bytes,
         "minimum_bytes": budget,

@@ -59,7 +59,10 @@ def test_every_experiment_trains(experiment, tmp_path):
 @pytest.mark.skipif(
     not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs the targets extra"
 )
-@pytest.mark.parametrize("experiment", EXPERIMENTS)
+@pytest.mark.parametrize(
+    "experiment",
+    [pytest.param(x, marks=() if x == "digits" else pytest.mark.newest) for x in EXPERIMENTS],
+)
 def test_every_experiment_compiles_for_an_h100_within_its_budget(experiment, tmp_path):
     main(["plan", *with_data(experiment), "budget=1GiB", "target=h100", "run_dir=plan"])
     plan = json.loads((tmp_path / "plan/plan.json").read_text())

@@ -12,6 +12,7 @@ from helpers import ROOT, events, losses
 
 import node_train as nt
 from node_train.cli import main
+from node_train.runs import structure
 
 STORED = ROOT / "tests/stored/commands-1"
 # The command that made each run, and what the release predicted with it.
@@ -41,3 +42,9 @@ def test_a_released_run_predicts_reports_and_resumes_with_its_command(name, tmp_
     np.testing.assert_allclose(losses(name), losses(STORED / name), rtol=1e-3)
     np.testing.assert_allclose(prediction(name), RUNS[name]["prediction"], rtol=2e-3, atol=1e-4)
     assert events(name, "changed") == []
+
+
+def test_a_mean_that_another_cpu_rounds_otherwise_is_no_change_of_the_model():
+    stored = {"centre": [19.283444785786376]}
+    assert not list(structure.differences(stored, {"centre": [19.283444785786372]}))
+    assert list(structure.differences(stored, {"centre": [19.2834448]}))

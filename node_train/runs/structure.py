@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib
+import math
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -138,6 +139,12 @@ def rebuild(node: Any, tensors: Mapping[str, Any]) -> PyTree:
     return node
 
 
+def _differ_by_rounding(old: Any, new: Any) -> bool:
+    """What is computed from the data, such as a mean, can end in other digits on another CPU."""
+    are_floats = isinstance(old, float) and isinstance(new, float)
+    return are_floats and math.isclose(old, new, rel_tol=1e-12, abs_tol=1e-15)
+
+
 def differences(old: Any, new: Any, where: str = "model") -> Iterator[str]:
     """The settings in which two descriptions differ, in words."""
     if old == {"unknown": "State"}:
@@ -151,5 +158,5 @@ def differences(old: Any, new: Any, where: str = "model") -> Iterator[str]:
     elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         for i, pair in enumerate(zip(old, new, strict=True)):
             yield from differences(*pair, f"{where}.{i}")
-    elif repr(old) != repr(new):
+    elif repr(old) != repr(new) and not _differ_by_rounding(old, new):
         yield f"{where} was {old!r:.60} and is now {new!r:.60}"

@@ -3,7 +3,6 @@
 import dataclasses
 import statistics
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import optax
@@ -56,8 +55,16 @@ def dry_run(
     if target and options.devices:
         # Every device runs the same program on its share of the samples.
         first = jax.tree.map(lambda x: x[: -(-len(x) // (options.devices or 1))], first)
-    settings: dict[str, Any] = {"trainable": trainable, "devices": devices, "options": options}
-    job = Job.of(model, loss, optimizer, first, **settings, **evaluations)
+    job = Job.of(
+        model,
+        loss,
+        optimizer,
+        first,
+        trainable=trainable,
+        devices=devices,
+        options=options,
+        **evaluations,
+    )
     state = devices.replicate(job.initial_state(model))
     inputs = Inputs.of(devices, [first], 0, options.updates_per_call or 1)
     request = first_request(job, model, state, inputs, budget, steps, target)
