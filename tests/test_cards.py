@@ -1,14 +1,18 @@
 """The allocator's pool, against a made-up driver and made-up statistics. No card is used."""
 
+import contextlib
+import io
 import os
 import types
 
 import jax
 import jax.numpy as jnp
 import pytest
-from helpers import QUICK, command, decay_batch, decay_loss, decay_model, events, train
+from helpers import QUICK, decay_batch, decay_loss, decay_model, events, train
 
 import node_train as nt
+from node_train.cli import main
+from node_train.cli.start import keep_cpu_backend
 from node_train.planning import budget, cards, pool, program
 
 GIB = 2**30
@@ -126,30 +130,24 @@ def test_a_pool_far_larger_than_the_budget_is_warned_of(tmp_path, monkeypatch):
     assert pool.oversized(jax.devices()[0], 50 * GIB) is None
 
 
-def test_a_command_sizes_the_pool_and_says_when_the_card_is_idle(tmp_path, driver):
+def test_a_command_sizes_the_pool_and_says_when_the_card_is_idle(
+    driver, before_jax_starts, monkeypatch
+):
     driver(81000)
-    (tmp_path / "spy.py").write_text(
-        "import os, node_train as nt\n"
-        "def field(*args, **keys):\n"
-        f"    print('fraction', os.environ['{FRACTION}'])\n"
-        "    return nt.zoo.mlp_field(*args, **keys)\n"
-    )
-    # With no CUDA library to be found, JAX ends up on the CPU by itself.
-    (tmp_path / "sitecustomize.py").write_text(
-        "import sys\n"
-        "for major in (12, 13):\n"
-        "    sys.modules[f'jax_plugins.xla_cuda{major}'] = None\n"
-        "    sys.modules[f'jax_cuda{major}_plugin'] = None\n"
-    )
-    keys = ("budget=8GiB", "strategy=stages", "model._target_=spy.field")
-    path = f"{tmp_path}:{os.environ.get('PYTHONPATH', '')}"
-    output = command("plan", *QUICK, *keys, cwd=tmp_path, JAX_PLATFORMS="", PYTHONPATH=path)
-    assert "fraction 0.1057" in output and "the Made-up H100 is left idle" in output
+    monkeypatch.delenv("JAX_PLATFORMS", raising=False)
+    with contextlib.redirect_stderr(io.StringIO()) as printed:
+        main(["plan", *QUICK, "budget=8GiB", "strategy=stages"])
+    assert pool_bytes() == pytest.approx(8.4 * GIB + 2**26)
+    assert "the Made-up H100 is left idle" in printed.getvalue()
+
+
+def test_without_jaxs_support_a_card_does_not_set_the_budget(driver, monkeypatch):
+    driver(500)
+    monkeypatch.setattr(pool, "has_cuda_plugin", lambda: False)
+    assert nt.reserve("auto") == "auto"
 
 
 def test_commands_keep_a_cpu_backend_for_callbacks_under_jax_platforms_cuda():
-    from node_train.cli.start import keep_cpu_backend
-
     before = jax.config.jax_platforms
     try:
         jax.config.update("jax_platforms", "cuda")

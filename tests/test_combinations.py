@@ -48,6 +48,7 @@ VALUES = {
 TAKES = {
     "stages": ["fixed", "adaptive"],
     "activations": ["fixed", "adaptive"],
+    "continuous": ["fixed", "adaptive", "implicit", "reversible"],
     "reversible": ["reversible"],
 }
 

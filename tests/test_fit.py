@@ -178,3 +178,11 @@ def test_every_option_is_a_config_key_with_the_same_default():
     )
     del defaults["config"]
     assert {name: config[name] for name in defaults} == defaults
+
+
+def test_a_batch_with_an_empty_array_can_be_split():
+    def loss(model, batch, *, adjoint):
+        return decay_loss(model, batch[0], adjoint=adjoint)
+
+    result = train(steps=1, loss=loss, batches=[(decay_batch(1), np.zeros((8, 0)))], splits=2)
+    assert result.summary["skipped_steps"] == 0

@@ -10,7 +10,6 @@ from ..checks import require_count
 from ..planning import reserve
 from ..planning.budget import Budget
 from ..planning.cards import visible_cards
-from ..planning.pool import may_use_cuda
 from .experiment import Config
 
 
@@ -19,6 +18,7 @@ def start_jax(config: Config) -> Budget:
     jax.config.update("jax_enable_x64", config["float64"])
     jax.config.update("jax_default_matmul_precision", config["matmul_precision"])
     budget = config["budget"]
+    # A sweep asks for the least budget by planning for one byte, which is no size for a pool.
     if "reserved" in config:
         reserve(config["reserved"], devices=config["devices"] or 1)
     elif not config.get("target"):
@@ -28,14 +28,15 @@ def start_jax(config: Config) -> Budget:
     # Without GPUs, `devices=N` runs on N virtual devices.
     elif (config["devices"] or 1) > max(1, jax.config.jax_num_cpu_devices):  # pyright: ignore
         jax.config.update("jax_num_cpu_devices", config["devices"])
-    is_asked_for = os.environ.get("JAX_PLATFORMS") and not may_use_cuda()
-    if jax.default_backend() == "cpu" and not is_asked_for and (cards := visible_cards()):
+    if jax.default_backend() != "cpu":
+        return budget
+    if os.environ.get("JAX_PLATFORMS") != "cpu" and (cards := visible_cards()):
         print(
             f"Warning: the {cards[0].name} is left idle, because this JAX has no working GPU "
             'support. Run pip install ".[cuda]", or ".[cuda12]" for a driver before 580 or a V100.',
             file=sys.stderr,
         )
-    return budget
+    return config["budget"]
 
 
 def keep_cpu_backend() -> None:

@@ -97,7 +97,6 @@ class _Sweep:
         if not (folder / "plan.json").exists():
             # Tuned as for a long run, which is what the sweep stands in for.
             config |= {"target": None, "time": False, "resume": False, "tuned_steps": None}
-            # A pool the size of a budget that is too small could not even say so.
             config |= {"reserved": config["budget"]} if keys.get("budget") == 1 else {}
             outcome = jobs.in_fresh_process("plan", config | keys, quiet=True)
             if outcome.failure:

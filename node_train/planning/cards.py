@@ -1,6 +1,7 @@
 """What the NVIDIA driver says about this machine's cards. Asking does not start JAX."""
 
 import csv
+import importlib.util
 import os
 import subprocess
 from typing import NamedTuple
@@ -13,6 +14,10 @@ class CardStatus(NamedTuple):
     name: str
     total_bytes: int
     free_bytes: int
+
+
+def has_cuda_plugin() -> bool:
+    return any(importlib.util.find_spec(f"jax_cuda{major}_plugin") for major in (12, 13))
 
 
 def ask_driver(query: str) -> list[list[str]]:

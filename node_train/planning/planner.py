@@ -13,7 +13,7 @@ from ..strategies.choice import Choice
 from ..strategies.frugal import Frugal
 from . import cache, pool
 from .budget import Budget, format_bytes, format_seconds
-from .exhaustion import may_run_out
+from .exhaustion import may_run_out, smaller_budget
 from .program import WORKING, Executable, Program
 from .refusal import ran_out_while_planning, refusal
 from .result import Plan, itemise
@@ -192,10 +192,15 @@ class Planner:
                 if not times:
                     return strategy
                 continue
+            executable = self._executable(strategy)
             with may_run_out() as timing:
-                times[strategy] = program.agreed_max(self._time(self._executable(strategy)))
+                times[strategy] = program.agreed_max(self._time(executable))
             if timing.ran_out:
                 self._give_up(strategy, "timing")
+                lower = smaller_budget(executable)
+                if not times and self._needed_bytes(self._tier[0]) <= lower:
+                    self._limit, self._ample_room = lower, -1
+                    return self._fastest(steps)
                 continue
             self._say(f"  {strategy} takes {format_seconds(times[strategy])}")
             cost_s = program.agreed_max(program.compile_s / program.compilations)

@@ -9,7 +9,7 @@ import jax
 from jax._src.xla_bridge import backends_are_initialized
 
 from .budget import PREALLOCATE, Budget, format_bytes, parse_budget
-from .cards import visible_cards
+from .cards import has_cuda_plugin, visible_cards
 
 # Outside the pool: the CUDA context, and the code of cuDNN and cuBLAS. This is an estimate.
 CONTEXT_BYTES = 2**30
@@ -27,14 +27,16 @@ def _is_configured() -> bool:
 
 def may_use_cuda() -> bool:
     platforms = jax.config.jax_platforms  # pyright: ignore[reportAttributeAccessIssue]
-    return not platforms or not {"cuda", "gpu"}.isdisjoint(platforms.split(","))
+    is_allowed = not platforms or not {"cuda", "gpu"}.isdisjoint(platforms.split(","))
+    return is_allowed and has_cuda_plugin()
 
 
 def reserve(budget: Budget = "auto", *, devices: int = 1) -> Budget:
     """Make JAX take only what `budget` needs from each GPU, and not its usual 75% of the card.
 
     Call it before making any array, and give its result to `nt.fit` or `nt.plan` as the budget.
-    It does nothing without an NVIDIA card, or if you have set JAX's allocator yourself.
+    It does nothing without an NVIDIA card and JAX's support for it, or if you have set JAX's
+    allocator yourself.
 
     Args:
         budget: A size, a share of what is free on the card now, or "auto" for 90% of that.

@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import dataclasses
 import functools
-import importlib.util
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,7 +13,7 @@ import equinox._errors
 import jax
 from jax.experimental import topologies
 
-from .cards import visible_cards
+from .cards import has_cuda_plugin, visible_cards
 from .pool import CONTEXT_BYTES
 
 # JAX's allocator takes this share of a card unless told otherwise.
@@ -113,13 +112,9 @@ class Card:
         ]
 
 
-def _has_compiler() -> bool:
-    return any(importlib.util.find_spec(f"jax_cuda{major}_plugin") for major in (12, 13))
-
-
 def expect_no_card_without_driver() -> None:
     """Otherwise JAX prints a traceback and unloads the compiler. Call it before JAX starts."""
-    if _has_compiler() and not jax.config.jax_platforms:  # pyright: ignore
+    if has_cuda_plugin() and not jax.config.jax_platforms:  # pyright: ignore
         try:
             ctypes.CDLL("libcuda.so.1")
         except OSError:
@@ -140,7 +135,7 @@ def load(target: str) -> Card:
             f"Unknown target {target!r}. Give {', '.join(_CARDS)}, or the path of a target.txt "
             "that `node-train plan` wrote on your own card."
         )
-    if not _has_compiler():
+    if not has_cuda_plugin():
         raise ValueError(
             "Planning for another card needs the CUDA compiler. Install the `targets` extra: "
             'pip install ".[targets]"'

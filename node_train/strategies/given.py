@@ -7,7 +7,9 @@ from typing import Any, Self, final
 import diffrax
 
 from ..adjoints import ReversibleAdjoint
+from ..adjoints.call import Call, UnsupportedError
 from .base import AbstractStrategy
+from .solves import Storage
 
 _NAMES = {diffrax.BacksolveAdjoint: "continuous", ReversibleAdjoint: "reversible"}
 
@@ -25,6 +27,14 @@ class Given(AbstractStrategy):
 
     def adjoint(self) -> diffrax.AbstractAdjoint:
         return self.given
+
+    def storage(self, call: Call) -> Storage:
+        # It solves backwards with the same solver, on a term of its own.
+        is_backsolve = isinstance(self.given, diffrax.BacksolveAdjoint)
+        keeps_solver = is_backsolve and "solver" not in getattr(self.given, "kwargs", {})
+        if keeps_solver and call.solver.term_structure is diffrax.ODETerm:
+            raise UnsupportedError(f"the solver {type(call.solver).__name__}")
+        return Storage()
 
     def to_json(self) -> dict[str, Any]:
         counts = {key: value for key, value in vars(self.given).items() if type(value) is int}

@@ -15,7 +15,7 @@ from jaxtyping import PyTree
 from ..planning import BudgetError
 from ..planning.allocator import Allocator
 from ..planning.budget import Budget, format_bytes
-from ..planning.exhaustion import may_run_out
+from ..planning.exhaustion import may_run_out, smaller_budget
 from ..planning.program import Program, device_bytes
 from ..planning.step import MANY_SHAPES, MANY_SHAPES_ADVICE
 from ..runs.folder import write_json
@@ -35,7 +35,6 @@ _WARMUP_CALLS = 3
 _GROWTH = 2.0
 _NEAR_MAX_STEPS = 0.8
 _MAX_STEPS_FACTOR = 4
-_AFTER_OUT_OF_MEMORY = 0.7
 
 
 def first_request(
@@ -347,7 +346,7 @@ class Engine:
 
     def _shrink(self, step: int, state: TrainState, inputs: Inputs) -> None:
         plan = self.run_plan.plan
-        limit = int(_AFTER_OUT_OF_MEMORY * plan.predicted_bytes) + plan.margin_bytes
+        limit = smaller_budget(plan._executable)
         reason = (
             f"The device ran out of memory although {format_bytes(plan.predicted_bytes)} was "
             f"predicted, so the run now keeps to {format_bytes(limit)}."

@@ -281,9 +281,12 @@ class Loop:
             self.log.flush()
             if run_dir is None or step == self._saved_step:
                 return
-            state = self.engine.intact(step, self.progress.state)
+            state = self.progress.state
+            with may_run_out():
+                state = self.engine.intact(step, state)
             if is_lost(state):
-                # With several hosts, one cannot compute it again alone.
+                message = "The failed call consumed the state. Resume from the last snapshot."
+                self.log.event(step, "warning", message)
                 return
             self.progress = dataclasses.replace(self.progress, state=state)
             execution = self.engine.execution()

@@ -74,7 +74,9 @@ class Update:
         self, part: Callable, state: TrainState, batch: PyTree, key: Array
     ) -> tuple[PyTree, Aside]:
         """The parts run in turn, and each sees the model's state as the last one left it."""
-        parts = jax.tree.map(lambda x: x.reshape(self.splits, -1, *x.shape[1:]), batch)
+        parts = jax.tree.map(
+            lambda x: x.reshape(self.splits, len(x) // self.splits, *x.shape[1:]), batch
+        )
         inputs = (parts, jr.split(key, self.splits))
 
         def run(model_state: list[Array], inputs: tuple) -> tuple[PyTree, Aside]:
