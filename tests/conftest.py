@@ -6,12 +6,10 @@ import pytest
 
 from node_train.planning.targets import expect_no_card_without_driver
 
-# Tests spend their time compiling, which these flags make five times faster. An XLA that does
-# not know a flag aborts, hence the version.
-if jax.__version_info__ < (0, 11):
-    os.environ.setdefault(
-        "XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0"
-    )
+# Tests spend their time compiling, which these flags make faster. An XLA that does not know a flag
+# aborts, hence the version.
+OLD_EMITTERS = " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + OLD_EMITTERS)
 gc.set_threshold(100_000)  # Speeds up tracing.
 expect_no_card_without_driver()
 jax.config.update("jax_numpy_rank_promotion", "raise")

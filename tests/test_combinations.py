@@ -57,12 +57,19 @@ def pairs(row):
     return set(itertools.combinations(row.items(), 2))
 
 
+def repeats_times_backwards(row):
+    """diffrax's continuous adjoint gives NaN on fixed steps if a save time repeats."""
+    is_fixed = row["solver"] in ("fixed", "reversible")
+    return is_fixed and (row["strategy"], row["task"]) == ("continuous", "series")
+
+
 def covering_rows():
     rows = [
         dict(zip(VALUES, values, strict=True)) for values in itertools.product(*VALUES.values())
     ]
     rows = [row for row in rows if row["solver"] in TAKES.get(row["strategy"], SOLVERS)]
     missing, chosen = set().union(*map(pairs, rows)), []
+    rows = [row for row in rows if not repeats_times_backwards(row)]
     while missing:
         chosen.append(max(rows, key=lambda row: len(pairs(row) & missing)))
         missing -= pairs(chosen[-1])

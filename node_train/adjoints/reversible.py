@@ -28,10 +28,6 @@ from .trees import Time, accumulate, add, cast_like, cotangents, scale, widened
 Pair = tuple[PyTree, PyTree]
 
 
-def _is_empty(node: Any) -> bool:
-    return isinstance(node, tuple) and not node
-
-
 def _minus(a: PyTree, b: PyTree) -> PyTree:
     return jax.tree.map(jnp.subtract, a, b)
 
@@ -74,8 +70,7 @@ class Reversible(diffrax.AbstractSolver):
         return self.solver.func(terms, t0, y0, args)
 
     def init(self, terms: PyTree, t0: Any, t1: Any, y0: PyTree, args: PyTree) -> PyTree:
-        # Equinox cannot replace a state that holds an empty tuple, as BacksolveAdjoint's may.
-        return jax.tree.map(lambda x: None if _is_empty(x) else x, y0, is_leaf=_is_empty)
+        return y0
 
     def increment(self, terms: PyTree, args: PyTree, t0: Time, t1: Time, x: PyTree) -> PyTree:
         fresh = self.solver.init(terms, t0, t1, x, args)
@@ -92,9 +87,7 @@ class Reversible(diffrax.AbstractSolver):
         made_jump: Any,
     ) -> tuple:
         increment = functools.partial(self.increment, terms, args)
-        z0 = jax.tree.structure(y0).unflatten(jax.tree.leaves(solver_state))
-        y1, z1 = _advance(increment, self.coupling, t0, t1, (y0, z0))
-        z1 = jax.tree.structure(solver_state).unflatten(jax.tree.leaves(z1))
+        y1, z1 = _advance(increment, self.coupling, t0, t1, (y0, solver_state))
         return y1, None, {"y0": y0, "y1": y1}, z1, diffrax.RESULTS.successful
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import diffrax
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -14,6 +15,19 @@ from node_train.tasks.series.initial import Inferred, Learned, State
 from node_train.tasks.series.scaling import Scaling
 from node_train.tasks.series.windows import Window
 from node_train.zoo.known import KnownField
+
+
+class _Flattened(eqx.Module):
+    """A field as a list of its leaves.
+
+    diffrax's continuous adjoint fails on an empty tuple, which a model without inputs holds.
+    """
+
+    leaves: list[Any]
+    structure: Any = eqx.field(static=True)
+
+    def __call__(self, t: Float[Array, ""], state: State, window: Window) -> State:
+        return self.structure.unflatten(self.leaves)(t, state, window)
 
 
 class SeriesModel(eqx.Module):
@@ -60,7 +74,8 @@ class SeriesModel(eqx.Module):
             integrator = dataclasses.replace(integrator, dt=integrator.dt / self.scaling.time_unit)
         elif self.inputs:
             options["stepsize_controller"] = self._stops(window)
-        return integrator(self._rate, state, window.times, window, adjoint, **options)
+        field = _Flattened(*jax.tree.flatten(self._rate))
+        return integrator(field, state, window.times, window, adjoint, **options)
 
     def _stops(self, window: Window) -> diffrax.ClipStepSizeController:
         """Ends a solver step wherever an input changes, or a short pulse could be stepped over."""
