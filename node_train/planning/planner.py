@@ -155,7 +155,7 @@ class Planner:
         executable = self._compile(least)
         share = executable.parts[WORKING] / executable.needed_bytes if executable else 1
         if self._may_be_frugal and least.may_be_frugal and share > _FRUGAL_SHARE:
-            yield from Frugal.options(least, self.on_cpu)
+            yield from Frugal.options(least)
 
     def _smallest_fitting(self) -> AbstractStrategy:
         if fitting := next(filter(self._fits, self._floors()), None):

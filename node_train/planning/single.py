@@ -62,7 +62,15 @@ def solve_within(run: Run, budget: Budget) -> diffrax.Solution:
 
 
 def _trace(run: Run, adjoint: diffrax.AbstractAdjoint) -> Any:
-    return jax.make_jaxpr(lambda: eqx.filter(run(adjoint), eqx.is_inexact_array))()
+    def outputs() -> list[Array]:
+        solution = run(adjoint)
+        states = (solution.ys, getattr(solution.interpolation, "infos", None))
+        differentiated = set(map(id, jax.tree.leaves(states)))
+        # A batch on fixed steps shares its times, and jax 0.12 refuses a cotangent for those.
+        arrays = jax.tree.leaves(eqx.filter(solution, eqx.is_inexact_array))
+        return [x if id(x) in differentiated else jax.lax.stop_gradient(x) for x in arrays]
+
+    return jax.make_jaxpr(outputs)()
 
 
 def _count(run: Run, traced: Any, budget: Budget) -> int | BudgetError:

@@ -10,7 +10,11 @@ from ..adjoints import SegmentedAdjoint
 from .base import AbstractStrategy
 from .solves import Solve
 
-_MEMORY_FIRST = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+# XLA's usual schedulers start each segment's recomputation early, which undoes the saving.
+_MEMORY_FIRST: dict[str, dict[str, Any]] = {
+    "cpu": {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"},
+    "gpu": {"xla_gpu_enable_latency_hiding_scheduler": False},
+}
 # Each field of `Frugal` that switches something on, and what a plan says of it.
 MEASURES = {
     "segmented": "the field is recomputed in segments",
@@ -28,10 +32,9 @@ class Frugal(AbstractStrategy):
     memory_first: bool = False
 
     @classmethod
-    def options(cls, inner: AbstractStrategy, on_cpu: bool) -> list["Frugal"]:
+    def options(cls, inner: AbstractStrategy) -> list["Frugal"]:
         """From the quickest to the smallest."""
-        reordered = [cls(inner, memory_first=True)] if on_cpu else []
-        return [*reordered, cls(inner, segmented=True, memory_first=on_cpu)]
+        return [cls(inner, memory_first=True), cls(inner, segmented=True, memory_first=True)]
 
     @classmethod
     def as_stored(cls, inner: AbstractStrategy, stored: Mapping[str, Any]) -> AbstractStrategy:
@@ -56,7 +59,7 @@ class Frugal(AbstractStrategy):
         return SegmentedAdjoint(adjoint) if self.segmented else adjoint
 
     def compiler_options(self, platform: str) -> dict[str, Any]:
-        return dict(_MEMORY_FIRST) if self.memory_first and platform == "cpu" else {}
+        return dict(_MEMORY_FIRST.get(platform, {})) if self.memory_first else {}
 
     def best_within(self, room_bytes: float, solves: Sequence[Solve]) -> Self:
         return dataclasses.replace(self, inner=self.inner.best_within(room_bytes, solves))
