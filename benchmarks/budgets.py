@@ -6,6 +6,7 @@ growth of the process's peak resident memory from then on.
 
 import argparse
 import ctypes
+import gc
 import json
 import subprocess
 import sys
@@ -31,6 +32,7 @@ BUDGETS_MIB = (28, 31, 35, 40, 47, 56, 66, 80, 96, 128)
 class Peak:
     def start(self, live):
         time.sleep(0.3)  # XLA frees the workspace a moment after the results are ready.
+        gc.collect()  # Garbage that went later would hide as much of the peak.
         ctypes.CDLL("libc.so.6").malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")
         live_bytes = sum(x.nbytes for x in jax.tree.leaves(live) if eqx.is_array(x))

@@ -69,3 +69,13 @@ def test_memory_that_the_user_holds_is_not_waited_for(monkeypatch):
             monkeypatch.setattr("time.sleep", waits.append)
             tight.run(lambda: None)
             assert not waits
+
+
+def test_what_a_batch_left_behind_is_given_back_before_a_step_that_fills_the_budget(monkeypatch):
+    with allocator(SIZE) as full:
+        full.rebase()
+        kept = {"bytes": 3 * 2**18}
+        libc = types.SimpleNamespace(mallopt=max, malloc_trim=lambda pad: kept.update(bytes=0))
+        monkeypatch.setattr(full, "_libc", libc)
+        monkeypatch.setattr(full, "_growth_bytes", lambda: kept["bytes"])
+        assert full.run(lambda: kept["bytes"]) == 0

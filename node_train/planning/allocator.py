@@ -7,6 +7,7 @@ faults, so it is left alone until one more would not fit.
 
 import contextlib
 import ctypes
+import gc
 import mmap
 import os
 import time
@@ -26,6 +27,8 @@ _LEAST_KEPT_BYTES, _USUAL_KEPT_BYTES = 2**17, 2**25
 _RELEASE_S, _POLL_S = 0.1, 2e-4
 # Resident memory wanders by this much, which the margin covers.
 _NOISE_BYTES = 2**20
+# A trim takes milliseconds, so this much is left. The libraries need the rest of the margin.
+_UNTRIMMED_BYTES = 2**18
 # JAX queues at most 32 calls, and has at most as many threads to run them.
 _MOST_WORKSPACES = 64
 
@@ -80,7 +83,8 @@ class Allocator:
         self._keep_little(allowed_bytes)
         started = time.perf_counter()
         # What a trim could not free last time is somebody's data.
-        if before > max(allowed_bytes, self._trimmed_to_bytes + _NOISE_BYTES):
+        if before > max(allowed_bytes, self._trimmed_to_bytes + _UNTRIMMED_BYTES):
+            gc.collect(0)  # JAX lets go of the last call's NumPy arguments when Python collects.
             self._libc.malloc_trim(0)
             before = self._trimmed_to_bytes = self._growth_bytes()
         self._trimmed_to_bytes = min(self._trimmed_to_bytes, before)
