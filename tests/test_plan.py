@@ -207,3 +207,15 @@ def test_importing_the_package_starts_no_backend_and_no_hydra():
         "jax.config.update('jax_num_cpu_devices', 3)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_numpy_argument_and_its_copy_both_count_on_a_cpu():
+    def step(y0, *, adjoint):
+        def loss(y0):
+            return nt.solve(lambda t, y, args: -y, y0, [0, 1], adjoint=adjoint).ys.sum()
+
+        return jax.grad(loss)(y0)
+
+    y0 = np.ones(1000, np.float32)
+    host, device = (nt.plan(step, x, checkpoints=2) for x in (y0, jnp.array(y0)))
+    assert host.predicted_bytes - device.predicted_bytes == y0.nbytes

@@ -173,6 +173,10 @@ class Program:
         self.shards = max((x.nbytes // device_bytes(x) for x in placed if x.size), default=1)
         self.card = targets.load(target) if target else None
         self.platform = "gpu" if self.card else self.device.platform
+        originals = sum(x.nbytes for x in self._arrays if isinstance(x, np.ndarray))
+        if originals and self.platform == "cpu" and not held:
+            # JAX copies them for the call, into the same memory.
+            self._held["NumPy originals"] = originals
         self.device_name = self.card.name if self.card else self.device.device_kind
         self.runnable = not self.card and all(map(eqx.is_array, self._arrays))
         self.compilations, self.compile_s = 0, 0.0
