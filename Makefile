@@ -45,8 +45,10 @@ gpu-check:
 	PYTHONPATH="$$PYTHONPATH$$(printf ':%s' .whl/*.whl)" \
 		$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu_check $(ARGS)
 
+# The pip that comes with early releases of Python 3.12 does not finish resolving jax's extras.
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q 'pip>=24.2'
 
 .venv/installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -q -e .
