@@ -18,7 +18,7 @@ train: $(INSTALLED)
 test: .venv/installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
-# Every pair of settings, more random solves, and the examples trained in full.
+# Every pair of settings, more random solves, several processes, and the examples trained in full.
 test-wide: .venv/installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal -m wide $(ARGS)
 

@@ -90,6 +90,7 @@ def test_a_users_own_model_and_experiment_run_in_float64(tmp_path):
     assert "\r" not in output and "step 2/2" in output
 
 
+@pytest.mark.wide
 def test_multirun_jobs_have_their_own_folders_and_peaks(tmp_path):
     keys = [*QUICK, "model.width=512", "batch_size=1024,4", "steps=5", "strategy=stages"]
     command("train", "--multirun", *keys, "run_dir=many", cwd=tmp_path)

@@ -32,6 +32,7 @@ def start_hosts(*arguments):
     return [start(*RUN, *arguments, *keys, f"hosts.index={index}", **CPU) for index in (0, 1)]
 
 
+@pytest.mark.wide
 def test_two_processes_match_one_and_neither_outlives_the_other(tmp_path):
     command(*RUN, "steps=8", f"run_dir={tmp_path}/one", **CPU)
     for host in start_hosts("steps=5", f"run_dir={tmp_path}/two"):
@@ -57,6 +58,7 @@ def test_two_processes_match_one_and_neither_outlives_the_other(tmp_path):
     np.testing.assert_allclose(found, losses(tmp_path / "one"), rtol=1e-4)
 
 
+@pytest.mark.wide
 def test_a_submitit_job_that_is_requeued_continues(tmp_path):
     def submit(steps, **requeued):
         keys = ["hydra/launcher=submitit_local", f"steps={steps}"]

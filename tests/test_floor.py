@@ -81,6 +81,7 @@ def deep_loss(model, y0, *, adjoint):
     return jnp.mean(solution.ys**2), solution
 
 
+@pytest.mark.wide
 def test_fit_takes_segments_only_when_needed_and_resumes_with_them(tmp_path):
     model = eqx.nn.MLP(2, 2, 32, 16, activation=jax.nn.silu, key=KEY)
     keys = {"model": model, "loss": deep_loss, "batches": [np.ones((1, 4096, 2))]}
@@ -98,6 +99,7 @@ def test_fit_takes_segments_only_when_needed_and_resumes_with_them(tmp_path):
 
 
 @needs_compiler
+@pytest.mark.wide
 def test_a_deep_field_needs_far_less_on_an_h100():
     args = floor.problem("deep", 128)
     whole = floor.minimum_bytes(*args, strategy=floor.LEAST, target="h100")
@@ -112,6 +114,7 @@ def test_large_weights_take_at_most_six_times_their_size_on_an_h100(tmp_path):
     assert plan["predicted_bytes"] <= 6 * plan["parts"]["parameters"] < plan["host_bytes"]
 
 
+@pytest.mark.wide
 def test_a_state_on_four_devices_gives_the_same_losses_in_a_third_of_the_memory(tmp_path):
     run = ["train", "experiment=grid", "task.side=128", "task.diffusion=2", "strategy=stages"]
     shared = [*run, "devices=4", "state_axis=-3", f"run_dir={tmp_path}/four"]

@@ -45,7 +45,7 @@ def run(folder, *, width=1024, rate=lambda step: 4, jumps=0, tolerance=1e-4, wai
 
 
 FAULTS = {
-    "Waiting for data": {"wait_s": 0.1},
+    "Waiting for data": {"wait_s": 0.1, "width": 8},  # A slow step would hide the wait.
     "Recomputation": {"strategy": nt.adjoints.ReplayAdjoint("stages", 1, 1, 1), "width": 8},
     "Rising step counts": {"rate": lambda step: 2 + step},
     "Many rejected steps": {"jumps": 20, "rate": lambda step: 1},
