@@ -4,10 +4,13 @@ import json
 import socket
 import time
 
+import diffrax
 import jax
 import numpy as np
 import pytest
 from helpers import QUICK, command, decay_model, finish, losses, start, train
+
+import node_train as nt
 
 CPU = {"JAX_PLATFORMS": "cpu"}
 RUN = ("train", *QUICK, "batch_size=256", "strategy=stages")
@@ -74,3 +77,19 @@ def test_a_submitit_job_that_is_requeued_continues(tmp_path):
 def test_the_slurm_launcher_requeues():
     shown = command("train", "hydra/launcher=slurm", "--cfg", "all")
     assert "SlurmLauncher" in shown and "max_num_timeout: 100" in shown
+
+
+def test_cpu_devices_do_without_the_kernels_whose_memory_goes_uncounted():
+    def step(x, *, adjoint):
+        def field(t, y, _):
+            return jax.numpy.tanh(y @ y[:64])
+
+        return nt.solve(field, x, [0, 1], dt=0.5, solver=diffrax.Euler(), adjoint=adjoint).ys
+
+    def has_them(x):
+        plan = nt.plan(step, x, strategy="diffrax", progress=False)
+        return "ynn_fusion" in plan.step.compiled.as_text()
+
+    x = jax.numpy.ones((1024, 64))
+    by_row = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2], ("rows",)), jax.P("rows"))
+    assert has_them(x) and not has_them(jax.device_put(x, by_row))

@@ -34,6 +34,9 @@ from .budget import Budget, free_bytes, margin_bytes, parse_budget
 WORKING = "working memory"
 _LIVE_ARRAYS = 32
 _UNKNOWN_BYTES = 2**62
+# When virtual devices keep every core busy, the tasks of XLA's YNNPACK kernels pile up in its
+# thread pool, with memory that the compiler does not count.
+_FOR_CPU_DEVICES = {"xla_cpu_experimental_ynn_fusion_type": ""}
 
 
 def default_device() -> Any:
@@ -245,6 +248,8 @@ class Program:
         return guess + margin_bytes(guess, self.platform)
 
     def compile(self, traced: Traced, options: dict[str, Any] | None = None) -> Executable:
+        if self.platform == "cpu" and self.local_device_count > 1:
+            options = _FOR_CPU_DEVICES | (options or {})
         started = time.perf_counter()
         with targets.without_host_checks() if self.card else contextlib.nullcontext():
             compiled = traced.lowerable.lower().compile(options or None)
