@@ -46,6 +46,13 @@ def odeint_gradient(work, model, y0):
     return eqx.filter_grad(loss)(model)
 
 
+def step_alone(plan, *args):
+    """A full plan lowers malloc's thresholds for the process, which would slow the others too."""
+    result = plan.step(*args)
+    plan.step._allocator.close()
+    return result
+
+
 def contenders(name, work):
     """Each as (call, bytes, seconds to compile, note), and the reference gradient."""
     args, found = (work.model, work.y0), {}
@@ -57,7 +64,7 @@ def contenders(name, work):
     def ours(budget):
         plan = nt.plan(work.gradient, *args, budget=budget, progress=False)
         note = str(plan).splitlines()[0].split(": ")[1]
-        return functools.partial(plan.step, *args), plan.predicted_bytes, plan.compile_s, note
+        return functools.partial(step_alone, plan, *args), plan.predicted_bytes, plan.compile_s, note
 
     solve = eqx.filter_jit(work.solve)
     steps = int(solve(*args, diffrax.RecursiveCheckpointAdjoint()).stats["num_steps"].max())
