@@ -64,7 +64,8 @@ def contenders(name, work):
     def ours(budget):
         plan = nt.plan(work.gradient, *args, budget=budget, progress=False)
         note = str(plan).splitlines()[0].split(": ")[1]
-        return functools.partial(step_alone, plan, *args), plan.predicted_bytes, plan.compile_s, note
+        call = functools.partial(step_alone, plan, *args)
+        return call, plan.predicted_bytes, plan.compile_s, note
 
     solve = eqx.filter_jit(work.solve)
     steps = int(solve(*args, diffrax.RecursiveCheckpointAdjoint()).stats["num_steps"].max())
