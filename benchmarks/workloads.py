@@ -12,6 +12,8 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import jax.random as jr
+import lineax
+import optimistix
 
 ADAPTIVE = {
     "solver": diffrax.Tsit5(),
@@ -29,12 +31,18 @@ class Workload:
     t1: float
     options: dict
     batched: bool = False
+    # For an SDE or a CDE, `y0` is a pair of the state and what drives it, from which this makes
+    # the terms. `field` is then all that a stage evaluates besides the control.
+    terms: Callable | None = None
 
     def solve(self, model, y0, adjoint):
         def one(y0):
-            term = diffrax.ODETerm(lambda t, y, model: self.field(model, t, y))
+            terms = diffrax.ODETerm(lambda t, y, model: self.field(model, t, y))
+            if self.terms is not None:
+                y0, driver = y0
+                terms = self.terms(driver)
             return diffrax.diffeqsolve(
-                term, t0=0.0, t1=self.t1, y0=y0, args=model, adjoint=adjoint, **self.options
+                terms, t0=0.0, t1=self.t1, y0=y0, args=model, adjoint=adjoint, **self.options
             )
 
         return jax.vmap(one)(y0) if self.batched else one(y0)
@@ -118,4 +126,64 @@ def flow(samples=256):
     return Workload(mlp, y0, field, 4.0, ADAPTIVE, batched=True)
 
 
+def sde(samples=64, size=16):
+    """A neural SDE with diagonal noise, by 100 steps of Heun. Each sample has its own path."""
+    keys = jr.split(jr.key(0))
+    model = tuple(eqx.nn.MLP(size, size, 64, 2, activation=jnp.tanh, key=key) for key in keys)
+
+    def drift(t, y, model):
+        return model[0](y) - y
+
+    def diffusion(t, y, model):
+        return lineax.DiagonalLinearOperator(jax.nn.sigmoid(model[1](y)))
+
+    def terms(seed):
+        motion = diffrax.VirtualBrownianTree(0.0, 1.0, 1e-3, (size,), jr.key(seed))
+        return diffrax.MultiTerm(diffrax.ODETerm(drift), diffrax.ControlTerm(diffusion, motion))
+
+    def field(model, t, y):
+        return drift(t, y, model) + diffusion(t, y, model).diagonal
+
+    options = {"solver": diffrax.Heun(), "dt0": 0.01, "max_steps": 128}
+    y0 = (jr.normal(jr.key(1), (samples, size)), jnp.arange(samples))
+    return Workload(model, y0, field, 1.0, options, batched=True, terms=terms)
+
+
+def cde(samples=64, hidden=16, channels=4):
+    """A neural CDE on cubic splines through 50 observations, by 98 steps of Midpoint."""
+    mlp = eqx.nn.MLP(hidden, hidden * channels, 64, 2, jax.nn.softplus, jnp.tanh, key=jr.key(0))
+    ts = jnp.linspace(0, 49, 50)
+
+    def matrix(t, y, mlp):
+        return mlp(y).reshape(hidden, channels)
+
+    def terms(coefficients):
+        return diffrax.ControlTerm(matrix, diffrax.CubicInterpolation(ts, coefficients))
+
+    def field(mlp, t, y):
+        return matrix(t, y, mlp).sum(axis=1)
+
+    walks = 0.3 * jr.normal(jr.key(2), (samples, len(ts), channels)).cumsum(axis=1)
+    coefficients = jax.vmap(diffrax.backward_hermite_coefficients, (None, 0))(ts, walks)
+    options = {"solver": diffrax.Midpoint(), "dt0": 0.5, "max_steps": 128}
+    y0 = (jr.normal(jr.key(1), (samples, hidden)), coefficients)
+    return Workload(mlp, y0, field, 49.0, options, batched=True, terms=terms)
+
+
+def event(samples=64):
+    """Swinging loads sink under a learned force. The output is each one's state as it lands."""
+    mlp = eqx.nn.MLP(4, 2, 64, 2, activation=jnp.tanh, key=jr.key(0))
+
+    def field(mlp, t, y):
+        position, velocity = y[:2], y[2:]
+        known = jnp.array([-9 * position[0], -1 - velocity[1]])
+        return jnp.concatenate([velocity, known + mlp(y)])
+
+    landing = diffrax.Event(lambda t, y, args, **_: y[1], optimistix.Newton(1e-5, 1e-5))
+    heights = jr.uniform(jr.key(2), (samples,), minval=4, maxval=8)
+    y0 = jr.normal(jr.key(1), (samples, 4)).at[:, 1].set(heights)
+    return Workload(mlp, y0, field, 30.0, ADAPTIVE | {"event": landing}, batched=True)
+
+
 WORKLOADS = {"tiny": tiny, "series": series, "potential": potential, "grid": grid}
+BEYOND_ODES = {"sde": sde, "cde": cde, "event": event}

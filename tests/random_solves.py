@@ -1,6 +1,7 @@
 """Draws solves from all that the strategies claim to handle.
 
-A *program* is what has to be compiled: solver, controller, SaveAt, batching, dtypes and adjoint.
+A *program* is what has to be compiled: solver, controller, SaveAt, batching, dtypes and adjoint,
+and for a *wider* program also terms, an event, and whether times are differentiated.
 A *case* is a program with drawn arrays, which set the direction, the lengths and who fails.
 """
 
@@ -10,6 +11,7 @@ import functools
 import diffrax
 import jax
 import jax.numpy as jnp
+import lineax
 import numpy as np
 import optimistix
 
@@ -22,6 +24,12 @@ SAVES = ["t1", "ts", "ts_and_t1", "all", "fn", "subs"]
 BATCHINGS = ["none", "states", "times", "everything", "nested"]
 # Of the state and the times, and of the weights.
 DTYPES = [("float64", "float64")] * 3 + [("float32", "float32"), ("float64", "float32")]
+TERMS = ["ode", "sde", "diagonal_sde", "cde", "ode_and_cde", "cde_to_ode"]
+EVENTS = [None, "boolean", "crossing", "root", "roots"]
+STEP_SAVES = ["steps", "third_steps", "step_subs"]
+# A wider program is drawn around one of these, and has each of the others by chance.
+FEATURES = ["terms", "event", "steps", "times"]
+KNOTS = np.linspace(-5, 5, 12)
 DRAWS = ["plain", "backwards", "empty", "drains", "too_long", "mixed"]
 
 
@@ -35,6 +43,10 @@ class Program:
     adjoints: tuple
     # Whether the state and the arguments are tuples of copies, on the first one's steps.
     has_copies: bool = False
+    terms: str = "ode"
+    event: str | None = None
+    # Whether t0, t1, dt0 and the save times are differentiated, and the loss reads the times.
+    is_timed: bool = False
 
     @classmethod
     def draw(cls, seed):
@@ -51,6 +63,28 @@ class Program:
         checkpoint = CheckpointAdjoint(int(rng.choice([1, 3, MAX_STEPS])))
         adjoints = (replay, checkpoint) if seed % 3 == 0 else (replay,)
         return cls(solver, controller, save, batching, dtypes, adjoints)
+
+    @classmethod
+    def draw_wider(cls, seed):
+        program, rng = cls.draw(1000 + seed), np.random.default_rng(seed)
+        has = {name: name == FEATURES[seed % 4] or rng.random() < 0.35 for name in FEATURES}
+        terms = str(rng.choice(TERMS[1:])) if has["terms"] else "ode"
+        # diffrax has no derivative of a Brownian path in time.
+        is_timed = has["times"] and "sde" not in terms
+        # Rounding alone changes the adaptive steps on a rough path.
+        is_fixed = "sde" in terms and program.is_adaptive
+        is_listed = is_timed and program.controller == "step_to"
+        # Alternating by fours, so that each feature meets both.
+        keep = ("stages", "activations")[(seed // 4 + seed) % 2]
+        return dataclasses.replace(
+            program,
+            controller="constant" if is_fixed or is_listed else program.controller,
+            save=str(rng.choice(STEP_SAVES)) if has["steps"] else program.save,
+            adjoints=(dataclasses.replace(program.adjoints[0], keep=keep),),
+            terms=terms,
+            event=str(rng.choice(EVENTS[1:])) if has["event"] else None,
+            is_timed=is_timed,
+        )
 
     @property
     def is_adaptive(self):
@@ -78,6 +112,58 @@ class Program:
             "dtmin": lambda: pid(dtmin=0.05, force_dtmin=False),
         }[self.controller]()
 
+    def _terms(self, args, dtype):
+        ode = diffrax.ODETerm(self._on_copies(field))
+        if self.terms == "ode":
+            return ode
+        if "sde" in self.terms:
+            # Samples with their own arguments have their own noise.
+            seed = jnp.round(100 * args["w"][0, 0]).astype(jnp.int32)
+            key, shape = jax.random.key(seed), jax.ShapeDtypeStruct((2,), dtype)
+            span = jnp.array([-16, 16], dtype)
+            path = diffrax.VirtualBrownianTree(*span, 1e-2, {"x": shape, "level": shape}, key)
+            if self.terms == "diagonal_sde":
+                shapes = {"x": shape, "level": jax.ShapeDtypeStruct((), dtype)}
+                path = diffrax.VirtualBrownianTree(*span, 1e-2, shapes, key)
+                return diffrax.MultiTerm(ode, diffrax.ControlTerm(diagonal_field, path))
+            return diffrax.MultiTerm(ode, diffrax.ControlTerm(matrix_field, path))
+
+        knots, data = jnp.asarray(KNOTS, dtype), args["data"].astype(dtype)
+        spline = diffrax.CubicInterpolation(
+            knots, diffrax.backward_hermite_coefficients(knots, data)
+        )
+
+        def bounded(t):
+            return spline.evaluate(4 * jnp.sin(t / 2))
+
+        class Path(diffrax.AbstractPath):
+            t0, t1 = -np.inf, np.inf
+
+            def evaluate(self, t0, t1=None, left=True):
+                value = bounded(t0) if t1 is None else bounded(t1) - bounded(t0)
+                return {"x": value, "level": value}
+
+        term = diffrax.ControlTerm(matrix_field, Path())
+        both = diffrax.MultiTerm(ode, diffrax.MultiTerm(term))
+        return {"cde": term, "ode_and_cde": both, "cde_to_ode": term.to_ode()}[self.terms]
+
+    def _event(self):
+        def crossing(t, y, args, **_):
+            return y["x"][0] + 0.1 * jnp.sin(t) * args["drain"].astype(t.dtype)
+
+        def is_high(t, y, args, **_):
+            return y["x"][1] > 0.8
+
+        finder = optimistix.Newton(1e-5, 1e-5)
+        both = {"a": is_high, "b": crossing}
+        return {
+            None: None,
+            "boolean": diffrax.Event(is_high),
+            "crossing": diffrax.Event([crossing, crossing], direction=[False, None]),
+            "root": diffrax.Event(crossing, finder),
+            "roots": diffrax.Event(both, finder, {"a": None, "b": True}),
+        }[self.event]
+
     def _saveat(self, ts):
         def fn(t, y, args):
             return jnp.sin(t + y["x"]) * args["drain"].astype(t.dtype)
@@ -92,12 +178,17 @@ class Program:
             "subs": lambda: diffrax.SaveAt(
                 subs=[observed, diffrax.SubSaveAt(ts=ts[1::2], t1=True)]
             ),
+            "steps": lambda: diffrax.SaveAt(t0=True, steps=True),
+            "third_steps": lambda: diffrax.SaveAt(steps=3, t1=True, fn=self._on_copies(fn)),
+            "step_subs": lambda: diffrax.SaveAt(
+                subs=[diffrax.SubSaveAt(steps=5, t1=True), observed, diffrax.SubSaveAt(t0=True)]
+            ),
         }[self.save]()
 
     def _solve(self, y0, args, clock, adjoint):
         t0, t1, dt0, ts = clock
         solution = diffrax.diffeqsolve(
-            diffrax.ODETerm(self._on_copies(field)),
+            self._terms(args, t0.dtype),
             getattr(diffrax, self.solver)(),
             t0,
             t1,
@@ -106,12 +197,14 @@ class Program:
             args,
             saveat=self._saveat(ts),
             stepsize_controller=self._controller(t0, t1),
+            event=self._event(),
             max_steps=MAX_STEPS,
             throw=False,
             adjoint=adjoint,
         )
         counts = [solution.stats[f"num_{kind}steps"] for kind in ("", "accepted_", "rejected_")]
-        return {"ys": solution.ys, "ts": solution.ts, "result": solution.result, "counts": counts}
+        outcome = (solution.result, solution.event_mask)
+        return {"ys": solution.ys, "ts": solution.ts, "result": outcome, "counts": counts}
 
     def solve(self, inputs, clock, adjoint):
         solve = functools.partial(self._solve, adjoint=adjoint)
@@ -127,8 +220,10 @@ class Program:
         return solve(*inputs, clock)
 
     def loss(self, inputs, clock, adjoint):
-        found = self.solve(inputs, clock, adjoint)
-        return score(found["ys"]), found
+        """If times are differentiated, they are the third of the inputs."""
+        y0, args, *times = inputs
+        found = self.solve((y0, args), times[0] if times else clock, adjoint)
+        return score((found["ys"], found["ts"] if times or self.event else None)), found
 
     def arrays(self, kind, rng):
         """The differentiated inputs and the times of one case."""
@@ -159,7 +254,10 @@ class Program:
         shares = np.sort([0, *rng.uniform(0, 0.5, 3) ** 2, rng.choice([0.9, 1])])
         ts = t0[..., None] + length[..., None] * shares
         y0, clock = jax.tree.map(lambda x: jnp.asarray(x, state), (y0, (t0, t0 + length, dt0, ts)))
-        return (y0, jax.tree.map(lambda x: jnp.asarray(x, weights), args)), clock
+        if "cde" in self.terms:
+            args["data"] = 0.5 * rng.normal(size=(*args_batch, len(KNOTS), 2))
+        args = jax.tree.map(lambda x: jnp.asarray(x, weights), args)
+        return (y0, args, *[clock] * self.is_timed), clock
 
 
 def score(ys):
@@ -168,6 +266,16 @@ def score(ys):
         [jnp.where(jnp.isfinite(y), y, 0).ravel() for y in jax.tree.leaves(ys)]
     )
     return jnp.sin(values) @ jnp.cos(jnp.arange(len(values), dtype=values.dtype))
+
+
+def matrix_field(t, y, args):
+    x = jnp.tanh(args["w"].astype(t.dtype) @ y["x"] + t)
+    return {"x": 0.5 * jnp.stack([x, jnp.cos(y["x"])]), "level": 0.05 * x}
+
+
+def diagonal_field(t, y, args):
+    x = jnp.tanh(args["w"].astype(t.dtype) @ y["x"] + t)
+    return lineax.DiagonalLinearOperator({"x": 0.5 * x, "level": 0.05 * y["level"]})
 
 
 def field(t, y, args):

@@ -6,6 +6,7 @@ import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optimistix
 import pytest
 from helpers import flat, relative_error
 
@@ -100,14 +101,14 @@ def test_strategies_match_the_reference_on_random_problems(seed, float64):
         assert relative_error(value_and_gradient(loss, adjoint, inputs, t1), expected) < 1e-9
 
 
-def test_gradients_in_times_fall_back_to_checkpoints_and_match(float64):
-    loss, inputs, t1 = random_problem(1)
+def test_gradients_in_a_list_of_step_times_fall_back_to_checkpoints_and_match(float64):
+    loss, inputs, t1 = random_problem(2)
 
     def step(inputs, t1, *, adjoint):
         return jax.grad(loss, (0, 1))(inputs, t1, adjoint=adjoint)
 
     plan = nt.plan(step, inputs, t1, steps=1, progress=False)
-    assert "with respect to times" in str(plan)
+    assert "step size controller's settings" in str(plan)
     expected = value_and_gradient(loss, REFERENCE, inputs, t1, argnums=(0, 1))[1]
     assert plan.checkpoints >= plan.solver_steps
     found = value_and_gradient(loss, CheckpointAdjoint(2), inputs, t1, argnums=(0, 1))[1]
@@ -178,16 +179,15 @@ def test_recomputation_cannot_change_which_steps_were_accepted(float64):
     assert len(calls) > honest_calls
 
 
-def test_an_event_time_has_its_exact_gradient_with_few_checkpoints(float64):
-    import optimistix
-
+@pytest.mark.parametrize("adjoint", TIGHT[:2], ids=name)
+def test_an_event_time_has_its_exact_gradient_with_few_checkpoints(adjoint, float64):
     def landing(gravity, *, adjoint):
         event = diffrax.Event(lambda t, y, *_, **__: y[0], optimistix.Newton(1e-10, 1e-10))
         options = {"event": event, "saveat": diffrax.SaveAt(t1=True), "adjoint": adjoint}
         fall = lambda t, y, g: jnp.array([y[1], -g])  # noqa: E731
         return nt.solve(fall, jnp.array([5.0, 0]), [0, 3], args=gravity, dt=0.05, **options).ts[0]
 
-    time, slope = value_and_gradient(landing, CheckpointAdjoint(2), 9.0)
+    time, slope = value_and_gradient(landing, adjoint, 9.0)
     assert time == pytest.approx((10 / 9) ** 0.5, rel=1e-8)
     assert slope == pytest.approx(-float(time) / 18, rel=1e-6)
 

@@ -15,6 +15,7 @@ from random_solves import DRAWS, MAX_STEPS, Program, score
 # NODE_TRAIN_PROGRAMS=N runs the first N programs in place of this sample.
 SAMPLE = [0, 1, 2, 3, *(pytest.param(seed, marks=pytest.mark.wide) for seed in range(4, 16))]
 PROGRAMS = int(os.environ.get("NODE_TRAIN_PROGRAMS", 0))
+WIDER = [0, 1, *(pytest.param(seed, marks=pytest.mark.wide) for seed in range(2, 8))]
 REFERENCE = diffrax.RecursiveCheckpointAdjoint(MAX_STEPS)
 TOLERANCES = {
     ("float64", "float64"): 1e-7,
@@ -83,18 +84,20 @@ class Truth:
 
         way = jax.tree.map(jax.numpy.cos, inputs)
         slope, bound = flat(gradient) @ flat(way), size * np.linalg.norm(flat(way))
-        if dtypes == ("float64", "float64"):
+        program = self.program
+        has_differences = program.terms == "ode" and not (program.event or program.is_timed)
+        if dtypes == ("float64", "float64") and has_differences:
             assert abs(slope - self.difference(inputs, clock, way)) <= 1e-5 * bound
             return "finite differences"
-        # Differences need float64. Forward mode drops a rejected step's NaN, so it is exact too.
+        # Differences need float64 and a plain ODE.
+        # Forward mode drops a rejected step's NaN, so it is exact too.
         assert abs(slope - self.forward(inputs, clock, way)) <= tolerance * bound
         return "stock forward mode"
 
 
-@pytest.mark.parametrize("seed", range(PROGRAMS) if PROGRAMS else SAMPLE)
-def test_a_drawn_program_matches_stock_diffrax(seed, float64, record_property):
-    program, evidence = Program.draw(seed), collections.Counter()
-    truth = Truth(program)
+def check_program(program, seed):
+    """Returns how often each kind of reference was used."""
+    truth, evidence = Truth(program), collections.Counter()
     for adjoint in program.adjoints:
         ours = compiled(program, adjoint)
         for number, kind in enumerate(DRAWS * 2):
@@ -103,4 +106,14 @@ def test_a_drawn_program_matches_stock_diffrax(seed, float64, record_property):
             with jax.numpy_dtype_promotion("strict"):
                 found = ours(inputs, clock)
             evidence[truth.check(found, inputs, clock)] += 1
-    record_property("evidence", dict(evidence))
+    return dict(evidence)
+
+
+@pytest.mark.parametrize("seed", range(PROGRAMS) if PROGRAMS else SAMPLE)
+def test_a_drawn_program_matches_stock_diffrax(seed, float64, record_property):
+    record_property("evidence", check_program(Program.draw(seed), seed))
+
+
+@pytest.mark.parametrize("seed", range(PROGRAMS) if PROGRAMS else WIDER)
+def test_controls_events_steps_and_times_match_stock_diffrax(seed, float64, record_property):
+    record_property("evidence", check_program(Program.draw_wider(seed), seed))

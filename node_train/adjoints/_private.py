@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import diffrax
-import equinox as eqx
 import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
@@ -30,15 +29,16 @@ def checkpointed_loop(cond: Callable, body: Callable, init: PyTree, **options: A
     return eqxi.while_loop(cond, body, init, kind="checkpointed", **options)
 
 
-def is_ode(terms: PyTree) -> bool:
-    """Whether the terms that `diffeqsolve` hands to an adjoint are plain `ODETerm`s."""
-    parts = terms.terms if isinstance(terms, diffrax.MultiTerm) else (terms,)
-    return all(type(getattr(part, "term", None)) is diffrax.ODETerm for part in parts)
+def term_types(terms: PyTree) -> set[type]:
+    """The classes of the user's terms, among those that `diffeqsolve` hands to an adjoint."""
+    if type(terms) is diffrax.MultiTerm:
+        return set().union(*map(term_types, terms.terms))
+    return {type(getattr(terms, "term", terms))}
 
 
 def direction(terms: PyTree) -> Array:
     """1 or -1: inside diffrax time always runs forward, and the terms undo that."""
-    return (terms.terms[0] if isinstance(terms, diffrax.MultiTerm) else terms).direction
+    return direction(terms.terms[0]) if isinstance(terms, diffrax.MultiTerm) else terms.direction
 
 
 def snap_threshold(t1: Float[Array, "*clock"]) -> Float[Array, "*clock"]:
@@ -46,12 +46,30 @@ def snap_threshold(t1: Float[Array, "*clock"]) -> Float[Array, "*clock"]:
     return jax.lax.fori_loop(0, 100, lambda _, t: eqxi.prevbefore(t), t1)
 
 
+def _is_save_state(node: Any) -> bool:
+    return hasattr(node, "saveat_ts_index")
+
+
+def with_rows(state: Any, rows: list[tuple[Array, PyTree, Array] | None]) -> Any:
+    """diffrax's first loop state, once its loop has saved `(ts, ys, count)` for a `SubSaveAt`."""
+
+    def filled(blank: Any, ts: Array, ys: PyTree, count: Array) -> Any:
+        def write(store: Array, x: Array) -> Array:
+            return jax.lax.dynamic_update_slice_in_dim(store, x, blank.save_index, 0)
+
+        ts, ys = jax.tree.map(write, (blank.ts, blank.ys), (ts, ys))
+        index = blank.save_index + count.astype(jnp.result_type(blank.save_index))
+        return type(blank)(saveat_ts_index=blank.saveat_ts_index, ts=ts, ys=ys, save_index=index)
+
+    blanks, structure = jax.tree.flatten(state.save_state, is_leaf=_is_save_state)
+    saves = [filled(blank, *new) if new else blank for blank, new in zip(blanks, rows, strict=True)]
+    return with_fields(state, save_state=structure.unflatten(saves))
+
+
 def end_state(init_state: Any, saves: list[tuple[Array, PyTree]], **fields: Any) -> Any:
     """The state that `diffeqsolve` expects back, with one `(ts, ys)` for each `SubSaveAt`."""
     state_type = type(init_state)
-    blanks, structure = jax.tree.flatten(
-        init_state.save_state, is_leaf=lambda x: hasattr(x, "saveat_ts_index")
-    )
+    blanks, structure = jax.tree.flatten(init_state.save_state, is_leaf=_is_save_state)
     filled = [
         type(blank)(saveat_ts_index=0, ts=ts, ys=ys, save_index=jnp.size(ts))
         for blank, (ts, ys) in zip(blanks, saves, strict=True)
@@ -61,12 +79,13 @@ def end_state(init_state: Any, saves: list[tuple[Array, PyTree]], **fields: Any)
 
 def with_fields(state: Any, **fields: Any) -> Any:
     """A copy of diffrax's loop state with some fields replaced."""
-    return eqx.tree_at(
-        lambda s: [getattr(s, name) for name in fields],
-        state,
-        list(fields.values()),
-        is_leaf=lambda x: x is None,
-    )
+    return type(state)(**vars(state) | fields)
+
+
+def with_last_step(state: Any, t0: Array, t1: Array, known: dict[str, PyTree]) -> Any:
+    """A loop state whose last step can be interpolated, from what the solver needs of `known`."""
+    dense_info = {name: known[name] for name in state.event_dense_info}
+    return with_fields(state, event_tprev=t0, event_tnext=t1, event_dense_info=dense_info)
 
 
 def results(state: Any) -> PyTree:

@@ -65,6 +65,11 @@ class Call:
         return self.controller_state[1]
 
     @property
+    def first_event_check(self) -> tuple[PyTree, PyTree]:
+        """The value of each of the event's conditions at t0, and which of them has happened."""
+        return self.init_state.event_values, self.init_state.event_mask
+
+    @property
     def checkpointed(self) -> PyTree[Array]:
         """The arrays that one of diffrax's checkpoints holds, apart from a few scalars."""
         state = self.init_state

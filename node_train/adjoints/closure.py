@@ -1,6 +1,7 @@
 """Makes the arrays that a function closes over into its arguments."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -39,4 +40,8 @@ def close(fn: Callable, *example: PyTree) -> tuple[Callable, list[Array]]:
 
 
 def strong(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), tree)
+    def one(x: Any) -> Array:
+        x = jnp.asarray(x)
+        return jnp.asarray(x, x.dtype) if jax.typeof(x).weak_type else x
+
+    return jax.tree.map(one, tree)

@@ -32,13 +32,17 @@ def _at_save_times(
     # Not `where`, which would differentiate `sub.fn` at a state that was not asked for.
     values = jax.lax.cond(is_empty, initial_state_throughout, lambda: buffer)
     reached = jnp.where(is_empty, len(sub.ts), reached)
-    is_reached = jnp.arange(len(sub.ts), dtype=reached.dtype) < reached
-    return (jnp.where(is_reached, sub.ts, _never(call)), values), reached
+    return (times_reached(call, jnp.where(is_empty, t0, sub.ts), reached), values), reached
 
 
 def _never(call: Call) -> Array:
     """The time that diffrax gives to an output which the solve did not reach."""
     return jnp.inf * call.direction.astype(call.t0.dtype)
+
+
+def times_reached(call: Call, ts: Array, count: Int[Array, ""]) -> Array:
+    """`ts`, of which the solve got to the first `count`."""
+    return jnp.where(jnp.arange(len(ts), dtype=count.dtype) < count, ts, _never(call))
 
 
 def _joined(*parts: Rows) -> Rows:
@@ -52,7 +56,7 @@ def end_state(call: Call, values: tuple, counts: tuple) -> Any:
     time, the result, the attempted and accepted steps, and how full each buffer is.
     """
     (y, buffers), (t, result, attempts, accepted, cursors) = values, counts
-    t, t0, t1 = jax.lax.stop_gradient(t), call.t0, call.t1
+    t0, t1 = call.t0, call.t1
     interpolated = iter(zip(buffers, cursors, strict=True))
 
     def one_row(sub: diffrax.SubSaveAt, t: Array, y: PyTree) -> Rows:

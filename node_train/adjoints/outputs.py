@@ -2,15 +2,51 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from ._private import any_in_batch
-from .trees import Time, accumulate, add, combine, scale, select
+from .trees import Time, accumulate, add, combine, dot, scale, select, zeros_like
 
 Cursor = Int[Array, "*clock"]
+Times = Float[Array, "*clock times"]
+
+
+class Step(NamedTuple):
+    """A solver step, or its cotangent, whose times are None unless they are differentiated."""
+
+    t0: Any
+    t1: Any
+    y0: PyTree[Array]
+    slopes: list[PyTree[Array]]
+
+
+class Saved(NamedTuple):
+    cursor: Cursor
+    # None if they were known before the solve.
+    times: Times | None
+    values: PyTree[Array]
+
+
+class Place(NamedTuple):
+    """How far the backward pass has got with one set of outputs."""
+
+    # How many of them are still to come.
+    cursor: Cursor
+    # None unless times are differentiated.
+    times_bar: Times | None = None
+
+
+def time_at(times: Times, cursor: Cursor) -> Time:
+    return jnp.take_along_axis(times, cursor[..., None], axis=-1, mode="clip")[..., 0]
+
+
+def with_time(times: Times, cursor: Cursor, t: Time) -> Times:
+    index = jnp.clip(cursor, 0, times.shape[-1] - 1)[..., None]
+    return jnp.put_along_axis(times, index, t[..., None], axis=-1, inplace=False)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -19,7 +55,7 @@ class Outputs:
 
     # `weights(t0, t1, t)` gives the `w` with y(t) = y(t0) + sum(w * slopes).
     weights: Callable[[Time, Time, Time], list[Time]]
-    times: Float[Array, "*clock times"]
+    times: Times
     # `fn(params, t, y)` over the batch, or None to save the state itself.
     fn: Callable | None
     batch_axes: int
@@ -48,72 +84,93 @@ class Outputs:
         )
         return jax.tree.map(lambda x, v: write(x, cursor, v), buffer, value)
 
-    def _time(self, cursor: Cursor) -> Time:
-        return jnp.take_along_axis(self.times, cursor[..., None], axis=-1, mode="clip")[..., 0]
-
-    def blank(self, params: PyTree, t: Time, y: PyTree) -> tuple[Cursor, PyTree]:
+    def blank(self, params: PyTree, t: Time, y: PyTree) -> Saved:
         like = y if self.fn is None else jax.eval_shape(self.fn, params, t, y)
         axis, count = self.batch_axes, self.times.shape[-1]
-        return jnp.zeros(t.shape, jnp.int32), jax.tree.map(
+        values = jax.tree.map(
             lambda x: jnp.full((*x.shape[:axis], count, *x.shape[axis:]), jnp.inf, x.dtype), like
         )
+        return Saved(jnp.zeros(t.shape, jnp.int32), None, values)
+
+    def _appended(
+        self, saved: Saved, now: Bool[Array, "*clock"], params: PyTree, t: Time, y: PyTree
+    ) -> Saved:
+        cursor, times, values = saved
+        value = y if self.fn is None else self.fn(params, t, y)
+        value = select(now, value, self._read(values, cursor))
+        return Saved(cursor + now.astype(cursor.dtype), times, self._write(values, cursor, value))
 
     def save(
         self,
-        saved: tuple[Cursor, PyTree],
+        saved: Saved,
         accepted: Bool[Array, "*clock"],
         params: PyTree,
-        step: tuple[Time, Time, PyTree, list[PyTree]],
-    ) -> tuple[Cursor, PyTree]:
-        """Write the outputs up to the end of `step`, which is (t0, t1, y at t0, slopes)."""
-        t0, t1, y0, slopes = step
+        step: Step,
+        reached: Any = None,
+    ) -> Saved:
+        """Write the outputs up to the end of `step`."""
 
         def due(cursor: Cursor) -> Bool[Array, "*clock"]:
-            return accepted & (cursor < self.times.shape[-1]) & (self._time(cursor) <= t1)
+            is_left = cursor < self.times.shape[-1]
+            return accepted & is_left & (time_at(self.times, cursor) <= step.t1)
 
-        def save_one(saved: tuple[Cursor, PyTree]) -> tuple[Cursor, PyTree]:
-            cursor, buffer = saved
-            t, now = self._time(cursor), due(cursor)
-            y = add(y0, combine(self.weights(t0, t1, t), slopes))
-            value = y if self.fn is None else self.fn(params, t, y)
-            value = select(now, value, self._read(buffer, cursor))
-            return cursor + now.astype(cursor.dtype), self._write(buffer, cursor, value)
+        def save_one(saved: Saved) -> Saved:
+            t = time_at(self.times, saved.cursor)
+            y = add(step.y0, combine(self.weights(step.t0, step.t1, t), step.slopes))
+            return self._appended(saved, due(saved.cursor), params, t, y)
 
-        return jax.lax.while_loop(lambda saved: any_in_batch(due(saved[0])), save_one, saved)
+        return jax.lax.while_loop(lambda saved: any_in_batch(due(saved.cursor)), save_one, saved)
+
+    def _credit(self, place: Place, step_bar: Step, now: Array, t_bar: Time) -> tuple[Place, Step]:
+        """Pass on the cotangent of the time of the output at the cursor."""
+        cursor, times_bar = place
+        assert times_bar is not None
+        times_bar = with_time(times_bar, cursor, time_at(times_bar, cursor) + t_bar)
+        return Place(cursor, times_bar), step_bar
 
     def transpose(
         self,
-        cursor: Cursor,
-        buffer_bar: PyTree,
+        place: Place,
+        values_bar: PyTree,
         after: Time,
         params: PyTree,
-        step: tuple[Time, Time, PyTree, list[PyTree]],
-        bars: tuple[PyTree, list[PyTree], PyTree],
-    ) -> tuple[Cursor, tuple[PyTree, list[PyTree], PyTree]]:
-        """Add the cotangents of outputs later than `after` to those of (y0, slopes, params)."""
+        step: Step,
+        bars: tuple[Step, PyTree],
+    ) -> tuple[Place, tuple[Step, PyTree]]:
+        """Add the cotangents of outputs later than `after` to those of `step` and `params`."""
         t0, t1, y0, slopes = step
+        is_timed = place.times_bar is not None
 
         def due(cursor: Cursor) -> Bool[Array, "*clock"]:
-            return (cursor > 0) & (self._time(cursor - 1) > after)
+            return (cursor > 0) & (time_at(self.times, cursor - 1) > after)
 
-        def transpose_one(carry: PyTree) -> PyTree:
-            cursor, (y0_bar, slope_bars, params_bar) = carry
-            now = due(cursor)
+        def transpose_one(carry: tuple[Place, tuple[Step, PyTree]]) -> PyTree:
+            (cursor, times_bar), (step_bar, params_bar) = carry
+            now, t_bar = due(cursor), None
             # A sample with nothing due is parked at t0, where it cannot extrapolate to NaN.
-            t = jnp.where(now, self._time(cursor - 1), t0)
+            t = jnp.where(now, time_at(self.times, cursor - 1), t0)
             weights = self.weights(t0, t1, t)
-            y_bar = self._read(buffer_bar, cursor - 1)
-            y_bar = select(now, y_bar, jax.tree.map(jnp.zeros_like, y_bar))
+            y_bar = self._read(values_bar, cursor - 1)
+            y_bar = select(now, y_bar, zeros_like(y_bar))
             if (fn := self.fn) is not None:
                 # Its slopes may be those of a rejected step, and NaN.
                 y = select(now, add(y0, combine(weights, slopes)), y0)
-                params_part, y_bar = jax.vjp(lambda p, y: fn(p, t, y), params, y)[1](y_bar)
+                _, pull = jax.vjp(
+                    lambda p, y, moving: fn(p, moving if is_timed else t, y),
+                    *(params, y, t if is_timed else None),
+                )
+                params_part, y_bar, t_bar = pull(y_bar)
                 params_bar = accumulate(params_bar, params_part)
-            slope_bars = [
-                add(bar, scale(w, y_bar)) for bar, w in zip(slope_bars, weights, strict=True)
-            ]
-            return cursor - now.astype(cursor.dtype), (add(y0_bar, y_bar), slope_bars, params_bar)
+            place = Place(cursor - now.astype(cursor.dtype), times_bar)
+            part = Step(None, None, y_bar, [scale(w, y_bar) for w in weights])
+            if is_timed:
+                weight_bars = [dot(y_bar, slope, t) for slope in slopes]
+                t0_bar, t1_bar, inner_bar = jax.vjp(self.weights, t0, t1, t)[1](weight_bars)
+                found = (t0_bar, t1_bar, add(t_bar, inner_bar))
+                t0_bar, t1_bar, t_bar = select(now, found, zeros_like(found))
+                place, part = self._credit(place, part._replace(t0=t0_bar, t1=t1_bar), now, t_bar)
+            return place, (add(step_bar, part), params_bar)
 
         return jax.lax.while_loop(
-            lambda carry: any_in_batch(due(carry[0])), transpose_one, (cursor, bars)
+            lambda carry: any_in_batch(due(carry[0].cursor)), transpose_one, (place, bars)
         )

@@ -22,7 +22,7 @@ from jaxtyping import Array, Int, PyTree
 from .call import Call
 from .closure import close, strong
 from .ending import end_state
-from .outputs import Outputs
+from .outputs import Outputs, Place, Step
 from .trees import Time, accumulate, add, cast_like, cotangents, scale, widened
 
 Pair = tuple[PyTree, PyTree]
@@ -123,9 +123,9 @@ class ReversibleAdjoint(diffrax.AbstractAdjoint):
         y, saved = _solve((params, y0, grid), increment, solver.coupling, self.drift_tolerance)
         buffers = [
             jax.vmap(sub.fn, (0, 0, None))(sub.ts, buffer, args)
-            for sub, (_, buffer) in zip(subs, saved, strict=True)
+            for sub, (*_, buffer) in zip(subs, saved, strict=True)
         ]
-        cursors = [cursor for cursor, _ in saved]
+        cursors = [each.cursor for each in saved]
         counts = (grid.time(steps), diffrax.RESULTS.successful, steps, steps, cursors)
         return end_state(call, (y, buffers), counts), {}
 
@@ -159,7 +159,7 @@ def _forward(inputs: tuple, increment: Callable, coupling: float) -> tuple[Pair,
         pair, saved = carry
         t0, t1 = grid.time(i), grid.time(i + 1)
         after = _advance(lambda *point: increment(params, *point)[0], coupling, t0, t1, pair)
-        taken = (t0, t1, pair[0], [_slope(t0, t1, pair[0], after[0])])
+        taken = Step(t0, t1, pair[0], [_slope(t0, t1, pair[0], after[0])])
         both = zip(grid.outputs(), saved, strict=True)
         return after, [outputs.save(old, jnp.array(True), None, taken) for outputs, old in both]
 
@@ -178,7 +178,7 @@ def _(perturbed: tuple, inputs: tuple, increment: Callable, coupling: float, _: 
     if any(jax.tree.leaves(perturbed[2])):
         raise ValueError("The reversible strategy has no gradient with respect to times.")
     pair, saved = _forward(inputs, increment, coupling)
-    return (pair[0], saved), (pair, [cursor for cursor, _ in saved])
+    return (pair[0], saved), (pair, [Place(each.cursor) for each in saved])
 
 
 @_solve.def_bwd
@@ -194,8 +194,8 @@ def _(
     (last, cursors), (all_params, y0, grid) = kept, inputs
     params, frozen = eqx.partition(all_params, perturbed[0])
     zero = jax.tree.map(jnp.zeros_like, y0)
-    blanks = [outputs.blank(None, grid.t0, y0)[1] for outputs in grid.outputs()]
-    y_bar, buffer_bars = cotangents((y0, blanks), (bars[0], [bar for _, bar in bars[1]]))
+    blanks = [outputs.blank(None, grid.t0, y0).values for outputs in grid.outputs()]
+    y_bar, buffer_bars = cotangents((y0, blanks), (bars[0], [bar.values for bar in bars[1]]))
 
     def bound(params: PyTree) -> Callable:
         return lambda *point: increment(eqx.combine(params, frozen), *point)[0]
@@ -206,16 +206,16 @@ def _(
         t0, t1 = grid.time(i), grid.time(i + 1)
         pair = _retreat(bound(params), coupling, t0, t1, pair)
 
-        seen, cursors = (zero, [zero], None), list(cursors)
+        seen, cursors = (Step(None, None, zero, [zero]), None), list(cursors)
         for n, outputs in enumerate(grid.outputs()):
             after = jnp.where(i > 0, t0, -jnp.inf)
             cursors[n], seen = outputs.transpose(
-                cursors[n], buffer_bars[n], after, None, (t0, t1, None, []), seen
+                cursors[n], buffer_bars[n], after, None, Step(t0, t1, None, []), seen
             )
 
         def retake(params: PyTree, pair: Pair) -> PyTree:
             after = _advance(bound(params), coupling, t0, t1, pair)
-            return after, (pair[0], [_slope(t0, t1, pair[0], after[0])], None)
+            return after, (Step(None, None, pair[0], [_slope(t0, t1, pair[0], after[0])]), None)
 
         params_part, pair_bar = jax.vjp(retake, params, pair)[1]((pair_bar, seen))
         return pair, pair_bar, accumulate(params_bar, params_part), cursors

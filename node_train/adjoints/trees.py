@@ -37,6 +37,22 @@ def combine(weights: Sequence[Any] | np.ndarray, trees: Sequence[PyTree]) -> PyT
     return add(*(scale(w, tree) for w, tree in pairs if isinstance(w, jax.Array) or w != 0))
 
 
+def dot(a: PyTree, b: PyTree, clock: Time) -> Time:
+    """The inner product, over all the samples that share each time in `clock`."""
+    products = jax.tree.leaves(jax.tree.map(jnp.multiply, a, b))
+    sums = [x.sum(tuple(range(clock.ndim, x.ndim))).astype(clock.dtype) for x in products]
+    return add(*sums)
+
+
+def strict_product(weight: Array, x: Array) -> Array:
+    """`weight * x`, but zero where the weight is, even if `x` is not finite there."""
+    return jnp.where(weight == 0, 0, weight * x)
+
+
+def zeros_like(tree: PyTree) -> PyTree:
+    return jax.tree.map(jnp.zeros_like, tree)
+
+
 def at(store: PyTree, index: Array) -> PyTree:
     return jax.tree.map(
         lambda x: jax.lax.dynamic_index_in_dim(

@@ -15,9 +15,9 @@ from ..adjoints.call import Call
 from ..adjoints.closure import equations
 from ..strategies import AbstractStrategy, Solve
 
-# A mark's operands are the attempted and accepted steps, t0 and t1, and then the solve's results.
-# It returns the results unchanged, which keeps it alive for as long as they are.
-_FACTS = 4
+# A mark's operands are the attempted and accepted steps, a number that depends on all the solve's
+# times, and then its results. It returns those unchanged, which keeps it alive as long as they are.
+_TIMES, _FACTS = 2, 3
 MARK = Primitive("mark_solve")
 MARK.multiple_results = True
 
@@ -27,12 +27,14 @@ def _results(*operands: Any, solve: Solve) -> list[Any]:
 
 
 def _differentiate(primals: list, tangents: list, *, solve: Solve) -> tuple[list, list]:
+    if not isinstance(tangents[_TIMES], ad.Zero):
+        solve = solve.timed()
     return MARK.bind(*primals, solve=solve), list(tangents[_FACTS:])
 
 
 def _add_level(operands: list, axes: list, *, solve: Solve) -> tuple[list, list]:
     size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
-    own_time = solve.adaptive or any(axis is not None for axis in axes[2:_FACTS])
+    own_time = solve.steps_vary or axes[_TIMES] is not None
     clocks = solve.clocks * (size if own_time else 1)
     solve = dataclasses.replace(solve, samples=solve.samples * size, clocks=clocks)
     return MARK.bind(*operands, solve=solve), list(axes[_FACTS:])
@@ -57,7 +59,8 @@ class Marking(diffrax.AbstractAdjoint):
         state, stats = self.adjoint.loop(**keywords)
         arrays, rest = eqx.partition(_private.results(state), eqx.is_inexact_array)
         leaves, structure = jax.tree.flatten(arrays)
-        facts: tuple[Array, ...] = (*_private.step_counts(state), call.t0, call.t1)
+        times = sum((sub.ts[0] for sub in call.timed_subs), call.t0 + call.first_end + call.t1)
+        facts: tuple[Array, ...] = (*_private.step_counts(state), times)
         marked = structure.unflatten(MARK.bind(*facts, *leaves, solve=solve))
         return _private.with_results(state, eqx.combine(marked, rest)), stats
 

@@ -38,8 +38,12 @@ class _AbstractReplay(AbstractStrategy):
         return replay.ReplayAdjoint(self.name, self.window, self.checkpoints, self.expected_steps)
 
     def storage(self, call: Call) -> Storage:
-        record_bytes = replay.record_bytes(call, self.name)
-        return Storage(record_bytes, replay.tape_bytes(call), replay.evaluations(call))
+        return Storage(
+            replay.record_bytes(call, self.name),
+            replay.tape_bytes(call),
+            replay.evaluations(call),
+            replay.timed_bytes(call),
+        )
 
     def stored_steps(self, solves: Sequence[Solve]) -> int:
         return self.window + self.checkpoints
@@ -80,7 +84,7 @@ class _AbstractReplay(AbstractStrategy):
         record_bytes = max(1, sum(s.copies * s.storage(self.name).record_bytes for s in solves))
 
         bound, free_steps = max(s.max_steps or 0 for s in solves), _FREE_BYTES // record_bytes
-        if all(solve.adaptive for solve in solves):
+        if all(solve.steps_vary for solve in solves):
             steps = max(steps, min(8 * steps, free_steps, bound))
         # A window for every possible step needs no code to recompute, and compiles far sooner.
         if bound <= max(1.1 * steps, free_steps):

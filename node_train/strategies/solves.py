@@ -27,6 +27,14 @@ class Storage(NamedTuple):
     tape_bytes: int = 0
     # Field evaluations in a step, and before the first; None if they cannot be counted.
     evaluations: tuple[int, int] | None = None
+    # What a gradient in times would add to the record and to the tape.
+    timed_bytes: tuple[int, int] = (0, 0)
+
+    def timed(self) -> "Storage":
+        record_bytes, tape_bytes = self.timed_bytes
+        return Storage(
+            self.record_bytes + record_bytes, self.tape_bytes + tape_bytes, self.evaluations
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +61,7 @@ class Solve:
     accepted: int | None = None
     # Whether it is planned for a long run, and not only for the example arguments.
     will_grow: bool = False
+    has_event: bool = False
 
     @classmethod
     def of(cls, call: Call, storages: Mapping[str, Storage]) -> "Solve":
@@ -71,7 +80,13 @@ class Solve:
             throws=call.throw,
             tolerance=max((x for x in tolerances if isinstance(x, int | float)), default=None),
             storages=tuple(storages.items()),
+            has_event=call.event is not None,
         )
+
+    def timed(self) -> "Solve":
+        """The same solve, differentiated in its times too."""
+        storages = tuple((name, storage.timed()) for name, storage in self.storages)
+        return dataclasses.replace(self, storages=storages)
 
     def shared_by(self, devices: int) -> "Solve":
         """One device's part of it."""
@@ -85,6 +100,11 @@ class Solve:
         )
 
     @property
+    def steps_vary(self) -> bool:
+        """Whether the step count depends on the weights and the sample."""
+        return self.adaptive or self.has_event
+
+    @property
     def copies(self) -> int:
         """How many times over its records are stored."""
         return self.samples * self.repeats
@@ -95,12 +115,12 @@ class Solve:
     def steps(self, *, rejected_too: bool) -> int:
         if self.attempts is None or self.accepted is None:
             bound = self.max_steps or _UNMEASURED_STEPS
-            return min(bound, _UNMEASURED_STEPS) if self.adaptive else bound
+            return min(bound, _UNMEASURED_STEPS) if self.steps_vary else bound
         # In a batch, some sample accepts nearly every attempt.
         return max(1, self.attempts if rejected_too or self.samples > 1 else self.accepted)
 
     def steps_with_headroom(self, *, rejected_too: bool) -> int:
         steps = self.steps(rejected_too=rejected_too)
-        if self.adaptive and self.attempts is not None:
+        if self.steps_vary and self.attempts is not None:
             steps = max(math.ceil(_HEADROOM * steps) + 2, _TRAINED_STEPS * self.will_grow)
         return min(steps, self.max_steps or steps)

@@ -1,9 +1,9 @@
 """A second integrator, which repeats diffrax's steps and keeps what their transposes need.
 
-`passes` holds the forward and backward loops. They know a solver only as a `Stepper`, of which
-`runge_kutta` is the one that exists. docs/internals.md explains the method.
+The loops in `forward` and `backward` know a solver only as a `Stepper`, of which `runge_kutta`
+is the one that exists. docs/internals.md explains the method.
 """
 
-from .adjoint import ReplayAdjoint, evaluations, record_bytes, tape_bytes
+from .adjoint import ReplayAdjoint, evaluations, record_bytes, tape_bytes, timed_bytes
 
-__all__ = ["ReplayAdjoint", "evaluations", "record_bytes", "tape_bytes"]
+__all__ = ["ReplayAdjoint", "evaluations", "record_bytes", "tape_bytes", "timed_bytes"]

@@ -10,11 +10,13 @@ import jax
 import jax.numpy as jnp
 
 from ..call import Call, UnsupportedError
-from ..ending import end_state
 from ..trees import cotangents, size_bytes
-from . import passes
-from .bound import Bound
-from .problem import Inputs, Problem, extract
+from .backward import Results, Trail, backward
+from .bound import Bound, Varies
+from .finish import Counts, finish
+from .forward import Position, forward, solve, start
+from .memory import Layout
+from .problem import Inputs, Problem, extract, has_jumps, looped_subs, saves_state, scheme_of
 from .runge_kutta import Keep, RungeKutta
 from .stepper import Stepper
 from .vmaps import Vmaps, call_with_batch
@@ -47,12 +49,10 @@ class ReplayAdjoint(diffrax.AbstractAdjoint):
     def loop(self, **keywords: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
         call = Call(**keywords)
         problem, inputs = extract(call)
-        layout = passes.Layout(
-            min(self.window, problem.max_steps), self.checkpoints, self.expected_steps
-        )
-        like = jax.eval_shape(lambda: _blank_ending(problem, _ONE_SAMPLE, inputs))
+        layout = Layout(min(self.window, problem.max_steps), self.checkpoints, self.expected_steps)
+        like = jax.eval_shape(lambda: _ending(start(_stepper(problem, _ONE_SAMPLE, inputs))))
         ending = call_with_batch(functools.partial(_run, problem, self.keep, layout), inputs, like)
-        return end_state(call, *ending), {}
+        return finish(self, call, problem.scheme, inputs.clock, *ending), {}
 
 
 def record_bytes(call: Call, keep: Keep) -> int:
@@ -63,13 +63,21 @@ def record_bytes(call: Call, keep: Keep) -> int:
 
 def tape_bytes(call: Call) -> int:
     """One sample's tape. Its size follows `max_steps`, however few steps are taken."""
-    has_jumps = getattr(call.stepsize_controller, "jump_ts", None) is not None
-    return (call.max_steps or 0) * (1 + has_jumps) * call.t0.dtype.itemsize
+    return (call.max_steps or 0) * (1 + has_jumps(call)) * call.t0.dtype.itemsize
+
+
+def timed_bytes(call: Call) -> tuple[int, int]:
+    """What a gradient in times adds to one sample's record of one step, and to its tape."""
+    has_slopes = not all(map(saves_state, looped_subs(call)))
+    states = 0 if has_slopes else 1 + len(scheme_of(call).b)
+    # t0, t1 and the first step's end. `ConstantStepSize` keeps copies of the first two.
+    directions = 5 if type(call.stepsize_controller) is diffrax.ConstantStepSize else 3
+    return states * size_bytes(call.y0), (call.max_steps or 0) * directions * call.t0.dtype.itemsize
 
 
 def evaluations(call: Call) -> tuple[int, int]:
     """Calls of the field in a step, and before the first."""
-    scheme = extract(call)[0].scheme
+    scheme = scheme_of(call)
     return len(scheme.evaluated), int(scheme.fsal)
 
 
@@ -78,14 +86,14 @@ def _stepper(
     vmaps: Vmaps,
     inputs: Inputs,
     keep: Keep = "stages",
-    differentiated: list[bool] | None = None,
+    varies: Varies | None = None,
 ) -> Stepper:
-    differentiated = differentiated or [False] * len(inputs.params)
-    return RungeKutta(Bound(problem, vmaps, inputs, differentiated), keep)
+    varies = varies or Varies([False] * len(inputs.params))
+    return RungeKutta(Bound(problem, vmaps, inputs, varies), keep)
 
 
 def _record_bytes(problem: Problem, vmaps: Vmaps, inputs: Inputs, keep: Keep) -> int:
-    floats = [eqx.is_inexact_array(x) for x in inputs.params]
+    floats = Varies([eqx.is_inexact_array(x) for x in inputs.params])
     try:
         window = jax.eval_shape(lambda: _stepper(problem, vmaps, inputs, keep, floats).window(1))
     except (NotImplementedError, RuntimeError, ValueError) as error:
@@ -94,22 +102,23 @@ def _record_bytes(problem: Problem, vmaps: Vmaps, inputs: Inputs, keep: Keep) ->
     return size_bytes(window)
 
 
-def _blank_ending(problem: Problem, vmaps: Vmaps, inputs: Inputs) -> tuple:
-    return _ending(passes.start(_stepper(problem, vmaps, inputs)), vmaps)
+def _ending(end: Position) -> tuple[Results, Counts]:
+    return Results.of(end), Counts.of(end)
 
 
-def _ending(end: passes.Position, vmaps: Vmaps) -> tuple:
-    """The differentiable results, and then the others."""
-    cursors = [cursor for cursor, _ in end.saved]
-    status = end.status
-    counts = (status.t, status.result, status.attempts, status.accepted, cursors)
-    return (
-        (end.y, [buffer for _, buffer in end.saved]),
-        jax.tree.map(lambda x: jnp.broadcast_to(x, vmaps.shape), counts),
-    )
+def _varies(vmaps: Vmaps, inputs: Inputs, perturbed: Any) -> Varies:
+    """`perturbed` is like `inputs`, and says which of them are differentiated."""
+    state = jax.eval_shape(lambda: vmaps.fill(inputs, lambda x: x.clock.controller_state))
+    leaves = zip(*map(jax.tree.leaves, (state, perturbed.clock.controller_state)), strict=True)
+    # Each differentiated number costs a tape, so a whole list of times is too many.
+    moves_a_list = any(moves and x.shape != vmaps.shape for x, moves in leaves)
+    if moves_a_list or any(perturbed.controller_params):
+        raise UnsupportedError("a gradient with respect to the step size controller's settings")
+    is_timed = any(jax.tree.leaves(perturbed.clock))
+    return Varies(perturbed.params, perturbed.clock if is_timed else None)
 
 
-def _run(problem: Problem, keep: Keep, layout: passes.Layout, vmaps: Vmaps, inputs: Inputs) -> Any:
+def _run(problem: Problem, keep: Keep, layout: Layout, vmaps: Vmaps, inputs: Inputs) -> Any:
     state_bytes = size_bytes(jax.eval_shape(lambda: vmaps.fill(inputs, lambda x: x.y0)))
     if (
         state_bytes <= _UNROLL_STATE_BYTES
@@ -118,28 +127,34 @@ def _run(problem: Problem, keep: Keep, layout: passes.Layout, vmaps: Vmaps, inpu
         problem = replace(problem, scheme=replace(problem.scheme, unroll=True))
 
     @eqx.filter_custom_vjp
-    def solve(inputs: Inputs) -> tuple:
-        return _ending(passes.solve(_stepper(problem, vmaps, inputs)), vmaps)
+    def run(inputs: Inputs) -> tuple:
+        return _ending(solve(_stepper(problem, vmaps, inputs)))
 
-    @solve.def_fwd
+    @run.def_fwd
     def _(perturbed: Any, inputs: Inputs) -> tuple:
-        if any(jax.tree.leaves((perturbed.clock, perturbed.controller_params))):
-            raise UnsupportedError("a gradient with respect to times")
-        stepper = _stepper(problem, vmaps, inputs, keep, perturbed.params)
-        end, memory = passes.forward(stepper, layout)
-        return _ending(end, vmaps), (memory, [cursor for cursor, _ in end.saved])
+        stepper = _stepper(problem, vmaps, inputs, keep, _varies(vmaps, inputs, perturbed))
+        end, memory = forward(stepper, layout)
+        return _ending(end), (memory, Trail.of(end))
 
-    @solve.def_bwd
-    def _(kept: tuple[passes.Memory, list], bars: tuple, perturbed: Any, inputs: Inputs) -> Inputs:
-        stepper = _stepper(problem, vmaps, inputs, keep, perturbed.params)
-        like = jax.eval_shape(lambda: _blank_ending(problem, vmaps, inputs)[0])
-        y_bar, output_bars = cotangents(like, bars[0])
-        y0_bar, params_bar = passes.backward(stepper, layout, *kept, y_bar, output_bars)
-        # An initial state that the batch shares collects every sample's cotangent.
-        share = jax.linear_transpose(
-            lambda y0: vmaps.fill(inputs._replace(y0=y0), lambda x: x.y0), inputs.y0
-        )
-        nothing = jax.tree.map(lambda _: None, inputs)
-        return nothing._replace(y0=share(y0_bar)[0], params=params_bar)
+    @run.def_bwd
+    def _(kept: tuple, bars: tuple, perturbed: Any, inputs: Inputs) -> Inputs:
+        stepper = _stepper(problem, vmaps, inputs, keep, _varies(vmaps, inputs, perturbed))
+        like = jax.eval_shape(lambda: Results.of(start(stepper)))
+        (memory, trail), given = kept, cotangents(like, bars[0])
+        y0_bar, params_bar, clock_bar = backward(stepper, layout, memory, trail, given)
+        found = jax.tree.map(lambda _: None, inputs)._replace(params=params_bar)
+        found = found._replace(y0=vmaps.collect(inputs, lambda x: x.y0, y0_bar))
+        if clock_bar is None:
+            return found
+        if stepper.bound.own_time:
+            clock_bar = vmaps.collect(inputs, lambda x: x.clock, clock_bar)
+        return found._replace(clock=clock_bar)
 
-    return solve(inputs)
+    results, counts = run(inputs)
+
+    def for_each_sample(x: jax.Array) -> jax.Array:
+        """A clock that the batch shares has none of its axes."""
+        return jnp.broadcast_to(x, vmaps.shape + x.shape[results.t.ndim :])
+
+    t, times, counts = jax.tree.map(for_each_sample, (results.t, results.times, counts))
+    return results._replace(t=t, times=times), counts

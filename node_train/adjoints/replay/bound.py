@@ -2,28 +2,56 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import equinox as eqx
+import jax
+import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from ..outputs import Outputs
-from ..trees import Time, select
-from .problem import Inputs, Problem
+from ..trees import Time, select, zeros_like
+from .problem import Clock, Inputs, Output, Problem
+from .step_outputs import LastStep, StepEnds
 from .vmaps import Vmaps
+
+
+class Point(NamedTuple):
+    """Where the field is evaluated. As a cotangent, it has None for what is not differentiated."""
+
+    t: Any
+    y: PyTree[Array]
+    # Of the controls over the whole step; None for an ODE.
+    increment: PyTree[Array] = None
+
+
+class Varies(NamedTuple):
+    """Which of the inputs are differentiated."""
+
+    params: list[bool]
+    # None if no time is.
+    clock: Clock | None = None
 
 
 class Bound:
     """Its functions take the whole batch. `params` are the differentiated arrays alone."""
 
-    def __init__(
-        self, problem: Problem, vmaps: Vmaps, inputs: Inputs, differentiated: list[bool]
-    ) -> None:
-        self.problem = problem
+    def __init__(self, problem: Problem, vmaps: Vmaps, inputs: Inputs, varies: Varies) -> None:
+        self.problem, self.varies = problem, varies
         self.y0 = vmaps.fill(inputs, lambda x: x.y0)
-        self.params, frozen = eqx.partition(inputs.params, differentiated)
+        self.params, frozen = eqx.partition(inputs.params, varies.params)
+        self.is_timed = varies.clock is not None
+        # Save times alone leave the steps where they are, and a Brownian path has no slope in time.
+        step_times = varies.clock and varies.clock._replace(save_times=[])
+        self.moves_steps = any(jax.tree.leaves(step_times))
+        self.pulls_increments = self.moves_steps or any(varies.params[problem.increment_params])
 
-        # Samples on fixed steps share one clock, unless their times differ.
-        own_time = problem.adaptive or vmaps.maps(lambda x: (x.clock, x.controller_params))
+        # Samples on fixed steps share one clock, unless their times differ or an event stops them.
+        self.own_time = own_time = (
+            problem.adaptive
+            or problem.check is not None
+            or vmaps.maps(lambda x: (x.clock, x.controller_params))
+        )
         self.clock = vmaps.fill(inputs, lambda x: x.clock) if own_time else inputs.clock
         # Whether one sample can sit a step out while another takes it.
         self.may_idle = own_time and bool(vmaps.shape)
@@ -32,15 +60,46 @@ class Bound:
             control = vmaps.lift(control, lambda x: x.controller_params, 0, 0, 0, 0)
         self.control = functools.partial(control, inputs.controller_params)
 
-        def lift(fn: Callable) -> Callable:
-            lifted = vmaps.lift(fn, lambda x: x.params, 0 if own_time else None, 0)
-            return lambda params, t, y: lifted(eqx.combine(params, frozen), t, y)
+        self.first_check, self.check = vmaps.fill(inputs, lambda x: x.first_check), None
+        if problem.check is not None:
+            check = vmaps.lift(problem.check, lambda x: x.event_params, 0, 0, 0)
+            self.check = functools.partial(check, inputs.event_params)
 
-        self.field = lift(problem.field)
-        self.outputs = [
-            Outputs(problem.scheme.weights, times, fn and lift(fn), len(vmaps.shape))
-            for times, fn in zip(self.clock.save_times, problem.outputs, strict=True)
+        def lift(fn: Callable, *axes: int | None) -> Callable:
+            lifted = vmaps.lift(fn, lambda x: x.params, *axes)
+            return lambda params, *xs: lifted(eqx.combine(params, frozen), *xs)
+
+        time_axis = 0 if own_time else None
+        self.field = lift(problem.field, time_axis, 0, 0)
+        self.increment = problem.increment and lift(problem.increment, time_axis, time_axis)
+
+        def outputs(output: Output, times: Array | None) -> Outputs:
+            fn, axes = output.fn and lift(output.fn, time_axis, 0), len(vmaps.shape)
+            if times is not None:
+                return Outputs(problem.scheme.weights, times, fn, axes)
+            t0, rows = self.clock.t0, max(1, problem.max_steps // output.every)
+            times = jnp.zeros((*t0.shape, rows), t0.dtype)
+            return StepEnds(problem.scheme.end_weights, times, fn, axes, output.every)
+
+        self.outputs: list[Outputs | LastStep] = [
+            *map(outputs, problem.outputs, self.clock.save_times),
+            *[LastStep(len(problem.scheme.b))] * problem.finds_root,
         ]
+
+    def first_point(self) -> Point:
+        t = self.clock.t0
+        like = self.increment and jax.eval_shape(self.increment, self.params, t, t)
+        return Point(t, self.y0, zeros_like(like))
+
+    def linearise(self, point: Point) -> tuple[PyTree, Callable]:
+        """The slope, and the map from its cotangent to those of the params and the point."""
+        is_moving = Point(self.moves_steps, True, self.pulls_increments)
+        moving, fixed = eqx.partition(point, is_moving)
+        return jax.vjp(
+            lambda params, moving: self.field(params, *eqx.combine(moving, fixed)),
+            self.params,
+            moving,
+        )
 
     def parked(self, moves: Array, t: Time, y: PyTree) -> tuple[Time, PyTree]:
         """Samples that sit a step out are differentiated at the start of their solve.

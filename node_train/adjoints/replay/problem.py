@@ -13,7 +13,8 @@ from .. import _private
 from ..call import Call, UnsupportedError
 from ..closure import close, strong
 from ..precision import full_precision
-from ..trees import cast_like
+from ..trees import cast_like, zeros_like
+from . import events
 from .scheme import Scheme
 
 # Exact types: a subclass may step or interpolate in its own way.
@@ -27,6 +28,7 @@ _SOLVERS = (
     diffrax.Dopri5,
     diffrax.Dopri8,
 )
+_TERMS = {diffrax.ODETerm, diffrax.ControlTerm}
 _FIXED = (diffrax.ConstantStepSize, diffrax.StepTo)
 
 
@@ -37,7 +39,8 @@ class Clock(NamedTuple):
     t1: Float[Array, "*clock"]
     first_end: Float[Array, "*clock"]
     controller_state: PyTree[Array]
-    save_times: list[Float[Array, "*clock _"]]
+    # None for a set of outputs that follows the steps.
+    save_times: list[Float[Array, "*clock _"] | None]
 
 
 class Inputs(NamedTuple):
@@ -45,6 +48,17 @@ class Inputs(NamedTuple):
     params: list[Array]
     clock: Clock
     controller_params: list[Array]
+    event_params: list[Array]
+    first_check: events.Check | None
+
+
+class Output(NamedTuple):
+    """A `SubSaveAt` that saves during the solve."""
+
+    # `fn(params, t, y)`; None where the state itself is saved.
+    fn: Callable | None
+    # After how many steps it saves again; 0 if it has save times instead.
+    every: int
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -52,10 +66,16 @@ class Problem:
     """The static part of a solve. Each function takes one sample, and its arrays first."""
 
     scheme: Scheme
+    # `field(params, t, y, increment)`. The increment is None unless the scheme is controlled.
     field: Callable
+    # `increment(params, t0, t1)` of the controls, and which of the params are its own.
+    increment: Callable | None
+    increment_params: slice
     control: Callable
-    # For each set of save times, `fn(params, t, y)`; None where the state itself is saved.
-    outputs: list[Callable | None]
+    # `check(event_params, t, y, old_values)`, if there is an event.
+    check: Callable | None
+    finds_root: bool
+    outputs: list[Output]
     adaptive: bool
     jumps: bool
     max_steps: int
@@ -70,10 +90,10 @@ def _require_support(call: Call) -> None:
         f"the solver {type(call.solver).__name__}": type(call.solver) not in _SOLVERS,
         f"the controller {type(controller).__name__}": type(controller)
         not in (*_FIXED, diffrax.PIDController),
-        "terms other than ODETerm": not _private.is_ode(call.terms),
-        "events": call.event is not None,
+        "terms other than ODETerm and ControlTerm": not _private.term_types(call.terms) <= _TERMS,
+        "UnsafeBrownianPath": _private.is_unsafe_sde(call.terms),
         "max_steps=None or 0": not call.max_steps,
-        "SaveAt(steps=...)": any(sub.steps for sub in call.subs),
+        "steps and ts in one SubSaveAt": any(sub.steps for sub in call.timed_subs),
         "SaveAt(dense=True)": saveat.dense,
         "saved or passed solver state": saveat.solver_state
         or saveat.controller_state
@@ -87,32 +107,72 @@ def _require_support(call: Call) -> None:
             raise UnsupportedError(feature)
 
 
-def extract(call: Call) -> tuple[Problem, Inputs]:
+def _is_adaptive(call: Call) -> bool:
+    return type(call.stepsize_controller) not in _FIXED
+
+
+def has_jumps(call: Call) -> bool:
+    return getattr(call.stepsize_controller, "jump_ts", None) is not None
+
+
+def _finds_root(call: Call) -> bool:
+    return call.event is not None and call.event.root_finder is not None
+
+
+def saves_state(sub: diffrax.SubSaveAt) -> bool:
+    return sub.fn is diffrax.SubSaveAt(t1=True).fn
+
+
+def looped_subs(call: Call) -> list[diffrax.SubSaveAt]:
+    """Those that save during the solve, and not only at its ends."""
+    return [sub for sub in call.subs if sub.steps or sub.ts is not None]
+
+
+def scheme_of(call: Call) -> Scheme:
     """Raises `UnsupportedError` for a solve that replay cannot take."""
     _require_support(call)
+    return Scheme.of(
+        call.solver,
+        adaptive=_is_adaptive(call),
+        interpolated=bool(call.timed_subs) or _finds_root(call),
+        jumps=has_jumps(call),
+        controlled=diffrax.ControlTerm in _private.term_types(call.terms),
+    )
+
+
+def extract(call: Call) -> tuple[Problem, Inputs]:
+    """Raises `UnsupportedError` for a solve that replay cannot take."""
+    scheme = scheme_of(call)
     terms, args, controller = call.terms, call.args, call.stepsize_controller
     t, y, controller_state = strong((call.t0, call.y0, call.controller_state))
-    subs = call.timed_subs
-    adaptive = type(controller) not in _FIXED
-    jumps = getattr(controller, "jump_ts", None) is not None
+    subs, adaptive, controlled = looped_subs(call), _is_adaptive(call), scheme.controlled
     order = call.solver.error_order(terms)
+    params: list[Array] = []
 
-    unit_step = terms.contr(jnp.zeros_like(t), jnp.ones_like(t))
-
-    def slope(t: Array, y: PyTree) -> tuple[PyTree]:
-        return (cast_like(terms.vf_prod(t, y, args, unit_step), y),)
-
-    with full_precision(adaptive):
-        field, params = close(slope, t, y)
-    field_count = len(params)
-
-    def output(sub: diffrax.SubSaveAt) -> Callable | None:
-        if sub.fn is diffrax.SubSaveAt(t1=True).fn:
-            return None
-        fn, arrays = close(lambda t, y: (sub.fn(t, y, args),), t, y)
+    def with_params(fn: Callable, *example: PyTree) -> Callable:
+        """`fn` as a function of `params` too, which gains the arrays that it closes over."""
+        closed, arrays = close(lambda *xs: (fn(*xs),), *example)
         share = slice(len(params), len(params) + len(arrays))
         params.extend(arrays)
-        return lambda params, t, y: fn(params[share], t, y)[0]
+        return lambda params, *xs: closed(params[share], *xs)[0]
+
+    increment, example, unit_step = None, None, None
+    if controlled:
+        increment = with_params(lambda t0, t1: strong(terms.contr(t0, t1)), t, t)
+        example = zeros_like(jax.eval_shape(increment, params, t, t))
+        if not all(jnp.issubdtype(x.dtype, jnp.floating) for x in jax.tree.leaves(example)):
+            raise UnsupportedError("a control that is not made of real floating-point numbers")
+    else:
+        unit_step = terms.contr(jnp.zeros_like(t), jnp.ones_like(t))
+    increment_params = slice(len(params))
+
+    def slope(t: Array, y: PyTree, increment: PyTree) -> PyTree:
+        return cast_like(terms.vf_prod(t, y, args, increment if controlled else unit_step), y)
+
+    def output(sub: diffrax.SubSaveAt) -> Output:
+        if saves_state(sub):
+            return Output(None, sub.steps)
+        return Output(with_params(lambda t, y: sub.fn(t, y, args), t, y), sub.steps)
 
     def control(t0: Array, t1: Array, ys: PyTree, state: PyTree) -> tuple:
         y0, y1, error = ys or (None, None, None)
@@ -121,18 +181,31 @@ def extract(call: Call) -> tuple[Problem, Inputs]:
         )
         return strong((accepted, start, end, state, result))
 
-    outputs = [output(sub) for sub in subs]
+    check, event_params, first_check = None, [], None
+    with full_precision(adaptive):
+        field = with_params(slope, t, y, example)
+        if call.event is not None:
+            first_check = events.first_check(call)
+            check, event_params = close(
+                lambda *xs: events.check(call, *xs), t, y, first_check.values
+            )
     control, controller_params = close(
         control, t, t, (y, y, y) if adaptive else None, controller_state
     )
     problem = Problem(
-        scheme=Scheme.of(call.solver, adaptive=adaptive, interpolated=bool(subs), jumps=jumps),
-        field=lambda params, t, y: field(params[:field_count], t, y)[0],
+        scheme=scheme,
+        field=field,
+        increment=increment,
+        increment_params=increment_params,
         control=control,
-        outputs=outputs,
+        check=check,
+        finds_root=_finds_root(call),
+        outputs=[output(sub) for sub in subs],
         adaptive=adaptive,
-        jumps=jumps,
+        jumps=has_jumps(call),
         max_steps=call.max_steps or 0,
     )
     clock = Clock(t, call.t1, call.first_end, controller_state, [sub.ts for sub in subs])
-    return problem, strong(Inputs(y, params, clock, controller_params))
+    # The loop only asks whether to stop. A root finder gives the event's time its derivative.
+    event_inputs = jax.lax.stop_gradient((event_params, first_check))
+    return problem, strong(Inputs(y, params, clock, controller_params, *event_inputs))

@@ -1,18 +1,40 @@
 """The stepper for explicit Runge-Kutta methods."""
 
-from typing import Any, Literal, final
+from typing import Any, Literal, NamedTuple, final
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, PyTree
 
-from ..trees import Time, accumulate, add, allocate, at, combine, put, scale, select
-from .bound import Bound
+from ..outputs import Step
+from ..trees import (
+    Time,
+    accumulate,
+    add,
+    allocate,
+    at,
+    combine,
+    put,
+    scale,
+    select,
+    strict_product,
+    zeros_like,
+)
+from .bound import Bound, Point
 from .residuals import Activations
 from .stepper import Cotangents, Index, Trial
 
 Keep = Literal["stages", "activations"]
+
+
+class Window(NamedTuple):
+    # A row for each evaluated stage of each slot.
+    stages: PyTree[Array]
+    # The first state and the slopes, if outputs or times are differentiated through them.
+    interpolants: list[PyTree[Array]]
+    # The controls' increments, which can cost far more to evaluate than the field does.
+    increments: PyTree[Array]
 
 
 @final
@@ -21,106 +43,125 @@ class RungeKutta:
 
     def __init__(self, bound: Bound, keep: Keep) -> None:
         self.bound, self._scheme = bound, bound.problem.scheme
+        self._first = bound.first_point()
         self._activations = None
         if keep == "activations":
-            self._activations = Activations(bound.field, bound.params, bound.clock.t0, bound.y0)
+            self._activations = Activations(bound.linearise, self._first)
 
     def first_carry(self, t: Time, y: PyTree) -> PyTree:
-        return self.bound.field(self.bound.params, t, y) if self._scheme.fsal else None
+        return self.bound.field(self.bound.params, *Point(t, y)) if self._scheme.fsal else None
 
-    def pull_first_carry(self, carry_bar: PyTree) -> tuple[PyTree, PyTree]:
-        return self._pull(self.bound.clock.t0, self.bound.y0, carry_bar)
+    def pull_first_carry(self, carry_bar: PyTree) -> tuple[PyTree, Point]:
+        return self.bound.linearise(self._first)[1](carry_bar)
 
-    def _pull(self, t: Time, y: PyTree, slope_bar: PyTree) -> tuple[PyTree, PyTree]:
-        _, pull = jax.vjp(lambda params, y: self.bound.field(params, t, y), self.bound.params, y)
-        return pull(slope_bar)
-
-    def _evaluate(self, t: Time, z: PyTree) -> tuple[PyTree, PyTree]:
+    def _evaluate(self, point: Point) -> tuple[PyTree, PyTree]:
         """A slope, and the record from which it can be differentiated."""
         if self._activations:
-            return self._activations.record(t, z)
-        return self.bound.field(self.bound.params, t, z), z
+            return self._activations.record(point)
+        return self.bound.field(self.bound.params, *point), point.y
 
-    def window(self, slots: int) -> PyTree:
-        y0 = self.bound.y0
-        record = jax.eval_shape(self._evaluate, self.bound.clock.t0, y0)[1]
+    def window(self, slots: int) -> Window:
+        bound, record = self.bound, jax.eval_shape(self._evaluate, self._first)[1]
         # A function of the interpolated state is differentiated at that state.
-        interpolant = [y0] * (1 + len(self._scheme.b)) if any(self.bound.problem.outputs) else []
-        return allocate(slots * len(self._scheme.evaluated), record), allocate(slots, interpolant)
+        interpolates = bound.is_timed or any(output.fn for output in bound.problem.outputs)
+        return Window(
+            allocate(slots * len(self._scheme.evaluated), record),
+            allocate(slots, [bound.y0] * (1 + len(self._scheme.b)) if interpolates else []),
+            None if self._activations else allocate(slots, self._first.increment),
+        )
 
     def _row(self, slot: Index, stage: Any) -> Index:
         return slot * len(self._scheme.evaluated) + (stage - self._scheme.evaluated.start)
 
     def step(
-        self, t0: Time, t1: Time, y: PyTree, carry: PyTree, window: PyTree, slot: Index
-    ) -> tuple[Trial, PyTree]:
-        stages, interpolants = window or (None, [])
-        scheme = self._scheme
+        self, t0: Time, t1: Time, y: PyTree, carry: PyTree, window: Any, slot: Index
+    ) -> tuple[Trial, Window | None]:
+        stages, interpolants, increments = window or (None, [], None)
+        bound, scheme = self.bound, self._scheme
+        increment = bound.increment and bound.increment(bound.params, t0, t1)
 
         def field(stage: Any, point: tuple[Time, PyTree], stages: PyTree) -> tuple[PyTree, PyTree]:
             if self._activations:
-                point = self.bound.parked(t1 > t0, *point)
-            slope, record = self._evaluate(*point)
+                point = bound.parked(t1 > t0, *point)
+            slope, record = self._evaluate(Point(*point, increment))
             return slope, window and put(stages, self._row(slot, stage), record)
 
         y1, slopes, stages = scheme.step(field, t0, t1, y, carry, stages)
         if interpolants:
             interpolants = put(interpolants, slot, [y, *slopes])
-        error = None if scheme.error is None else scale(t1 - t0, combine(scheme.error, slopes))
+        if increments is not None:
+            increments = put(increments, slot, increment)
+        error = None
+        if scheme.error is not None:
+            error = scale(scheme.length(t0, t1), combine(scheme.error, slopes))
         trial = Trial(y1, slopes[-1] if scheme.fsal else None, error, slopes)
-        return trial, window and (stages, interpolants)
+        return trial, window and Window(stages, interpolants, increments)
 
-    def is_spoilt(self, window: PyTree, slot: Index) -> Bool[Array, ""] | None:
+    def is_spoilt(self, window: Window, slot: Index) -> Bool[Array, ""] | None:
         # Stage inputs are parked when they are read, but activations cannot be mended.
         if not (self._activations and self.bound.may_idle and self.bound.problem.adaptive):
             return None
         count = len(self._scheme.evaluated)
-        stores = filter(eqx.is_inexact_array, jax.tree.leaves(window[0]))
+        stores = filter(eqx.is_inexact_array, jax.tree.leaves(window.stages))
         rows = [jax.lax.dynamic_slice_in_dim(x, slot * count, count) for x in stores]
         return ~jnp.array([jnp.isfinite(x).all() for x in rows], bool).all()
 
+    def recorded(self, window: Window, slot: Index, t0: Time, t1: Time) -> Step:
+        y0, *slopes = at(window.interpolants, slot) or [None]
+        return Step(t0, t1, y0, slopes)
+
     def transpose(
-        self,
-        window: PyTree,
-        slot: Index,
-        times: tuple[Time, Time, Time],
-        output_bars: list[PyTree],
-        bars: Cotangents,
-    ) -> Cotangents:
-        stages, interpolants = window
-        y0, *slopes = at(interpolants, slot) or [None]
-        previous_end, t0, t1 = times
-        y_bar, carry_bar, params_bar, cursors = bars
-        zero = jax.tree.map(jnp.zeros_like, y_bar)
-
-        y0_bar = zero if self.bound.outputs else None
-        slope_bars, cursors = [y0_bar] * len(self._scheme.b), list(cursors)
-        for i, outputs in enumerate(self.bound.outputs):
-            cursors[i], (y0_bar, slope_bars, params_bar) = outputs.transpose(
-                cursors[i],
-                output_bars[i],
-                previous_end,
-                self.bound.params,
-                (t0, t1, y0, slopes),
-                (y0_bar, slope_bars, params_bar),
-            )
-
+        self, window: Window, slot: Index, step: Step, seen: Step | None, bars: Cotangents
+    ) -> tuple[Cotangents, tuple[Time, Time] | None]:
+        bound, scheme, t0, t1 = self.bound, self._scheme, step.t0, step.t1
+        y_bar, carry_bar, params_bar = bars
+        slope_bars = list(seen.slopes) if seen else [None] * len(scheme.b)
+        increment = at(window.increments, slot)
         # A sample that sat this step out has t0 == t1, and hands its slope on untouched.
         moved = t1 > t0
 
-        def pull(stage: Any, cotangent: tuple[Time, PyTree], params_bar: PyTree) -> PyTree:
-            (t, slope_bar), record = cotangent, at(stages, self._row(slot, stage))
+        def pull(stage: Any, cotangent: tuple[Time, PyTree], sums: tuple) -> PyTree:
+            (t, slope_bar), record = cotangent, at(window.stages, self._row(slot, stage))
             if self._activations:
-                params_part, z_bar = self._activations.pull(record, slope_bar)
+                params_part, bar = self._activations.pull(record, slope_bar)
             else:
-                params_part, z_bar = self._pull(*self.bound.parked(moved, t, record), slope_bar)
-            return z_bar, accumulate(params_bar, params_part)
+                point = Point(*bound.parked(moved, t, record), increment)
+                params_part, bar = bound.linearise(point)[1](slope_bar)
+            time_parts = None
+            if bound.moves_steps:
+                share = jnp.asarray(scheme.c, t.dtype)[stage]
+                time_parts = strict_product(1 - share, bar.t), strict_product(share, bar.t)
+            increment_part = bar.increment if bound.pulls_increments else None
+            return bar.y, accumulate(sums, (params_part, time_parts, increment_part))
 
-        if self._scheme.fsal:
-            slope_bars[-1] = add(slope_bars[-1], select(moved, carry_bar, zero))
-        y_bar, first_bar, params_bar = self._scheme.transpose(
-            pull, t0, t1, y_bar, slope_bars, params_bar
+        if scheme.fsal:
+            slope_bars[-1] = add(slope_bars[-1], select(moved, carry_bar, zeros_like(y_bar)))
+        time_bars = zeros_like((t0, t1)) if bound.moves_steps else None
+        increment_bar = self._first.increment if bound.pulls_increments else None
+        z_bars, first_bar, (params_bar, time_bars, increment_bar) = scheme.transpose(
+            pull, t0, t1, y_bar, slope_bars, (params_bar, time_bars, zeros_like(increment_bar))
         )
-        if self._scheme.fsal:
+        if scheme.fsal:
             carry_bar = select(moved, first_bar, carry_bar)
-        return Cotangents(add(y_bar, y0_bar), carry_bar, params_bar, cursors)
+
+        if increment_bar is not None:
+            params_part, time_parts = self._pull_increment(t0, t1, increment_bar)
+            params_bar, time_bars = accumulate((params_bar, time_bars), (params_part, time_parts))
+        elif bound.moves_steps:
+            length_bar = scheme.length_bar(t0, step.slopes, y_bar, z_bars)
+            time_bars = add(time_bars, (-length_bar, length_bar))
+        if bound.moves_steps:
+            time_bars = add(select(moved, time_bars, zeros_like(time_bars)), seen and seen[:2])
+        y0_bar = add(y_bar, *z_bars, seen and seen.y0)
+        return Cotangents(y0_bar, carry_bar, params_bar), time_bars
+
+    def _pull_increment(self, t0: Time, t1: Time, increment_bar: PyTree) -> tuple[PyTree, Any]:
+        """The cotangents of the parameters, and of the step's times if they are differentiated."""
+        bound = self.bound
+
+        def increment(params: PyTree, times: tuple[Time, Time] | None) -> PyTree:
+            assert bound.increment is not None
+            return bound.increment(params, *(times or (t0, t1)))
+
+        _, pull = jax.vjp(increment, bound.params, (t0, t1) if bound.moves_steps else None)
+        return pull(increment_bar)

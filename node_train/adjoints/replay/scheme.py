@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from ..trees import Time, add, allocate, combine, put, scale
+from ..trees import Time, add, allocate, combine, dot, put, scale
 
 
 def _each_stage(
@@ -51,16 +51,19 @@ class Scheme:
     # Whether the last stage is reused as the next step's first.
     fsal: bool
     interpolation: Callable
+    # Whether a slope is the field times the controls' increment, and needs no scaling.
+    controlled: bool
     # Written out in line, stages have less overhead, but the compiler interleaves them and holds
     # all their activations at once.
     unroll: bool = False
 
     @classmethod
-    def of(cls, solver: Any, *, adaptive: bool, interpolated: bool, jumps: bool) -> "Scheme":
+    def of(
+        cls, solver: Any, *, adaptive: bool, interpolated: bool, jumps: bool, controlled: bool
+    ) -> "Scheme":
         if isinstance(solver, diffrax.Euler):
-            return cls(
-                np.zeros((1, 1)), np.ones(1), np.zeros(1), None, False, solver.interpolation_cls
-            )
+            a, b, c = np.zeros((1, 1)), np.ones(1), np.zeros(1)
+            return cls(a, b, c, None, False, solver.interpolation_cls, controlled)
         tableau = solver.tableau
         last_is_idle = tableau.b_sol[-1] == 0 and not adaptive and not interpolated
         stages = tableau.num_stages - int(last_is_idle)
@@ -72,14 +75,19 @@ class Scheme:
             b=tableau.b_sol[:stages],
             c=np.array([tableau.c1, *tableau.c])[:stages],
             error=tableau.b_error if adaptive else None,
-            fsal=bool(tableau.fsal and not jumps and not last_is_idle),
+            fsal=bool(tableau.fsal and not (jumps or last_is_idle or controlled)),
             interpolation=solver.interpolation_cls,
+            controlled=controlled,
         )
 
     @property
     def evaluated(self) -> range:
         """The stages at which a step calls the field."""
         return range(int(self.fsal), len(self.b))
+
+    def length(self, t0: Time, t1: Time) -> Time:
+        """What a step multiplies its slopes by. It is zero for a sample that sits the step out."""
+        return (t1 > t0).astype(t0.dtype) if self.controlled else t1 - t0
 
     def stage_time(self, stage: int, t0: Time, t1: Time) -> Time:
         return t1 if self.c[stage] == 1 else t0 + float(self.c[stage]) * (t1 - t0)
@@ -88,15 +96,15 @@ class Scheme:
         self, field: Callable, t0: Time, t1: Time, y: PyTree, f: PyTree, carry: PyTree
     ) -> tuple[PyTree, list[PyTree], PyTree]:
         """The next state and every stage's slope. `field(stage, (t, y), carry)` gives a slope."""
-        inherited = [f] if self.fsal else []
+        inherited, length = [f] if self.fsal else [], self.length(t0, t1)
 
         def stage_input(i: int, slopes: list[PyTree]) -> tuple[Time, PyTree]:
-            z = add(y, scale(t1 - t0, combine(self.a[i], inherited + slopes)))
+            z = add(y, scale(length, combine(self.a[i], inherited + slopes)))
             return self.stage_time(i, t0, t1), z
 
         slopes, carry = _each_stage(self.evaluated, stage_input, field, y, carry, self.unroll)
         slopes = inherited + slopes
-        return add(y, scale(t1 - t0, combine(self.b, slopes))), slopes, carry
+        return add(y, scale(length, combine(self.b, slopes))), slopes, carry
 
     def transpose(
         self,
@@ -106,21 +114,31 @@ class Scheme:
         y_bar: PyTree,
         slope_bars: list[PyTree],
         carry: PyTree,
-    ) -> tuple[PyTree, PyTree, PyTree]:
-        """Carry cotangents from the end of a step to its start: those of y and of f.
+    ) -> tuple[list[PyTree], PyTree, PyTree]:
+        """From the cotangent of a step's end, those of its stages' inputs, last first, and of f.
 
         `pull(stage, (t, slope_bar), carry)` gives the cotangent of that stage's input.
         """
+        length = self.length(t0, t1)
 
         def slope_bar(i: int, later: list[PyTree]) -> tuple[Time, PyTree]:
             through_steps = combine([self.b[i], *self.a[:i:-1, i]], [y_bar, *later])
-            bar = add(slope_bars[i], scale(t1 - t0, through_steps))
+            bar = add(slope_bars[i], scale(length, through_steps))
             return self.stage_time(i, t0, t1), scale(0, y_bar) if bar is None else bar
 
         z_bars, carry = _each_stage(
             self.evaluated[::-1], slope_bar, pull, y_bar, carry, self.unroll
         )
-        return add(y_bar, *z_bars), slope_bar(0, z_bars)[1] if self.fsal else None, carry
+        return z_bars, slope_bar(0, z_bars)[1] if self.fsal else None, carry
+
+    def length_bar(self, t: Time, slopes: list[PyTree], y_bar: PyTree, z_bars: list) -> Time:
+        """The cotangent of `length`, given those that `transpose` takes and gives."""
+        rows = zip([self.b, *self.a[::-1]], [y_bar, *z_bars], strict=False)
+        return add(*(dot(bar, combine(row, slopes), t) for row, bar in rows if row.any()))
+
+    def end_weights(self, t0: Time, t1: Time, t: Time) -> list[Time]:
+        """As `weights`, for the step's own result."""
+        return [float(b) * self.length(t0, t1) for b in self.b]
 
     def weights(self, t0: Time, t1: Time, t: Time) -> list[Time]:
         """The `w` with y(t) = y(t0) + sum(w * slopes), from the solver's own interpolation."""
@@ -131,7 +149,7 @@ class Scheme:
             data["k"] = unit
 
         def weights(t0: Time, t1: Time, t: Time) -> Array:
-            return (t1 - t0) * self.interpolation(t0=t0, t1=t1, **data).evaluate(t)
+            return self.length(t0, t1) * self.interpolation(t0=t0, t1=t1, **data).evaluate(t)
 
         return list(
             jnp.unstack(jnp.vectorize(weights, signature="(),(),()->(s)")(t0, t1, t), axis=-1)

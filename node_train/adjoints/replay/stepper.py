@@ -1,12 +1,12 @@
-"""What the loops of `passes` need from a solver."""
+"""What the forward and backward loops need from a solver."""
 
 from typing import NamedTuple, Protocol
 
 from jaxtyping import Array, Bool, Int, PyTree
 
-from ..outputs import Cursor
+from ..outputs import Step
 from ..trees import Time
-from .bound import Bound
+from .bound import Bound, Point
 
 Index = Int[Array, ""]
 
@@ -26,8 +26,6 @@ class Cotangents(NamedTuple):
     y: PyTree[Array]
     carry: PyTree[Array]
     params: PyTree[Array]
-    # How many outputs of each set have not been reached yet on the way back.
-    cursors: list[Cursor]
 
 
 class Stepper(Protocol):
@@ -39,8 +37,8 @@ class Stepper(Protocol):
         """What a step from (t, y) would inherit."""
         ...
 
-    def pull_first_carry(self, carry_bar: PyTree) -> tuple[PyTree, PyTree]:
-        """The cotangents of the parameters and y0, from that of the solve's first carry."""
+    def pull_first_carry(self, carry_bar: PyTree) -> tuple[PyTree, Point]:
+        """The cotangents of the parameters and the start, from that of the solve's first carry."""
         ...
 
     def window(self, slots: int) -> PyTree: ...
@@ -58,13 +56,15 @@ class Stepper(Protocol):
         """
         ...
 
+    def recorded(self, window: PyTree, slot: Index, t0: Time, t1: Time) -> Step:
+        """A step as its outputs see it. It has a state and slopes only if they need them."""
+        ...
+
     def transpose(
-        self,
-        window: PyTree,
-        slot: Index,
-        times: tuple[Time, Time, Time],
-        output_bars: list[PyTree],
-        bars: Cotangents,
-    ) -> Cotangents:
-        """Go back over one step. `times` are the end of the one before, its start and its end."""
+        self, window: PyTree, slot: Index, step: Step, seen: Step | None, bars: Cotangents
+    ) -> tuple[Cotangents, tuple[Time, Time] | None]:
+        """Go back over a step, whose outputs gave it the cotangent `seen`.
+
+        Also returns the cotangents of its start and end, if those are differentiated.
+        """
         ...

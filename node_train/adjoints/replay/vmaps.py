@@ -43,6 +43,15 @@ class Vmaps:
 
         return jax.tree.map(fill_one, where(inputs), *map(where, self.mapped))
 
+    def collect(self, inputs: PyTree, where: Callable, bars: PyTree) -> PyTree:
+        """The transpose of `fill`: an input that the batch shares gets every sample's cotangent."""
+
+        def collect_one(_: Array, bar: Array | None, *mapped: bool) -> Array | None:
+            shared = tuple(axis for axis, has in enumerate(mapped) if not has)
+            return None if bar is None else bar.sum(shared)
+
+        return jax.tree.map(collect_one, where(inputs), bars, *map(where, self.mapped))
+
 
 def call_with_batch(fn: Callable[[Vmaps, Any], PyTree], inputs: PyTree, like: PyTree) -> PyTree:
     """Call `fn(vmaps, inputs)`, which returns arrays as in `like` with the batch axes in front."""

@@ -1,0 +1,180 @@
+"""The backward loop, which transposes the steps on the tape from last to first."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from ..outputs import Place, Saved, Step
+from ..trees import (
+    Time,
+    accumulate,
+    add,
+    at,
+    cast_like,
+    select,
+    widened,
+    zeros_like,
+)
+from .forward import Position
+from .memory import Layout, Memory, Stack
+from .rates import Rate, clock_bar, pull_time
+from .stepper import Cotangents, Index, Stepper
+
+
+class Results(NamedTuple):
+    """All that is differentiable in a solve's end, or its cotangents."""
+
+    t: Time
+    y: PyTree[Array]
+    # For each set of outputs.
+    times: list[Any]
+    values: list[PyTree[Array]]
+
+    @classmethod
+    def of(cls, end: Position) -> "Results":
+        times, values = [each.times for each in end.saved], [each.values for each in end.saved]
+        return cls(end.status.t, end.y, times, values)
+
+
+class Trail(NamedTuple):
+    """What the backward pass needs of a solve's end."""
+
+    # Without their values.
+    saved: list[Saved]
+    # That of the last time, if times are differentiated.
+    rate: Rate | None
+
+    @classmethod
+    def of(cls, end: Position) -> "Trail":
+        rates = end.status.rates
+        return cls([each._replace(values=None) for each in end.saved], rates and rates.t)
+
+
+def _refill(stepper: Stepper, memory: Memory, size: int, end: Index, needed: Array) -> Memory:
+    """Recompute from the last checkpoint before `end`, so that the window ends there."""
+    tape, window, stack = memory
+    assert stack is not None
+    behind = (jnp.arange(len(stack.positions), dtype=jnp.int32) < stack.depth) & (
+        stack.positions < end
+    )
+    top = jnp.sum(behind, dtype=jnp.int32) - 1
+    position, y = at((stack.positions, stack.states), top)
+
+    def step(i: Index, reached: PyTree) -> PyTree:
+        y, carry, window = reached
+        t0, t1 = tape.step(i)
+        trial, window = stepper.step(t0, t1, y, carry, window, i % size)
+        if stepper.bound.may_idle:
+            return *select(t1 > t0, (trial.y, trial.carry), (y, carry)), window
+        return trial.y, trial.carry, window
+
+    def leg(outer: tuple[Index, PyTree, Stack]) -> tuple[Index, PyTree, Stack]:
+        position, carry, stack = outer
+        stack = stack.push(position, carry[0])
+        stop = jnp.minimum(stack.next_stop(position, end, size), end)
+        return stop, jax.lax.fori_loop(position, stop, step, carry), stack
+
+    carry = (y, stepper.first_carry(tape.step(position)[0], y), window)
+    # The first leg pushes the top checkpoint again, so it comes off the stack if there is a leg.
+    _, (_, _, window), stack = jax.lax.while_loop(
+        lambda outer: needed & (outer[0] < end),
+        leg,
+        (position, carry, stack._replace(depth=jnp.where(needed, top, top + 1))),
+    )
+    return Memory(tape, window, stack)
+
+
+class _Way(NamedTuple):
+    """What the backward pass carries from step to step."""
+
+    bars: Cotangents
+    places: list[Place]
+    clock_bar: Rate | None
+
+
+def backward(
+    stepper: Stepper, layout: Layout, memory: Memory, trail: Trail, given: Results
+) -> tuple[PyTree, PyTree, Any]:
+    """The cotangents of y0, the parameters and the clock."""
+    bound, tape, size = stepper.bound, memory.tape, layout.window
+    steps = tape.length
+    outputs = [
+        each if saved.times is None else dataclasses.replace(each, times=saved.times)
+        for each, saved in zip(bound.outputs, trail.saved, strict=True)
+    ]
+
+    def transpose(window: PyTree, i: Index, way: _Way) -> _Way:
+        bars, places, directions_bar = way.bars, list(way.places), way.clock_bar
+        step, seen = stepper.recorded(window, i % size, *tape.step(i)), None
+        if outputs:
+            # Outputs at t0 belong to a sample's first step, however long it has sat out.
+            previous_end = at(tape.ends, i)
+            after = jnp.where(previous_end > bound.clock.t0, previous_end, -jnp.inf)
+            time = step.t0 if bound.is_timed else None
+            slopes = [bars.y] * len(bound.problem.scheme.b)
+            sums = zeros_like(Step(time, time, bars.y, slopes)), bars.params
+            for n, each in enumerate(outputs):
+                places[n], sums = each.transpose(
+                    places[n], given.values[n], after, bound.params, step, sums
+                )
+            seen, bars = sums[0], bars._replace(params=sums[1])
+        bars, time_bars = stepper.transpose(window, i % size, step, seen, bars)
+        for entry, bar in enumerate(time_bars or ()):
+            directions_bar = add(directions_bar, pull_time(at(tape.rates, i + entry), bar))
+        return _Way(bars, places, directions_bar)
+
+    def reverse(start: Index, stop: Index, window: PyTree, way: _Way) -> _Way:
+        stop = jnp.minimum(stop, tape.useful)
+        return jax.lax.fori_loop(
+            jnp.int32(0),
+            stop - start,
+            lambda done, way: transpose(window, stop - 1 - done, way),
+            way,
+        )
+
+    def place(each: Any, saved: Saved, times_bar: Any) -> Place:
+        if not bound.is_timed:
+            return Place(saved.cursor)
+        return Place(saved.cursor, zeros_like(each.times) if times_bar is None else times_bar)
+
+    first_carry = jax.eval_shape(stepper.first_carry, bound.clock.t0, bound.y0)
+    way = _Way(
+        Cotangents(given.y, *zeros_like((first_carry, widened(bound.params)))),
+        list(map(place, outputs, trail.saved, given.times)),
+        None if trail.rate is None else pull_time(trail.rate, given.t),
+    )
+    if memory.stack is None:
+        way = reverse(jnp.int32(0), steps, memory.window, way)
+    else:
+        # Far past the expected count, the forward pass's checkpoints would leave a long stretch
+        # with none to spare. Placing them afresh costs one more solve at most.
+        excess = jnp.maximum(steps - layout.expected_steps, 0).astype(jnp.float32)
+        depth = jnp.where(excess**2 > 2 * size * steps.astype(jnp.float32), 1, memory.stack.depth)
+        memory = memory._replace(stack=memory.stack._replace(depth=depth))
+
+        def block(carry: tuple[Index, Index, Memory, _Way]) -> PyTree:
+            start, stop, memory, way = carry
+            memory = _refill(stepper, memory, size, stop, needed=stop < steps)
+            way = reverse(start, stop, memory.window, way)
+            return jnp.maximum(start - 1, 0) // size * size, start, memory, way
+
+        first = (jnp.maximum(steps - size, 0), steps, memory, way)
+        *_, way = jax.lax.while_loop(lambda carry: carry[1] > 0, block, first)
+
+    (y_bar, carry_bar, params_bar), places, directions_bar = way
+    if carry_bar is not None:
+        parts = stepper.pull_first_carry(carry_bar)
+        # With no step, the field was never used, and may have no derivative at y0.
+        params_part, start = jax.tree.map(lambda x: jnp.where(tape.useful > 0, x, 0), parts)
+        y_bar, params_bar = add(y_bar, start.y), accumulate(params_bar, params_part)
+        if bound.moves_steps:
+            directions_bar = add(directions_bar, pull_time(at(tape.rates, jnp.int32(0)), start.t))
+    times_bar = None
+    if bound.varies.clock:
+        pairs = zip(bound.clock.save_times, places, strict=False)
+        save_time_bars = [None if times is None else place.times_bar for times, place in pairs]
+        times_bar = clock_bar(bound.clock, bound.varies.clock, directions_bar, save_time_bars)
+    return y_bar, cast_like(params_bar, bound.params), times_bar

@@ -1,0 +1,204 @@
+"""The forward loop, which takes the steps that `diffeqsolve` would."""
+
+from typing import Any, NamedTuple
+
+import diffrax
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int, PyTree
+
+from .._private import any_in_batch, snap_threshold
+from ..outputs import Saved, Step
+from ..trees import (
+    Time,
+    allocate,
+    at,
+    put,
+    select,
+)
+from .bound import Bound
+from .events import Check
+from .memory import NEVER, Layout, Memory, Stack, Tape
+from .rates import Pace, first_rates, next_rates
+from .step_outputs import Reached
+from .stepper import Index, Stepper, Trial
+
+
+class Status(NamedTuple):
+    """What the step size controller has decided so far, for each clock."""
+
+    t: Time
+    next_t: Time
+    controller_state: PyTree[Array]
+    result: diffrax.RESULTS
+    attempts: Int[Array, "*clock"]
+    accepted: Int[Array, "*clock"]
+    active: Bool[Array, "*clock"]
+    # None without an event.
+    check: Check | None
+    # None unless times are differentiated.
+    rates: Any
+
+
+class Position(NamedTuple):
+    y: PyTree[Array]
+    carry: PyTree[Array]
+    status: Status
+    saved: list[Saved]
+
+
+def _judge(bound: Bound, now: Position, trial: Trial, snap: Time) -> tuple[Array, Status]:
+    """Who accepts the trial, and what comes next, as `diffeqsolve` would decide."""
+    before, evidence = now.status, None
+    if trial.error is not None:
+        error = jax.tree.map(lambda e: jnp.where(jnp.isnan(e), jnp.inf, e), trial.error)
+        evidence = now.y, trial.y, error
+
+    def advance(pace: Pace) -> tuple[Pace, Array, diffrax.RESULTS]:
+        t1 = pace.t1
+        accepted, t, next_t, controller_state, result = bound.control(
+            pace.t, pace.next_t, evidence, pace.controller_state
+        )
+        accepted = accepted & before.active
+        t = jnp.minimum(t, t1)
+        next_t = jnp.where(next_t > snap, jnp.where(accepted, t1, t + 0.5 * (t1 - t)), next_t)
+        t, result = select(before.active, (t, result), (pace.t, before.result))
+        return Pace(t, next_t, t1, controller_state), accepted, result
+
+    pace = Pace(before.t, before.next_t, bound.clock.t1, before.controller_state)
+    (t, next_t, t1, controller_state), accepted, result = advance(pace)
+    rates = before.rates and next_rates(lambda pace: advance(pace)[0], pace, before.rates)
+    check = before.check
+    if bound.check and check:
+        found = bound.check(t, select(accepted, trial.y, now.y), check.values)
+        check = select(before.active, found, check)
+        result = _with_event(result, check)
+    active = before.active & (t < t1) & (result == diffrax.RESULTS.successful)
+    active &= before.attempts + 1 < bound.problem.max_steps
+    return accepted, Status(
+        t=t,
+        next_t=jnp.where(active, next_t, t),
+        controller_state=controller_state,
+        result=result,
+        attempts=before.attempts + before.active.astype(jnp.int32),
+        accepted=before.accepted + accepted.astype(jnp.int32),
+        active=active,
+        check=check,
+        rates=rates,
+    )
+
+
+def _everywhere(result: diffrax.RESULTS, clock: Array) -> diffrax.RESULTS:
+    return jax.tree.map(lambda code: jnp.full(clock.shape, code, jnp.int32), result)
+
+
+def _with_event(result: diffrax.RESULTS, check: Check) -> diffrax.RESULTS:
+    happened = check.happened
+    return select(happened, _everywhere(diffrax.RESULTS.event_occurred, happened), result)
+
+
+def _attempt(
+    stepper: Stepper, now: Position, snap: Time, window: PyTree, slot: Index
+) -> tuple[Position, Array, PyTree]:
+    """Try one step. Also returns who took it, and the window."""
+    bound, t0, t1 = stepper.bound, now.status.t, now.status.next_t
+    trial, window = stepper.step(t0, t1, now.y, now.carry, window, slot)
+    accepted, status = _judge(bound, now, trial, snap)
+    if window and (is_spoilt := stepper.is_spoilt(window, slot)) is not None:
+        # Only the rejections count then, and the other samples take their step again.
+        waits = accepted & is_spoilt & (now.status.active & ~accepted).any()
+        accepted, status = accepted & ~waits, select(waits, now.status, status)
+    step, reached = Step(t0, t1, now.y, trial.slopes), Reached(status.t, trial.y, status.accepted)
+    saved = [
+        outputs.save(so_far, accepted, bound.params, step, reached)
+        for outputs, so_far in zip(bound.outputs, now.saved, strict=True)
+    ]
+    y, carry = select(accepted, (trial.y, trial.carry), (now.y, now.carry))
+    return Position(y, carry, status, saved), accepted, window
+
+
+def _is_going(now: Position) -> Bool[Array, ""]:
+    return any_in_batch(now.status.active)
+
+
+def start(stepper: Stepper) -> Position:
+    bound, clock = stepper.bound, stepper.bound.clock
+    count, active = jnp.zeros(clock.t0.shape, jnp.int32), clock.t0 < clock.t1
+    result = _everywhere(diffrax.RESULTS.successful, count)
+    if check := bound.first_check:
+        result, active = _with_event(result, check), active & ~check.happened
+    status = Status(
+        t=clock.t0,
+        next_t=jnp.where(active, clock.first_end, clock.t0),
+        controller_state=clock.controller_state,
+        result=result,
+        attempts=count,
+        accepted=count,
+        active=active,
+        check=check,
+        rates=first_rates(clock, bound.varies.clock) if bound.moves_steps else None,
+    )
+    saved = [outputs.blank(bound.params, clock.t0, bound.y0) for outputs in bound.outputs]
+    return Position(bound.y0, stepper.first_carry(clock.t0, bound.y0), status, saved)
+
+
+def solve(stepper: Stepper) -> Position:
+    """The solve alone, storing nothing."""
+    snap = snap_threshold(stepper.bound.clock.t1)
+    return jax.lax.while_loop(
+        _is_going, lambda now: _attempt(stepper, now, snap, None, jnp.int32(0))[0], start(stepper)
+    )
+
+
+def _entered(tape: Tape, before: Status, accepted: Bool[Array, "*clock"]) -> Tape:
+    """The tape with an attempt after its last entry. Who rejects it keeps the end that it had."""
+    i, _, ends, starts, rates = tape
+    previous_end = before.t if starts is None else at(ends, i)
+    ends = put(ends, i + 1, jnp.where(accepted, before.next_t, previous_end))
+    if starts is not None:
+        starts = put(starts, i, before.t)
+    if rates is not None:
+        rates = put(rates, i + 1, select(accepted, before.rates.next_t, before.rates.t))
+    return tape._replace(ends=ends, starts=starts, rates=rates)
+
+
+def forward(stepper: Stepper, layout: Layout) -> tuple[Position, Memory]:
+    """The solve, leaving behind what `backward` needs."""
+    problem, clock = stepper.bound.problem, stepper.bound.clock
+    first, snap = start(stepper), snap_threshold(clock.t1)
+
+    def attempt(carry: tuple[Position, Tape, PyTree]) -> tuple[Position, Tape, PyTree]:
+        now, tape, window = carry
+        i = tape.length
+        after, accepted, window = _attempt(stepper, now, snap, window, i % layout.window)
+        tape = _entered(tape, now.status, accepted)
+        # A step that all reject is overwritten by the next, unless there is no next.
+        useful = jnp.where(any_in_batch(accepted), i + 1, i)
+        length = jnp.where(_is_going(after), useful, i + 1)
+        return after, tape._replace(length=length, useful=useful), window
+
+    def run_to(stop: Index | int, carry: tuple[Position, Tape, PyTree]) -> PyTree:
+        return jax.lax.while_loop(
+            lambda carry: _is_going(carry[0]) & (carry[1].length < stop), attempt, carry
+        )
+
+    zero, origin = jnp.int32(0), (clock.t0, first.status.rates and first.status.rates.t)
+    ends, rates = put(allocate(problem.max_steps + 1, origin), zero, origin)
+    starts = allocate(problem.max_steps, clock.t0) if problem.jumps else None
+    tape = Tape(zero, zero, ends, starts, rates)
+    carry = (first, tape, stepper.window(layout.window))
+    if layout.window >= problem.max_steps:
+        end, tape, window = run_to(NEVER, carry)
+        return end, Memory(tape, window, None)
+
+    def leg(outer: tuple[PyTree, Stack]) -> tuple[PyTree, Stack]:
+        carry, stack = outer
+        position = carry[1].length
+        stack = stack.push(position, carry[0].y)
+        return run_to(stack.next_stop(position, layout.expected_steps, layout.window), carry), stack
+
+    stack = Stack(zero, *allocate(layout.checkpoints, (zero, first.y)))
+    (end, tape, window), stack = jax.lax.while_loop(
+        lambda outer: _is_going(outer[0][0]), leg, (carry, stack)
+    )
+    return end, Memory(tape, window, stack)

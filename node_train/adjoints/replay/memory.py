@@ -1,0 +1,71 @@
+"""What the forward pass leaves for the backward pass.
+
+A *tape* holds the times of every accepted step. A *window* holds records of the latest steps,
+from which they can be transposed without recomputing the solve. Earlier steps are reached from a
+stack of *checkpoints*, which Revolve places at multiples of the window's length.
+
+A batch moves in lockstep: a tape entry is a step that some sample accepted, and the others are
+entered with length zero.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PyTree
+
+from ..schedule import next_checkpoint
+from ..trees import (
+    Time,
+    at,
+    put,
+)
+from .stepper import Index
+
+NEVER = jnp.iinfo(jnp.int32).max
+
+
+class Layout(NamedTuple):
+    window: int
+    checkpoints: int
+    # The forward pass cannot know the step count, so it places checkpoints for this many.
+    expected_steps: int
+
+
+class Tape(NamedTuple):
+    length: Index
+    # Of those entries, all but a last one that nobody accepted.
+    useful: Index
+    # Entry i + 1 ends step i. Starts differ from the previous end only across a jump.
+    ends: Float[Array, "steps+1 *clock"]
+    starts: Float[Array, "steps *clock"] | None
+    # Those of the ends, if times are differentiated.
+    rates: Float[Array, "steps+1 *clock directions"] | None
+
+    def step(self, i: Index) -> tuple[Time, Time]:
+        if self.starts is None:
+            return at(self.ends, i), at(self.ends, i + 1)
+        start = at(self.starts, i)
+        return start, jnp.maximum(start, at(self.ends, i + 1))
+
+
+class Stack(NamedTuple):
+    depth: Index
+    positions: Int[Array, " checkpoints"]
+    states: PyTree[Array]
+
+    def push(self, position: Index, y: PyTree) -> "Stack":
+        stored = put((self.positions, self.states), self.depth, (position, y))
+        return Stack(self.depth + 1, *stored)
+
+    def next_stop(self, position: Index, end: Index | int, window: int) -> Index:
+        """Where the checkpoint after the top one belongs, on the way to reversing up to `end`."""
+        blocks = -((position - end) // window)
+        distance = next_checkpoint(blocks, len(self.positions) - self.depth + 1)
+        # The last block goes straight into the window, so it needs no checkpoint.
+        return jnp.where(distance < blocks - 1, position + distance * window, NEVER)
+
+
+class Memory(NamedTuple):
+    tape: Tape
+    window: PyTree[Array]
+    stack: Stack | None

@@ -1,0 +1,71 @@
+"""How the times of the steps move with t0, t1 and the first step's end.
+
+A controller derives each step's times from those of the attempt before it, rejected or not. The
+backward pass never sees rejected attempts, so these few derivatives are carried forward instead.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PyTree
+
+from ..trees import Time, strict_product
+from .problem import Clock
+
+# A derivative, or a cotangent, for each of the clock's numbers that is differentiated.
+Rate = Float[Array, "*clock directions"]
+
+
+class Pace(NamedTuple):
+    """What decides the next step's times. As *rates*, its floats have an axis of directions."""
+
+    t: Any
+    next_t: Any
+    t1: Any
+    controller_state: PyTree[Array]
+
+
+def _directions(clock: Clock, varies: Clock) -> tuple[Pace, Pace]:
+    """The first pace, and the number of the direction in which each of its leaves moves."""
+    flags, structure = jax.tree.flatten(Pace(True, True, True, varies.controller_state))
+    numbers = [sum(flags[:i]) if flag else -1 for i, flag in enumerate(flags)]
+    pace = Pace(clock.t0, clock.first_end, clock.t1, clock.controller_state)
+    return pace, structure.unflatten(numbers)
+
+
+def first_rates(clock: Clock, varies: Any) -> Pace:
+    pace, numbers = _directions(clock, varies)
+    count = max(jax.tree.leaves(numbers)) + 1
+
+    def seed(x: Array, number: int) -> Array | None:
+        if not eqx.is_inexact_array(x):
+            return None
+        return jnp.broadcast_to(jax.nn.one_hot(number, count, dtype=x.dtype), (*x.shape, count))
+
+    return jax.tree.map(seed, pace, numbers)
+
+
+def next_rates(advance: Callable[[Pace], Pace], pace: Pace, rates: Pace) -> Pace:
+    floats, rest = eqx.partition(pace, eqx.is_inexact_array)
+
+    def moved(floats: Pace) -> Pace:
+        return eqx.filter(advance(eqx.combine(floats, rest)), eqx.is_inexact_array)
+
+    return jax.vmap(lambda way: jax.jvp(moved, (floats,), (way,))[1], -1, -1)(rates)
+
+
+def pull_time(rate: Rate, t_bar: Time) -> Rate:
+    return strict_product(rate, t_bar[..., None])
+
+
+def clock_bar(clock: Clock, varies: Clock, bar: Rate | None, save_time_bars: list) -> Clock:
+    """Hands each direction's cotangent to its own leaf of the clock."""
+
+    def own(x: Array, number: int) -> Array | None:
+        return None if bar is None or number < 0 else bar[..., number].astype(x.dtype)
+
+    bars = jax.tree.map(own, *_directions(clock, varies))
+    return Clock(bars.t, bars.t1, bars.next_t, bars.controller_state, save_time_bars)
