@@ -10,6 +10,7 @@ from helpers import decay_batch, decay_loss, decay_model, events, flat, train
 
 import node_train as nt
 from node_train.planning.program import Executable, Program
+from node_train.planning.race import Race
 from node_train.training.card_memory import CardMeter
 from node_train.training.feed import Inputs
 
@@ -18,11 +19,11 @@ def fail_first(monkeypatch, owner, name, when=lambda *args: True, message="RESOU
     """Makes the first such call of a method raise, and returns the list of those that did."""
     real, failed = getattr(owner, name), []
 
-    def method(*args):
+    def method(*args, **keywords):
         if not failed and when(*args):
             failed.append(args)
             raise jax.errors.JaxRuntimeError(message)
-        return real(*args)
+        return real(*args, **keywords)
 
     monkeypatch.setattr(owner, name, method)
     return failed
@@ -48,10 +49,10 @@ def test_a_candidate_that_cannot_be_compiled_gives_way_to_another(monkeypatch):
 
 
 def test_a_candidate_that_cannot_be_timed_gives_way_to_another(monkeypatch):
-    failed = fail_first(monkeypatch, Program, "run")
+    failed = fail_first(monkeypatch, Race, "enter")
     found, _ = plan(steps=1)
     assert "ran out of memory in timing stages" in str(found)
-    assert found.step.compiled is not failed[0][1].compiled
+    assert found.step.compiled is not failed[0][2].compiled
 
 
 def test_steps_that_cannot_be_counted_are_left_uncounted(monkeypatch):

@@ -9,6 +9,7 @@ import jax
 from ..checks import require_count
 from ..planning import reserve
 from ..planning.budget import Budget
+from ..planning.cache import keep_compiled_programs
 from ..planning.cards import visible_cards
 from .experiment import Config
 
@@ -17,6 +18,7 @@ def start_jax(config: Config) -> Budget:
     """Call this before JAX has made any array. Returns the budget to plan for."""
     jax.config.update("jax_enable_x64", config["float64"])
     jax.config.update("jax_default_matmul_precision", config["matmul_precision"])
+    keep_compiled_programs()
     budget = config["budget"]
     # A sweep asks for the least budget by planning for one byte, which is no size for a pool.
     if "reserved" in config:

@@ -60,7 +60,7 @@ def plan(
     def replan(args: tuple) -> Executable:
         other = Program(step, args, donate=donate, target=target)
         try:
-            planner = Planner(other, choice.narrowed(found.strategy), found.budget_bytes, progress)
+            planner = Planner(other, choice.narrowed(found._recipe), found.budget_bytes, progress)
             return planner.plan(steps)._executable
         except BudgetError:
             # Another strategy may have a lower floor.

@@ -3,18 +3,21 @@
 import dataclasses
 import math
 import sys
-import time
 from collections.abc import Iterator, Sequence
 
 from tqdm import tqdm
 
 from ..strategies import AbstractStrategy, Solve
 from ..strategies.choice import Choice
+from ..strategies.form import Form
 from ..strategies.frugal import Frugal
 from . import cache, pool
 from .budget import Budget, format_bytes, format_seconds
+from .costs import Costs, fresh_byte_s
 from .exhaustion import may_run_out, smaller_budget
-from .program import WORKING, Executable, Program
+from .forms import Forms
+from .program import WORKING, Executable, Program, Traced
+from .race import Candidate, Race
 from .refusal import ran_out_while_planning, refusal
 from .result import Plan, itemise
 from .search import largest_fitting
@@ -22,13 +25,17 @@ from .survey import Survey
 
 _MAX_COMPILATIONS = 6
 _LONG_RUN_STEPS = 100
-_TIMING_NOISE = 1.1
+# A strategy is compiled if its estimated time is below this share of the leader's. The estimates
+# leave out what a card's memory traffic costs, so there the next slower one is timed too.
+_WORTH_TIMING_ON_CPU, _WORTH_TIMING_ON_CARD = 0.9, 1.4
 # The share of a run's time that trying one more candidate might plausibly save.
 _HOPED_GAIN = 0.2
 # Where working memory is less than this share of the need, shrinking it is not worth a compilation.
 _FRUGAL_SHARE = 0.25
 # Stands in for the size of a program that the device had no room to compile or run.
 _RAN_OUT_FACTOR = 1.5
+# Most steps need no more than this share of the generous guess that is made before compiling.
+_LIKELY_SHARE = 0.25
 
 
 class Planner:
@@ -52,51 +59,81 @@ class Planner:
         self._tier, self._notes = list(self._survey.tier), list(self._survey.notes)
         # By repr, as not every adjoint can be hashed. None where the device ran out of memory.
         self._compiled: dict[str, Executable | None] = {}
-        # Room that is all but certain to be free for checkpoints, before anything is compiled.
-        self._ample_room = self._limit - 2 * program.rough_bytes(self._survey.traced)
+        self._traces: dict[str, Traced] = {}
+        # Room that is very likely to be free for checkpoints, before anything is compiled.
+        self._rough_bytes = program.rough_bytes(self._survey.traced)
+        self._ample_room = self._limit - self._rough_bytes
         self.solves: Sequence[Solve] = self._survey.solves
         self.on_cpu = program.platform == "cpu"
+        self._costs, self._race = Costs(), Race(program)
+        self._forms = Forms.of(self._survey.traced.jaxpr, program.platform)
+        if not self._tier[0].may_be_reformed:
+            self._forms = Forms()
+        # The form in which strategies are being sized.
+        self._form = self._forms.likeliest
+        if choice.form is not None:
+            self._form = choice.form & self._forms.possible
 
     def plan(self, steps: int | None) -> Plan:
         """`steps` is how often the program will be called, if that is known."""
         if not self._choice.is_resized:
             self._smallest_fitting()
             self._count_steps(steps)
-            return self._finish(self._tier[0])
+            return self._finish(Candidate(self._tier[0], self._form))
         program = self._program
         key = [self._survey.fingerprint(), program.device_name, f"{self._limit:.1e}"]
-        remembers = len(self._tier) > 1 and program.runnable and not program.shares_plan
+        remembers = self._choice.is_timed and program.runnable and not program.shares_plan
         known = self._recall(key) if remembers else None
         # Compiling the smallest strategy only proves that something fits.
         if known is None and self._ample_room < 0:
-            floor = self._smallest_fitting()
-            self._tier = self._tier[self._tier.index(floor) :] if floor in self._tier else [floor]
+            self._start_from(self._smallest_fitting())
         self._count_steps(steps)
 
         # The winner is remembered for a range of step counts and of run lengths.
         longest = max(solve.steps(rejected_too=True) for solve in self.solves)
         exact = [*key, round(math.log(longest, 1.2)), steps and round(math.log10(steps))]
-        if known and (strategy := self._recall(exact)):
+        if known and (found := self._recall(exact)):
             self._notes.append("This choice is remembered from an earlier run.")
-        elif len(self._tier) == 1:
-            strategy = self.largest_fitting(self._tier[0]) or self._smallest_fitting()
-        else:
-            strategy = self._fastest(steps)
+            return self._finish(found)
+        if known and self._ample_room < 0:
+            self._start_from(self._smallest_fitting())
+        found = self._fastest(steps) if self._choice.is_timed else self._sized()
         # What fitted on a crowded card says little about the next run.
-        if remembers and not isinstance(strategy, Frugal) and all(self._compiled.values()):
-            cache.remember(key, strategy.to_json())
-            cache.remember(exact, strategy.to_json())
-        return self._finish(strategy)
+        if remembers and not isinstance(found.strategy, Frugal) and all(self._compiled.values()):
+            for each in (key, exact):
+                cache.remember(each, found.to_json(), was_busy=self._race.was_busy())
+        return self._finish(found)
+
+    def _start_from(self, floor: AbstractStrategy) -> None:
+        self._tier = self._tier[self._tier.index(floor) :] if floor in self._tier else [floor]
+
+    def _sized(self) -> Candidate:
+        """The first strategy that fits at all, at its best size."""
+        if not (sized := self.largest_fitting(self._tier[0])):
+            self._start_from(self._smallest_fitting())
+            sized = self.largest_fitting(self._tier[0]) or self._tier[0]
+        return Candidate(sized, self._form)
+
+    def estimated_s(self, strategy: AbstractStrategy) -> float | None:
+        return self._costs.gradient_s(strategy, self.solves)
+
+    def may_win(self, strategy: AbstractStrategy) -> bool:
+        if not self._race.times:
+            return True
+        own_s, leader_s = map(self.estimated_s, (strategy, self._race.winner().strategy))
+        share = _WORTH_TIMING_ON_CPU if self.on_cpu else _WORTH_TIMING_ON_CARD
+        return own_s is None or leader_s is None or own_s < share * leader_s
 
     def room_bytes(self) -> int:
-        if self._ample_room >= 0 and repr(self._tier[0]) not in self._compiled:
+        if self._ample_room >= 0 and self._key(self._tier[0]) not in self._compiled:
             return self._ample_room
         return self._limit - self._needed_bytes(self._tier[0])
 
     def largest_fitting(self, strategy: AbstractStrategy) -> AbstractStrategy | None:
         solves, floor = self.solves, self._tier[0]
         whole = strategy.best_within(2**62, solves)
-        if whole.store_bytes(solves) < self._ample_room and self._fits(whole):
+        hoped_room = self._limit - _LIKELY_SHARE * self._rough_bytes
+        if self._ample_room >= 0 and whole.store_bytes(solves) < hoped_room and self._fits(whole):
             return whole
         return largest_fitting(
             within=lambda room: strategy.best_within(room, solves),
@@ -110,32 +147,45 @@ class Planner:
         if self._progress:
             tqdm.write(f"plan: {message}", file=sys.stderr)
 
-    def _recall(self, key: list) -> AbstractStrategy | None:
-        strategy = cache.recall(key, self._choice.restore)
-        return strategy if strategy and self._fits(strategy) else None
+    def _recall(self, key: list) -> Candidate | None:
+        stored = cache.recall(key)
+        try:
+            strategy = stored and self._choice.restore(stored)
+            form = Form.from_json(stored or {}) & self._forms.possible
+        except (KeyError, TypeError):
+            return None  # Written by another version.
+        executable = self._compile(strategy, form) if strategy else None
+        fits = executable and executable.needed_bytes <= self._limit
+        return Candidate(strategy, form) if strategy and fits else None
 
-    def _give_up(self, strategy: AbstractStrategy, doing: str) -> None:
-        self._compiled[repr(strategy)] = None
-        self._notes.append(f"The device ran out of memory in {doing} {strategy}.")
+    def _key(self, strategy: AbstractStrategy, form: Form | None = None) -> str:
+        return repr((strategy, self._form if form is None else form))
+
+    def _give_up(self, candidate: Candidate, doing: str) -> None:
+        self._compiled[self._key(*candidate)] = None
+        self._notes.append(f"The device ran out of memory in {doing} {candidate}.")
         self._say("  out of memory: does not fit")
 
-    def _compile(self, strategy: AbstractStrategy) -> Executable | None:
-        program, key = self._program, repr(strategy)
+    def _compile(self, strategy: AbstractStrategy, form: Form | None = None) -> Executable | None:
+        candidate = Candidate(strategy, self._form if form is None else form)
+        program, key = self._program, self._key(*candidate)
         if key not in self._compiled:
-            self._say(f"compiling {strategy}")
-            traced = program.trace(adjoint=strategy.adjoint())
+            self._say(f"compiling {candidate}")
+            if repr(strategy) not in self._traces:
+                self._traces[repr(strategy)] = program.trace(adjoint=strategy.adjoint())
+            options = strategy.compiler_options(program.platform)
             with may_run_out() as compiling:
-                executable = program.compile(traced, strategy.compiler_options(program.platform))
+                executable = program.compile(self._traces[repr(strategy)], options, candidate.form)
                 self._compiled[key] = executable
                 verdict = "fits" if executable.needed_bytes <= self._limit else "does not fit"
                 self._say(f"  {format_bytes(executable.predicted_bytes)}: {verdict}")
             if compiling.ran_out:
-                self._give_up(strategy, "compiling")
+                self._give_up(candidate, "compiling")
         return self._compiled[key]
 
-    def _executable(self, strategy: AbstractStrategy) -> Executable:
-        """Of a strategy that is known to compile."""
-        executable = self._compile(strategy)
+    def _executable(self, strategy: AbstractStrategy, form: Form | None = None) -> Executable:
+        """Of a candidate that is known to compile."""
+        executable = self._compile(strategy, form)
         assert executable is not None
         return executable
 
@@ -158,6 +208,9 @@ class Planner:
             yield from Frugal.options(least)
 
     def _smallest_fitting(self) -> AbstractStrategy:
+        if Form.PRODUCTS in self._form and not self._fits(self._tier[0]):
+            # They hold a copy of the input for each tap.
+            self._form ^= Form.PRODUCTS
         if fitting := next(filter(self._fits, self._floors()), None):
             return fitting
         if not (compiled := [strategy for strategy in self._floors() if self._compile(strategy)]):
@@ -173,58 +226,74 @@ class Planner:
             self._say("counting solver steps")
             with may_run_out():
                 limit = local.free_bytes() if self._program.card else self._limit
-                self.solves = self._survey.counted(limit)
+                self.solves, forward_s = self._survey.counted(limit)
+                if forward_s and self.on_cpu:
+                    timings = map(self._program.agreed_max, (forward_s, fresh_byte_s()))
+                    self._costs = Costs(*timings)
         if (steps or 0) >= _LONG_RUN_STEPS:
             self.solves = [dataclasses.replace(solve, will_grow=True) for solve in self.solves]
 
-    def _candidates(self) -> Iterator[AbstractStrategy]:
+    def _strategies(self) -> Iterator[Candidate]:
         """Those that fit, likeliest winner first. Each is compiled only when it is asked for."""
         for strategy in sorted(self._tier, key=lambda s: self.on_cpu or not s.leads_on_gpu):
-            yield from (c for c in strategy.candidates(self) if c is not None and self._fits(c))
+            sizes = (size for size in strategy.candidates(self) if size and self._fits(size))
+            yield from (Candidate(size, self._form) for size in sizes)
 
-    def _fastest(self, steps: int | None) -> AbstractStrategy:
-        program = self._program
-        times: dict[AbstractStrategy, float] = {}
-        for strategy in self._candidates():
+    def _candidates(self, steps: int | None) -> Iterator[Candidate]:
+        strategies = self._strategies()
+        if not (first := next(strategies, None)):
+            return
+        yield first
+        # Forms come first, since they differ by more than strategies do.
+        for flag in self._forms.rivals(first.form, thorough=steps is not None):
+            if self._race.times:
+                strategy, form = self._race.winner()
+                yield from self._in_form(strategy, form ^ flag)
+                self._form = self._race.winner().form
+        yield from strategies
+
+    def _in_form(self, strategy: AbstractStrategy, form: Form) -> Iterator[Candidate]:
+        """`strategy`, at another size if the form leaves it less room, or more that it can use."""
+        has_more_room = Form.PRODUCTS in self._form & ~form
+        is_cramped = (strategy.recomputation(self.solves) or 0) > 1
+        self._form = form
+        if (has_more_room and is_cramped) or not self._fits(strategy):
+            strategy = self.largest_fitting(strategy) or strategy
+        if self._fits(strategy):
+            yield Candidate(strategy, form)
+
+    def _fastest(self, steps: int | None) -> Candidate:
+        program, race = self._program, self._race
+        for candidate in self._candidates(steps):
+            executable = self._executable(*candidate)
             # Timing a step that overwrites its arguments takes a copy of them.
-            timeable = self._needed_bytes(strategy) + program.donated_bytes <= self._limit
+            timeable = executable.needed_bytes + program.donated_bytes <= self._limit
             if not (program.runnable and timeable):
-                if not times:
-                    return strategy
+                if not race.times:
+                    return candidate
                 continue
-            executable = self._executable(strategy)
             with may_run_out() as timing:
-                times[strategy] = program.agreed_max(self._time(executable))
+                race.enter(candidate, executable)
             if timing.ran_out:
-                self._give_up(strategy, "timing")
+                self._give_up(candidate, "timing")
                 lower = smaller_budget(executable)
-                if not times and self._needed_bytes(self._tier[0]) <= lower:
+                if not race.times and self._needed_bytes(self._tier[0]) <= lower:
                     self._limit, self._ample_room = lower, -1
                     return self._fastest(steps)
                 continue
-            self._say(f"  {strategy} takes {format_seconds(times[strategy])}")
+            self._say(f"  it takes {format_seconds(race.times[candidate])}")
             cost_s = program.agreed_max(program.compile_s / program.compilations)
-            best_s = min(times.values())
+            best_s = min(race.times.values())
             cannot_pay = steps is not None and _HOPED_GAIN * steps * best_s < cost_s + 4 * best_s
             if cannot_pay or program.compilations >= _MAX_COMPILATIONS:
                 break
-        if not times:
-            return self._smallest_fitting()
-        tried = "; ".join(f"{strategy} {format_seconds(s)}" for strategy, s in times.items())
-        self._notes.append(f"Timed: {tried}.")
-        # Within the noise of timing, the earlier candidate wins.
-        good_enough_s = _TIMING_NOISE * min(times.values())
-        return next(strategy for strategy, s in times.items() if s <= good_enough_s)
+        if not race.times:
+            return self._sized()
+        self._notes.append(str(race))
+        return race.winner()
 
-    def _time(self, executable: Executable) -> float:
-        started = time.perf_counter()
-        self._program.run(executable)
-        once_s = self._program.agreed_max(time.perf_counter() - started)
-        repeats = min(30, math.ceil(0.5 / once_s) + (once_s < 2))
-        return min(self._program.run(executable) for _ in range(repeats))
-
-    def _finish(self, strategy: AbstractStrategy) -> Plan:
-        executable, program = self._executable(strategy), self._program
+    def _finish(self, found: Candidate) -> Plan:
+        executable, program, strategy = self._executable(*found), self._program, found.strategy
         if self._free_bytes < self._budget_bytes:
             free = format_bytes(self._free_bytes)
             advice = "" if self.on_cpu or program.card else pool.limit_advice()
@@ -247,6 +316,7 @@ class Planner:
             notes=tuple(self._notes),
             _executable=executable,
             _strategy=strategy,
+            _form=found.form,
             _solves=tuple(self.solves),
             _estimated=program.card is not None,
         )

@@ -17,7 +17,8 @@ from jax.experimental import multihost_utils
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, subjaxprs
 from jaxtyping import PyTree
 
-from . import targets
+from ..strategies.form import PLAIN, Form
+from . import forms, lowering, targets
 from .arguments import (
     Layout,
     Shapes,
@@ -34,9 +35,6 @@ from .budget import Budget, free_bytes, margin_bytes, parse_budget
 WORKING = "working memory"
 _LIVE_ARRAYS = 32
 _UNKNOWN_BYTES = 2**62
-# When virtual devices keep every core busy, the tasks of XLA's YNNPACK kernels pile up in its
-# thread pool, with memory that the compiler does not count.
-_FOR_CPU_DEVICES = {"xla_cpu_experimental_ynn_fusion_type": ""}
 
 
 def default_device() -> Any:
@@ -247,12 +245,15 @@ class Program:
         guess = 2 * held + _LIVE_ARRAYS * _largest_array_bytes(traced.jaxpr)
         return guess + margin_bytes(guess, self.platform)
 
-    def compile(self, traced: Traced, options: dict[str, Any] | None = None) -> Executable:
-        if self.platform == "cpu" and self.local_device_count > 1:
-            options = _FOR_CPU_DEVICES | (options or {})
+    def compile(
+        self, traced: Traced, options: dict[str, Any] | None = None, form: Form = PLAIN
+    ) -> Executable:
+        options = forms.compiler_options(form, self.platform, self.local_device_count) | (
+            options or {}
+        )
         started = time.perf_counter()
         with targets.without_host_checks() if self.card else contextlib.nullcontext():
-            compiled = traced.lowerable.lower().compile(options or None)
+            compiled = lowering.lower(traced.lowerable, form).compile(options or None)
         self.compilations += 1
         self.compile_s += time.perf_counter() - started
 

@@ -7,6 +7,7 @@ from typing import Any
 import diffrax
 
 from ..strategies import AbstractStrategy, Solve
+from ..strategies.form import Form
 from .program import WORKING, Executable
 from .wording import STORED, TAPE, describe
 
@@ -29,6 +30,7 @@ class Plan:
     notes: tuple[str, ...]
     _executable: Executable
     _strategy: AbstractStrategy
+    _form: Form
     _solves: tuple[Solve, ...]
     _estimated: bool
     # What training keeps in the host's memory, where that is not the device's.
@@ -57,6 +59,11 @@ class Plan:
         """Steps taken again for each solver step, derived from the schedule."""
         return self._strategy.recomputation(self._solves)
 
+    @property
+    def _recipe(self) -> dict[str, Any]:
+        """Enough to compile the very same program again."""
+        return self._strategy.to_json() | self._form.to_json()
+
     def to_json(self) -> dict[str, Any]:
         names = (
             "strategy checkpoints predicted_bytes margin_bytes budget_bytes device parts "
@@ -65,7 +72,7 @@ class Plan:
         return {
             "version": FORMAT_VERSION,
             **{name: getattr(self, name) for name in names.split()},
-            "adjoint": self._strategy.to_json(),
+            "adjoint": self._recipe,
             "adaptive": any(solve.adaptive for solve in self._solves),
             "tolerance": max(solve.tolerance or 0 for solve in self._solves) or None,
             "estimated_without_device": self._estimated,

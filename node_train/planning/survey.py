@@ -1,6 +1,7 @@
 """Traces a step once, to find which strategies can handle it and what solves it holds."""
 
 import dataclasses
+import time
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from .program import Program, Traced, fingerprint
 
 Tier = tuple[AbstractStrategy, ...]
 
+# A first call also loads the code, which matters below this.
+_SHORT_CALL_S = 0.1
 _DIFFERENTIATED = "a loss that differentiates the solution, or forward-mode derivatives"
 _GATHERED = (
     "Warning: throw=True gathers the whole solution on one device to check it. Pass throw=False, "
@@ -83,14 +86,22 @@ class Survey:
     def fingerprint(self) -> str:
         return fingerprint(self.traced.closed)
 
-    def counted(self, limit_bytes: int) -> list[Solve]:
-        """The solves with their step counts on the example arguments, if counting them fits."""
+    def counted(self, limit_bytes: int) -> tuple[list[Solve], float | None]:
+        """The solves with their step counts on the example arguments, and the seconds they take.
+
+        If counting does not fit, there are neither.
+        """
         program, closed = self.program, self.traced.closed
         counter = program.compile(program.trace_arrays(lambda *x: step_counts(closed, x)))
         if counter.needed_bytes > limit_bytes:
-            return self.solves
+            return self.solves, None
+        started = time.perf_counter()
         counts = np.asarray(program.call(counter).addressable_data(0)).tolist()
-        return [
+        forward_s = program.agreed_max(time.perf_counter() - started)
+        if forward_s < _SHORT_CALL_S:
+            forward_s = min(forward_s, program.run(counter))
+        solves = [
             dataclasses.replace(solve, attempts=attempts or None, accepted=accepted or None)
             for solve, (attempts, accepted) in zip(self.solves, counts, strict=True)
         ]
+        return solves, forward_s

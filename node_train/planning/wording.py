@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ..strategies.form import KEY, Form
 from ..strategies.frugal import MEASURES
 from .budget import format_bytes
 
@@ -17,7 +18,7 @@ def largest_first(parts: Mapping[str, int]) -> list[tuple[str, int]]:
 
 def title(plan: Mapping[str, Any]) -> str:
     """The strategy and its sizes."""
-    unshown = ("strategy", "expected_steps", *MEASURES)
+    unshown = ("strategy", "expected_steps", KEY, *MEASURES)
     sizes = [f"{key} {value}" for key, value in plan["adjoint"].items() if key not in unshown]
     return f"{plan['strategy']} ({', '.join(sizes)})" if sizes else plan["strategy"]
 
@@ -31,6 +32,8 @@ def describe(plan: Mapping[str, Any]) -> str:
         lines.append(f"The host holds another {format_bytes(plan['host_bytes'])}, for snapshots.")
     if measures := [text for key, text in MEASURES.items() if plan["adjoint"].get(key)]:
         lines.append(f"To fit at all, {', and '.join(measures)}.")
+    if form := Form.from_json(plan["adjoint"]):
+        lines.append(f"It is compiled with {form}.")
     taken = plan["solver_steps"] or "not measured"
     lines.append(f"Solver steps: {taken} (max_steps={plan['max_steps']}).")
     if (again := plan["recomputation"]) is not None:

@@ -21,6 +21,14 @@ class Search(Protocol):
         """About how much is free for storing things in."""
         ...
 
+    def estimated_s(self, strategy: "AbstractStrategy") -> float | None:
+        """Good for comparing one strategy with another, and for nothing else."""
+        ...
+
+    def may_win(self, strategy: "AbstractStrategy") -> bool:
+        """Whether it could be faster than those that have been timed."""
+        ...
+
     def largest_fitting(self, strategy: "AbstractStrategy") -> "AbstractStrategy | None":
         """The best size of `strategy` that the compiler confirms to fit."""
         ...
@@ -40,6 +48,8 @@ class AbstractStrategy(abc.ABC):
     reverses_rejected_steps: ClassVar[bool] = True
     # Whether the planner may recompute inside the field when no size of it fits.
     may_be_frugal: ClassVar[bool] = False
+    # Whether the planner may compile it in a faster `Form`. A baseline has to stay as it is.
+    may_be_reformed: ClassVar[bool] = True
 
     @abc.abstractmethod
     def adjoint(self) -> diffrax.AbstractAdjoint: ...
@@ -58,7 +68,8 @@ class AbstractStrategy(abc.ABC):
 
     def candidates(self, search: Search) -> Iterator["AbstractStrategy | None"]:
         """The sizes worth timing, likeliest winner first."""
-        yield search.largest_fitting(self)
+        if search.may_win(self.best_within(search.room_bytes(), search.solves)):
+            yield search.largest_fitting(self)
 
     def store_bytes(self, solves: Sequence[Solve]) -> int:
         return 0

@@ -91,6 +91,7 @@ class Stock(_AbstractCheckpointed):
     """diffrax's own adjoint, as a baseline."""
 
     name: ClassVar[str] = "diffrax"
+    may_be_reformed: ClassVar[bool] = False
     checkpoints: int | None = None
 
     def adjoint(self) -> diffrax.RecursiveCheckpointAdjoint:

@@ -9,6 +9,7 @@ import diffrax
 from ..adjoints import CheckpointAdjoint, ReplayAdjoint, ReversibleAdjoint, SegmentedAdjoint
 from .base import AbstractStrategy
 from .checkpoint import Checkpoint, Stock
+from .form import KEY, Form
 from .frugal import Frugal
 from .given import Given
 from .replay import Activations, Stages
@@ -19,6 +20,7 @@ class Pinned:
     """A strategy to be used as it is, without a search."""
 
     strategy: AbstractStrategy
+    form: Form | None = None
 
 
 Asked = str | diffrax.AbstractAdjoint | AbstractStrategy | Pinned
@@ -46,6 +48,12 @@ class Choice:
     tiers: tuple[tuple[AbstractStrategy, ...], ...]
     # Whether the planner may change their sizes.
     is_resized: bool = True
+    # None leaves it to the planner.
+    form: Form | None = None
+
+    @property
+    def is_timed(self) -> bool:
+        return len(self.tiers) > 1
 
     @classmethod
     def of(cls, strategy: Asked, checkpoints: int | None = None) -> "Choice":
@@ -56,7 +64,7 @@ class Choice:
                 raise ValueError(f'checkpoints= goes with strategy="checkpoint", not {strategy!r}.')
             return cls.exactly(Checkpoint(checkpoints))
         if isinstance(strategy, Pinned):
-            return cls.exactly(strategy.strategy)
+            return cls.exactly(strategy.strategy, strategy.form)
         if isinstance(strategy, AbstractStrategy):
             return cls(((strategy,),))
         if isinstance(strategy, diffrax.AbstractAdjoint):
@@ -68,28 +76,33 @@ class Choice:
         raise ValueError(f"Unknown strategy {strategy!r}. Choose from auto, {', '.join(_NAMED)}.")
 
     @classmethod
-    def exactly(cls, strategy: AbstractStrategy) -> "Choice":
-        return cls(((strategy,),), is_resized=False)
+    def exactly(cls, strategy: AbstractStrategy, form: Form | None = None) -> "Choice":
+        return cls(((strategy,),), is_resized=False, form=form)
 
     def _find(self, name: str) -> AbstractStrategy | None:
         return next((s for tier in self.tiers for s in tier if s.name == name), None)
 
-    def narrowed(self, name: str) -> "Choice":
+    def narrowed(self, winner: Mapping[str, Any]) -> "Choice":
         """Only the strategy that has won already, as timing the others again would not pay."""
-        found = self._find(name)
-        return dataclasses.replace(self, tiers=((found,),)) if found else self
+        if not (found := self._find(winner["strategy"])):
+            return self
+        return dataclasses.replace(self, tiers=((found,),), form=Form.from_json(winner))
 
     def restore(self, stored: Mapping[str, Any]) -> AbstractStrategy | None:
         """The strategy that `to_json` wrote, if it is among these."""
         found = self._find(stored["strategy"])
-        return Frugal.as_stored(found, stored) if found and self.is_resized else found
+        return _as_stored(found, stored) if found and self.is_resized else found
 
 
 def pinned_from_json(stored: Mapping[str, Any]) -> Pinned:
     """A built-in strategy, from the "adjoint" of a plan.json."""
     if stored.get("strategy") not in _NAMED:
         raise ValueError(f"Unknown strategy {stored!r}. Choose from auto, {', '.join(_NAMED)}.")
-    return Pinned(Frugal.as_stored(_NAMED[stored["strategy"]], stored))
+    return Pinned(_as_stored(_NAMED[stored["strategy"]], stored), Form.from_json(stored))
+
+
+def _as_stored(strategy: AbstractStrategy, stored: Mapping[str, Any]) -> AbstractStrategy:
+    return Frugal.as_stored(strategy, {key: value for key, value in stored.items() if key != KEY})
 
 
 def _holding(adjoint: Any) -> AbstractStrategy:

@@ -111,12 +111,13 @@ class Stages(_AbstractReplay):
 
     def candidates(self, search: Search) -> Iterator[AbstractStrategy | None]:
         solves, room_bytes = search.solves, search.room_bytes()
-        whole_bytes = self.best_within(_UNLIMITED_BYTES, solves).store_bytes(solves)
-        if search.on_cpu and min(whole_bytes, room_bytes) > _LARGE_STORE_BYTES:
-            lean = self._lean(solves)
-            if lean.store_bytes(solves) < room_bytes / 2:
-                yield lean
-        yield search.largest_fitting(self) or self
+        largest, lean = self.best_within(room_bytes, solves), self._lean(solves)
+        largest_bytes = largest.store_bytes(solves)
+        is_large = largest_bytes > max(_LARGE_STORE_BYTES, 2 * lean.store_bytes(solves))
+        if is_large and (search.estimated_s(lean) or 0) < (search.estimated_s(largest) or 0):
+            yield lean
+        if search.may_win(largest):
+            yield search.largest_fitting(self) or self
 
     def _lean(self, solves: Sequence[Solve]) -> "Stages":
         """The least memory in which no step is recomputed twice."""
@@ -136,5 +137,5 @@ class Activations(_AbstractReplay):
     def candidates(self, search: Search) -> Iterator[AbstractStrategy]:
         # If steps have to be recomputed, stage inputs put the room to better use.
         whole = self.best_within(_UNLIMITED_BYTES, search.solves)
-        if whole.store_bytes(search.solves) < search.room_bytes():
+        if whole.store_bytes(search.solves) < search.room_bytes() and search.may_win(whole):
             yield whole

@@ -21,6 +21,7 @@ from ..planning.step import MANY_SHAPES, MANY_SHAPES_ADVICE
 from ..runs.folder import write_json
 from ..runs.log import Log
 from ..strategies.choice import Choice
+from ..strategies.form import Form
 from .card_memory import CardMeter
 from .feed import PREFETCHED, Inputs
 from .figures import Stats
@@ -82,7 +83,7 @@ class _InUse:
     def recipe(self) -> dict[str, Any]:
         """Enough to compile the very same program again."""
         return {
-            "adjoint": self.run_plan.plan._strategy.to_json(),
+            "adjoint": self.run_plan.plan._recipe,
             "splits": self.run_plan.update.splits,
             "planned_steps": self.planned_steps,
         }
@@ -103,7 +104,7 @@ class Engine:
         self._in_use: dict[str, _InUse] = {}
         self._recipes: dict[str, dict[str, Any]] = {}
         self._seen: set[str] = set()
-        self._winner: str | None = None
+        self._winner: dict[str, Any] | None = None
         self._warned_of: int | None = None
 
     @property
@@ -134,7 +135,7 @@ class Engine:
             if same_budget and earlier["settings"][: len(settings)] == settings:
                 devices = self.job.update.devices
                 inputs = inputs.repeated(devices, earlier["updates_per_call"])
-                self._winner = earlier["adjoint"]["strategy"]
+                self._winner = earlier["adjoint"]
                 self._recipes = _recipes_of(earlier, inputs, inputs.samples_per_device(devices))
                 self._seen = set(self._recipes)
         self._plan_shape(state, inputs)
@@ -174,7 +175,7 @@ class Engine:
         request = dataclasses.replace(self._request, **changes)
         found = plan_run(self.job, state, inputs, request, self.run_plan if self._in_use else None)
         self.compile_s += found.compile_s
-        self._winner = found.plan.strategy
+        self._winner = found.plan._recipe
         self._current = _InUse(found, found.plan.solver_steps or 0)
         self._in_use[inputs.signature] = self._current
         self._seen.add(inputs.signature)
@@ -187,7 +188,8 @@ class Engine:
         changes = {"steps": None, "splits": splits if samples % (splits or 1) == 0 else None}
         choice = self._request.choice
         try:
-            self._plan(state, inputs, choice=choice.narrowed(self._winner or ""), **changes)
+            narrowed = choice.narrowed(self._winner) if self._winner else choice
+            self._plan(state, inputs, choice=narrowed, **changes)
         except BudgetError:
             if len(choice.tiers) == 1:
                 raise
@@ -197,7 +199,8 @@ class Engine:
     def _plan_shape(self, state: TrainState, inputs: Inputs) -> None:
         recipe = self._recipes.pop(inputs.signature, None)
         if recipe and (strategy := self._request.choice.restore(recipe["adjoint"])):
-            same = {"choice": Choice.exactly(strategy), "splits": recipe["splits"]}
+            choice = Choice.exactly(strategy, Form.from_json(recipe["adjoint"]))
+            same = {"choice": choice, "splits": recipe["splits"]}
             try:
                 self._plan(state, inputs, may_share_calls=False, **same)
             except BudgetError:

@@ -15,6 +15,7 @@ from ..planning.allocator import Allocator
 from ..planning.exhaustion import may_run_out
 from ..planning.program import Executable, Program, device_bytes
 from ..planning.refusal import ran_out_while_planning, refusal
+from ..strategies.form import PLAIN, Form
 from .feed import sample_count, to_numpy
 from .more_steps import model_with_more_steps
 from .state import TrainState
@@ -46,6 +47,7 @@ class Evaluator:
     piece_samples: int
     update: Update
     held: dict[str, int]
+    form: Form
 
     @classmethod
     def compile(
@@ -57,6 +59,7 @@ class Evaluator:
         largest_piece: int,
         budget_bytes: int,
         target: str | None,
+        form: Form,
     ) -> "Evaluator":
         evaluation = dataclasses.replace(evaluation, data=to_numpy(evaluation.data))
         if not (count := sample_count(evaluation.data)):
@@ -81,9 +84,12 @@ class Evaluator:
             program = Program(measure, (local, piece), held=parts, target=target)
             executable = None
             with may_run_out():
-                executable = program.compile(program.trace())
+                executable = program.compile(program.trace(), form=form)
             if executable and executable.needed_bytes <= budget_bytes:
-                return cls(evaluation, executable, size, update, held)
+                return cls(evaluation, executable, size, update, held, form)
+            if size == 1 and form:
+                form = PLAIN
+                continue
             if size == 1 and executable:
                 raise refusal(executable, budget_bytes, budget_bytes)
             if size == 1:
@@ -94,7 +100,7 @@ class Evaluator:
     def in_pieces_of(self, samples: int, state: TrainState) -> "Evaluator":
         limit_bytes = self.executable.needed_bytes
         return self.compile(
-            self.evaluation, self.update, state, self.held, samples, limit_bytes, None
+            self.evaluation, self.update, state, self.held, samples, limit_bytes, None, self.form
         )
 
     def beside(self, held: dict[str, int], budget_bytes: int) -> "Evaluator | None":

@@ -15,6 +15,7 @@ from ..planning.planner import Planner
 from ..planning.program import Executable, Program, device_bytes
 from ..planning.wording import RUINOUS
 from ..strategies.choice import Choice
+from ..strategies.form import PLAIN
 from .evaluation import Evaluator
 from .feed import PREFETCHED, Inputs
 from .job import Job
@@ -142,7 +143,7 @@ def plan_run(
     except BudgetError as error:
         refusals.append(error)
     if found and _is_bound_by_dispatch(found, state, inputs, request):
-        same = Choice.exactly(found.plan._strategy)
+        same = Choice.exactly(found.plan._strategy, found.plan._form)
         shared = dataclasses.replace(request, choice=same, splits=found.update.splits)
         many = inputs.repeated(job.update.devices, UPDATES_PER_CALL)
         with contextlib.suppress(BudgetError):
@@ -161,12 +162,13 @@ def plan_run(
     piece = min(piece, request.largest_scored_piece or piece)
     update = dataclasses.replace(job.update, max_steps=request.max_steps)
     known = earlier.evaluators if earlier and earlier.update.max_steps == request.max_steps else {}
+    form = found.plan._form if found else PLAIN
     evaluators, started = {}, time.perf_counter()
     for name, evaluation in job.evaluations.items():
         try:
             reused = known[name].beside(held, request.budget_bytes) if name in known else None
             evaluators[name] = reused or Evaluator.compile(
-                evaluation, update, state, held, piece, request.budget_bytes, request.target
+                evaluation, update, state, held, piece, request.budget_bytes, request.target, form
             )
         except BudgetError as error:
             refusals.append(error)
@@ -240,7 +242,7 @@ def _plan_update(job: Job, state: TrainState, inputs: Inputs, request: Request) 
             return None
         program = Program(update.forward, (state, inputs), held=held)
         with may_run_out():
-            executable = program.compile(program.trace(adjoint=plan.adjoint))
+            executable = program.compile(program.trace(adjoint=plan.adjoint), form=plan._form)
             return executable if executable.needed_bytes <= request.budget_bytes else None
         return None
 

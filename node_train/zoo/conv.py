@@ -1,7 +1,5 @@
 """Fields and potentials on signals (channels, length) and images (channels, height, width)."""
 
-import functools
-import itertools
 from typing import Any, final
 
 import equinox as eqx
@@ -12,28 +10,6 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from .potential import AbstractPotential
 from .shapes import require_layers, require_shape
-
-
-def _convolve(weight: Array, y: Array) -> Array:
-    return jax.lax.conv(y[None], weight.astype(y.dtype), (1,) * (y.ndim - 1), "SAME")[0]
-
-
-@jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
-def _as_matrix_product(weight: Array, y: Array) -> Array:
-    """The same convolution, several times faster than XLA's own on a CPU."""
-    space, weight = y.shape[1:], weight.reshape(*weight.shape[:2], -1).astype(y.dtype)
-    offsets = list(itertools.product(range(3), repeat=len(space)))
-
-    def shifted(x: Array, offset: tuple[int, ...]) -> Array:
-        return jax.lax.pad(
-            x, jnp.zeros((), x.dtype), [(0, 0, 0), *((1 - i, i - 1, 0) for i in offset)]
-        )
-
-    # Shifted copies are made of whichever side has fewer channels.
-    if len(y) <= len(weight):
-        return jnp.tensordot(weight, jnp.stack([shifted(y, at) for at in offsets], 1), 2)
-    taps = jnp.tensordot(weight, y, (1, 0))
-    return functools.reduce(jnp.add, (shifted(taps[:, n], at) for n, at in enumerate(offsets)))
 
 
 @final
@@ -52,8 +28,8 @@ class TimedConv(eqx.Module):
     def __call__(self, t: ArrayLike, y: Float[Array, "..."]) -> Float[Array, "..."]:
         space = ("height", "width") if self.conv.num_spatial_dims == 2 else ("length",)
         require_shape(y, (self.conv.in_channels, *space))
-        weight = self.conv.weight
-        mixed = jax.lax.platform_dependent(weight, y, cpu=_as_matrix_product, default=_convolve)
+        weight = self.conv.weight.astype(y.dtype)
+        mixed = jax.lax.conv(y[None], weight, (1,) * len(space), "SAME")[0]
         return (mixed + jnp.asarray(self.conv.bias)) * (1 + t * self.gain) + t * self.shift
 
 

@@ -1,0 +1,78 @@
+"""Times compiled candidates against one another."""
+
+import math
+import time
+from typing import NamedTuple
+
+import psutil
+
+from ..strategies import AbstractStrategy
+from ..strategies.form import Form
+from .budget import format_seconds
+from .program import Executable, Program
+
+_TIMING_NOISE = 1.1
+# One call each tells apart two long calls that differ by this factor.
+_CLEAR_LEAD = 1.5
+_TIMING_S = 0.3
+_MOST_CALLS = 30
+# The share of the cores that other work may take before timings are in doubt.
+_BUSY_SHARE = 0.25
+
+
+class Candidate(NamedTuple):
+    strategy: AbstractStrategy
+    form: Form
+
+    def to_json(self) -> dict:
+        return self.strategy.to_json() | self.form.to_json()
+
+    def __str__(self) -> str:
+        return f"{self.strategy} with {self.form}" if self.form else str(self.strategy)
+
+
+def _others_cpu_s() -> float:
+    times = psutil.cpu_times()
+    return sum(times) - times.idle - getattr(times, "iowait", 0) - time.process_time()
+
+
+class Race:
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._executables: dict[Candidate, Executable] = {}
+        self.times: dict[Candidate, float] = {}
+        self._started = time.perf_counter(), _others_cpu_s()
+
+    def enter(self, candidate: Candidate, executable: Executable) -> None:
+        seconds = self._least_s(executable, calls=1)
+        if seconds < _TIMING_S:
+            calls = min(_MOST_CALLS, math.ceil(_TIMING_S / seconds))
+            seconds = self._least_s(executable, calls)
+        leader = self.winner() if self.times else None
+        if leader and 1 / _CLEAR_LEAD < seconds / self.times[leader] < _CLEAR_LEAD:
+            # The leader was timed a compilation ago, and the machine's pace may have changed since.
+            calls = min(_MOST_CALLS, math.ceil(_TIMING_S / seconds))
+            again_s = self._least_s(self._executables[leader], calls)
+            self.times[leader] = min(self.times[leader], again_s)
+            seconds = min(seconds, self._least_s(executable, calls))
+        self._executables[candidate], self.times[candidate] = executable, seconds
+
+    def _least_s(self, executable: Executable, calls: int) -> float:
+        return self._program.agreed_max(min(self._program.run(executable) for _ in range(calls)))
+
+    def winner(self) -> Candidate:
+        """Within the noise of timing, the earlier candidate wins."""
+        good_enough_s = _TIMING_NOISE * min(self.times.values())
+        return next(candidate for candidate, s in self.times.items() if s <= good_enough_s)
+
+    def was_busy(self) -> bool:
+        """Whether other processes have had much of the machine since the race began."""
+        wall_s, others_s = (
+            time.perf_counter() - self._started[0],
+            _others_cpu_s() - self._started[1],
+        )
+        return others_s > _BUSY_SHARE * wall_s * (psutil.cpu_count() or 1)
+
+    def __str__(self) -> str:
+        lines = [f"  {format_seconds(s):>8}  {candidate}" for candidate, s in self.times.items()]
+        return "\n".join(["Timed:", *lines])

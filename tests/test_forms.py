@@ -1,0 +1,171 @@
+"""Other ways to compile a step give the answer of JAX's own."""
+
+import json
+import time
+
+import diffrax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+import numpy as np
+import pytest
+from helpers import events, flat, relative_error, train
+
+import node_train as nt
+from node_train.planning import cache, forms, lowering, race
+from node_train.planning.program import Program
+from node_train.strategies.form import PLAIN, Form
+
+has_kernels = pytest.mark.skipif(not forms._NEEDS_KERNELS, reason="this jax makes its own kernels")
+
+
+def in_form(form, fn, *args):
+    """The result, and the text of what was compiled."""
+    lowered = lowering.lower(jax.jit(fn).trace(*args), form)
+    compiled = lowered.compile(forms.compiler_options(form, "cpu", 1) or None)
+    return compiled(*args), lowered.as_text()
+
+
+def random_convolution(seed):
+    rng = np.random.default_rng(seed)
+    dims, groups = 1 + seed % 3, int(rng.choice([1, 1, 2, 3]))
+
+    def draw(low, high, *shape):
+        return rng.integers(low, high + 1, (dims, *shape)).tolist()
+
+    samples, channels, out = rng.integers(1, 4, 3)
+    by_batch = rng.random() < 0.2
+    signal = [samples * groups, channels] if by_batch else [samples, channels * groups]
+    shapes = [[*signal, *draw(7, 9)], [out * groups, channels, *draw(1, 3)]]
+    orders = [rng.permutation(dims + 2) for _ in range(3)]
+    arrays = [
+        rng.normal(size=shape).transpose(np.argsort(order))
+        for shape, order in zip(shapes, orders, strict=False)
+    ]
+    numbers = jax.lax.ConvDimensionNumbers(*(tuple(order.tolist()) for order in orders))
+    grouping = {"batch_group_count" if by_batch else "feature_group_count": groups}
+    settings = (draw(1, 3), list(map(tuple, draw(-1, 2, 2))), draw(1, 2), draw(1, 2), numbers)
+    return lambda x, w: jax.lax.conv_general_dilated(x, w, *settings, **grouping), arrays
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(9), *(pytest.param(n, marks=pytest.mark.wide) for n in range(9, 60))]
+)
+def test_a_convolution_and_its_gradients_are_the_same_as_products(seed, float64):
+    convolve, arrays = random_convolution(seed)
+
+    def with_gradients(*arrays):
+        out, pull = jax.vjp(convolve, *arrays)
+        return out, *pull(jnp.sin(out))
+
+    found, text = in_form(Form.PRODUCTS, with_gradients, *arrays)
+    assert "stablehlo.convolution" not in text
+    for x, expected in zip(found, jax.jit(with_gradients)(*arrays), strict=True):
+        np.testing.assert_allclose(x, expected, atol=1e-10)
+
+
+def test_a_transposed_convolution_is_the_same_as_products():
+    layer = eqx.nn.ConvTranspose2d(4, 2, 3, stride=2, output_padding=1, groups=2, key=jr.key(0))
+    x = jr.normal(jr.key(1), (4, 5, 6))
+    found, text = in_form(Form.PRODUCTS, lambda x: layer(x), x)
+    assert "stablehlo.convolution" not in text
+    np.testing.assert_allclose(found, layer(x), atol=1e-5)
+
+
+@pytest.mark.parametrize(("dtype", "taps"), [("bfloat16", 3), ("int32", 3), ("float32", 100)])
+def test_what_products_cannot_do_exactly_or_in_few_copies_is_left_alone(dtype, taps):
+    x, w = jnp.ones((1, 2, 300), dtype), jnp.ones((1, 2, taps), dtype)
+    found, text = in_form(Form.PRODUCTS, lambda x, w: jax.lax.conv(x, w, (1,), "VALID"), x, w)
+    assert "stablehlo.convolution" in text and (found == 2 * taps).all()
+
+
+@has_kernels
+@pytest.mark.parametrize(
+    ("operation", "is_kernel"),
+    [
+        (jnp.tanh, True),
+        (lambda x: x + jr.normal(jr.key(0), x.shape), True),
+        (lambda x: jax.lax.fori_loop(0, 3, lambda _, x: jnp.cos(x), x), True),
+        (jnp.sort, False),
+        (lambda x: jnp.fft.fft(x).real, False),
+        (lambda x: x.at[jnp.array([1, 1])].add(1.0), False),
+        (lambda x: jnp.linalg.solve(2 * jnp.eye(len(x)), x), False),
+        (lambda x: eqx.error_if(x, x[0] > 99, "large"), False),
+    ],
+)
+def test_only_loops_that_xla_can_take_become_one_kernel(operation, is_kernel):
+    def loop(x):
+        return jax.lax.while_loop(lambda s: s[0] < 3, lambda s: (s[0] + 1, operation(s[1])), (0, x))
+
+    x = jnp.array([0.3, -1.0, 0.1, 2.0])
+    found, text = in_form(Form.ONE_KERNEL, loop, x)
+    assert text.count("xla_cpu_small_call") == is_kernel
+    np.testing.assert_allclose(found[1], loop(x)[1], rtol=1e-5)
+
+
+def convolved(layer, y0, *, adjoint):
+    def loss(layer):
+        options = {"dt": 0.25, "solver": diffrax.Heun(), "adjoint": adjoint}
+        return nt.solve(lambda t, y, _: jnp.tanh(layer(y)), y0, [0, 1], **options).ys.var()
+
+    return eqx.filter_grad(loss)(layer)
+
+
+ARGS = (eqx.nn.Conv2d(2, 2, 3, padding=1, key=jr.key(0)), jr.normal(jr.key(1), (2, 48, 48)))
+
+
+@pytest.mark.parametrize("products_s", [0.4, 4.0])
+def test_timing_decides_the_form_and_the_gradient_is_stock_diffraxs(products_s, monkeypatch):
+    def seconds(_, executable):
+        return 1.0 if " convolution(" in executable.compiled.as_text() else products_s
+
+    monkeypatch.setattr(Program, "run", seconds)
+    # With no library, XLA's own convolution shows by name in what it compiles.
+    monkeypatch.setitem(forms._OPTIONS, Form.OWN_REDUCTIONS, {forms._LIBRARY: ""})
+    monkeypatch.setattr(nt.strategies.replay.Activations, "candidates", lambda *_: iter(()))
+    found = nt.plan(convolved, *ARGS, progress=False)
+    assert ("products" in found.to_json()["adjoint"]["form"]) == (products_s < 1)
+    assert ("compiled with convolutions as matrix products" in str(found)) == (products_s < 1)
+    assert "checkpoint (" not in str(found)
+    expected = eqx.filter_jit(convolved)(*ARGS, adjoint=diffrax.RecursiveCheckpointAdjoint())
+    assert relative_error(found.step(*ARGS), expected) < 1e-5
+
+
+def test_the_baseline_is_compiled_as_jit_would():
+    assert nt.plan(convolved, *ARGS, strategy="diffrax", progress=False)._form == PLAIN
+
+
+def test_a_resumed_run_keeps_its_form_whatever_is_likeliest_now(tmp_path, monkeypatch):
+    whole = train(tmp_path, 4, snapshot_every=2)
+    (tmp_path / "snapshots/step-000000004.safetensors").unlink()
+    usual = forms.Forms.of
+    monkeypatch.setattr(forms.Forms, "of", lambda *args: forms.Forms(usual(*args).possible))
+    resumed = train(tmp_path, 4, snapshot_every=2, resume=True)
+    assert events(tmp_path, "plan")[-1]["step"] == 2
+    assert resumed.plan._form == whole.plan._form != PLAIN
+    np.testing.assert_array_equal(flat(resumed.model), flat(whole.model))
+
+
+@pytest.mark.parametrize(("was_busy", "days", "is_kept"), [(0, 2, 1), (1, 2, 0), (0, 40, 0)])
+def test_a_choice_expires_and_sooner_if_the_machine_was_busy(was_busy, days, is_kept, monkeypatch):
+    cache.remember(["key"], {"strategy": "stages"}, was_busy=was_busy)
+    assert cache.recall(["key"]) == {"strategy": "stages"}
+    later = time.time() + days * 24 * 3600
+    monkeypatch.setattr(time, "time", lambda: later)
+    assert (cache.recall(["key"]) is not None) == is_kept
+
+
+def test_a_choice_that_the_first_release_remembered_is_made_again():
+    cache.remember(["key"], {}, was_busy=False)
+    cache._path(["key"]).write_text(json.dumps({"strategy": "stages", "window": 3}))
+    assert cache.recall(["key"]) is None
+
+
+@pytest.mark.parametrize("others_share", [0.05, 0.9])
+def test_other_processes_make_a_machine_busy(others_share, monkeypatch):
+    cores = race.psutil.cpu_count()
+    monkeypatch.setattr(race, "_others_cpu_s", lambda: others_share * cores * time.perf_counter())
+    timing = race.Race(None)
+    time.sleep(0.05)
+    assert timing.was_busy() == (others_share > 0.5)
