@@ -74,6 +74,10 @@ class Program:
         # Rounding alone changes the adaptive steps on a rough path.
         is_fixed = "sde" in terms and program.is_adaptive
         is_listed = is_timed and program.controller == "step_to"
+        # These outputs follow the steps, whose sizes show the rounding of float32 or Dopri8.
+        if program.is_adaptive and (has["steps"] or has["event"]):
+            solver = program.solver.replace("Dopri8", "Dopri5")
+            program = dataclasses.replace(program, solver=solver, dtypes=DTYPES[0])
         # Alternating by fours, so that each feature meets both.
         keep = ("stages", "activations")[(seed // 4 + seed) % 2]
         return dataclasses.replace(

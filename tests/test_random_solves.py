@@ -15,7 +15,7 @@ from random_solves import DRAWS, MAX_STEPS, Program, score
 # NODE_TRAIN_PROGRAMS=N runs the first N programs in place of this sample.
 SAMPLE = [0, 1, 2, 3, *(pytest.param(seed, marks=pytest.mark.wide) for seed in range(4, 16))]
 PROGRAMS = int(os.environ.get("NODE_TRAIN_PROGRAMS", 0))
-WIDER = [0, 1, *(pytest.param(seed, marks=pytest.mark.wide) for seed in range(2, 8))]
+WIDER = [0, 3, *(pytest.param(seed, marks=pytest.mark.wide) for seed in (1, 2, 4, 5, 6, 7))]
 REFERENCE = diffrax.RecursiveCheckpointAdjoint(MAX_STEPS)
 TOLERANCES = {
     ("float64", "float64"): 1e-7,
@@ -78,13 +78,15 @@ class Truth:
         for name in ("ts", "ys"):
             for x, y in zip(*(jax.tree.leaves(o[name]) for o in (outputs, expected)), strict=True):
                 np.testing.assert_allclose(x, y, rtol=tolerance, atol=tolerance, strict=True)
-        if np.isfinite(flat(stock_gradient)).all():
+        program = self.program
+        # Stock reverse mode counts the cotangent of times that a batch shares once for each sample.
+        overcounts = program.is_timed and program.batching in ("states", "nested")
+        if np.isfinite(flat(stock_gradient)).all() and not overcounts:
             assert np.linalg.norm(flat(gradient) - flat(stock_gradient)) <= tolerance * size
             return "stock reverse mode"
 
         way = jax.tree.map(jax.numpy.cos, inputs)
         slope, bound = flat(gradient) @ flat(way), size * np.linalg.norm(flat(way))
-        program = self.program
         has_differences = program.terms == "ode" and not (program.event or program.is_timed)
         if dtypes == ("float64", "float64") and has_differences:
             assert abs(slope - self.difference(inputs, clock, way)) <= 1e-5 * bound
@@ -114,6 +116,7 @@ def test_a_drawn_program_matches_stock_diffrax(seed, float64, record_property):
     record_property("evidence", check_program(Program.draw(seed), seed))
 
 
+@pytest.mark.filterwarnings("ignore:.*is not marked as converging")
 @pytest.mark.parametrize("seed", range(PROGRAMS) if PROGRAMS else WIDER)
 def test_controls_events_steps_and_times_match_stock_diffrax(seed, float64, record_property):
     record_property("evidence", check_program(Program.draw_wider(seed), seed))

@@ -61,6 +61,17 @@ def test_save_times_have_a_gradient_although_a_brownian_path_has_none():
     assert relative_error(found, expected) < 1e-5
 
 
+def test_save_times_that_a_batch_shares_are_counted_once_for_each_sample():
+    def total(ts, y0):
+        options = EULER | {"saveat": diffrax.SaveAt(ts=ts), "adjoint": TIGHT, "args": 1.0}
+        found = jax.vmap(lambda y0: diffrax.diffeqsolve(DECAY, y0=y0, **options))(y0)
+        return found.ts.sum() + found.ys.sum()
+
+    # Within Euler's step n, the slope is -y0 * (7 / 8)**n.
+    slopes = jax.jit(jax.grad(total))(jnp.array([0.1, 0.3]), jnp.array([1.0, 2, 4]))
+    np.testing.assert_allclose(slopes, 3 - 7 * 0.875 ** np.array([0, 2]), rtol=1e-5)
+
+
 def test_a_solve_that_starts_where_another_ended_does_not_differentiate_its_times():
     def end(rate):
         options = EULER | {"args": rate, "adjoint": TIGHT}
