@@ -29,11 +29,16 @@ def checkpointed_loop(cond: Callable, body: Callable, init: PyTree, **options: A
     return eqxi.while_loop(cond, body, init, kind="checkpointed", **options)
 
 
+def unwrapped(term: diffrax.AbstractTerm) -> diffrax.AbstractTerm:
+    """The user's term, inside the one that `diffeqsolve` uses to make time run forward."""
+    return getattr(term, "term", term)
+
+
 def term_types(terms: PyTree) -> set[type]:
     """The classes of the user's terms, among those that `diffeqsolve` hands to an adjoint."""
     if type(terms) is diffrax.MultiTerm:
         return set().union(*map(term_types, terms.terms))
-    return {type(getattr(terms, "term", terms))}
+    return {type(unwrapped(terms))}
 
 
 def direction(terms: PyTree) -> Array:

@@ -140,9 +140,8 @@ def backward(
             return Place(saved.cursor)
         return Place(saved.cursor, zeros_like(each.times) if times_bar is None else times_bar)
 
-    first_carry = jax.eval_shape(stepper.first_carry, bound.clock.t0, bound.y0)
     way = _Way(
-        Cotangents(given.y, *zeros_like((first_carry, widened(bound.params)))),
+        Cotangents(given.y, stepper.last_carry_bar(), zeros_like(widened(bound.params))),
         list(map(place, outputs, trail.saved, given.times)),
         None if trail.rate is None else pull_time(trail.rate, given.t),
     )

@@ -44,7 +44,10 @@ class Bound:
         # Save times alone leave the steps where they are, and a Brownian path has no slope in time.
         step_times = varies.clock and varies.clock._replace(save_times=[])
         self.moves_steps = any(jax.tree.leaves(step_times))
-        self.pulls_increments = self.moves_steps or any(varies.params[problem.increment_params])
+        controls = problem.controls
+        self.pulls_increments = controls is not None and (
+            self.moves_steps or any(varies.params[controls.share])
+        )
 
         # Samples on fixed steps share one clock, unless their times differ or an event stops them.
         self.own_time = own_time = (
@@ -71,7 +74,10 @@ class Bound:
 
         time_axis = 0 if own_time else None
         self.field = lift(problem.field, time_axis, 0, 0)
-        self.increment = problem.increment and lift(problem.increment, time_axis, time_axis)
+        self.controls = controls and controls._replace(
+            levels=lift(controls.levels, time_axis),
+            increment=lift(controls.increment, time_axis, time_axis, 0, 0),
+        )
 
         def outputs(output: Output, times: Array | None) -> Outputs:
             fn, axes = output.fn and lift(output.fn, time_axis, 0), len(vmaps.shape)
@@ -86,9 +92,24 @@ class Bound:
             *[LastStep(len(problem.scheme.b))] * problem.finds_root,
         ]
 
+    def levels(self, t: Time) -> PyTree:
+        return self.controls and self.controls.levels(self.params, t)
+
+    def increment(
+        self, params: PyTree, t0: Time, t1: Time, start: PyTree = None
+    ) -> tuple[PyTree, PyTree]:
+        """That of the controls over a step, and their levels at its end. `start` saves work."""
+        if self.controls is None:
+            return None, None
+        levels = functools.partial(self.controls.levels, params)
+        # Across a jump, a step starts a little after the last one ended.
+        start = levels(t0) if start is None or self.problem.jumps else start
+        end = levels(t1)
+        return self.controls.increment(params, t0, t1, start, end), end
+
     def first_point(self) -> Point:
         t = self.clock.t0
-        like = self.increment and jax.eval_shape(self.increment, self.params, t, t)
+        like = self.controls and jax.eval_shape(self.increment, self.params, t, t)[0]
         return Point(t, self.y0, zeros_like(like))
 
     def linearise(self, point: Point) -> tuple[PyTree, Callable]:

@@ -14,7 +14,7 @@ from ..call import Call, UnsupportedError
 from ..closure import close, strong
 from ..precision import full_precision
 from ..trees import cast_like, zeros_like
-from . import events
+from . import brownian, events
 from .scheme import Scheme
 
 # Exact types: a subclass may step or interpolate in its own way.
@@ -52,6 +52,17 @@ class Inputs(NamedTuple):
     first_check: events.Check | None
 
 
+class Controls(NamedTuple):
+    """What drives an SDE or a CDE."""
+
+    # `levels(params, t)`, as in `brownian`.
+    levels: Callable
+    # `increment(params, t0, t1, levels at t0, levels at t1)`.
+    increment: Callable
+    # Which of the params are theirs.
+    share: slice
+
+
 class Output(NamedTuple):
     """A `SubSaveAt` that saves during the solve."""
 
@@ -68,9 +79,7 @@ class Problem:
     scheme: Scheme
     # `field(params, t, y, increment)`. The increment is None unless the scheme is controlled.
     field: Callable
-    # `increment(params, t0, t1)` of the controls, and which of the params are its own.
-    increment: Callable | None
-    increment_params: slice
+    controls: Controls | None
     control: Callable
     # `check(event_params, t, y, old_values)`, if there is an event.
     check: Callable | None
@@ -156,15 +165,18 @@ def extract(call: Call) -> tuple[Problem, Inputs]:
         params.extend(arrays)
         return lambda params, *xs: closed(params[share], *xs)[0]
 
-    increment, example, unit_step = None, None, None
+    controls, example, unit_step = None, None, None
     if controlled:
-        increment = with_params(lambda t0, t1: strong(terms.contr(t0, t1)), t, t)
-        example = zeros_like(jax.eval_shape(increment, params, t, t))
+        levels = with_params(lambda t: brownian.levels(terms, t), t)
+        level = zeros_like(jax.eval_shape(levels, params, t))
+        ends = (t, t, level, level)
+        increment = with_params(lambda *ends: strong(brownian.increment(terms, *ends)), *ends)
+        controls = Controls(levels, increment, slice(len(params)))
+        example = zeros_like(jax.eval_shape(increment, params, *ends))
         if not all(jnp.issubdtype(x.dtype, jnp.floating) for x in jax.tree.leaves(example)):
             raise UnsupportedError("a control that is not made of real floating-point numbers")
     else:
         unit_step = terms.contr(jnp.zeros_like(t), jnp.ones_like(t))
-    increment_params = slice(len(params))
 
     def slope(t: Array, y: PyTree, increment: PyTree) -> PyTree:
         return cast_like(terms.vf_prod(t, y, args, increment if controlled else unit_step), y)
@@ -195,8 +207,7 @@ def extract(call: Call) -> tuple[Problem, Inputs]:
     problem = Problem(
         scheme=scheme,
         field=field,
-        increment=increment,
-        increment_params=increment_params,
+        controls=controls,
         control=control,
         check=check,
         finds_root=_finds_root(call),

@@ -49,7 +49,12 @@ class RungeKutta:
             self._activations = Activations(bound.linearise, self._first)
 
     def first_carry(self, t: Time, y: PyTree) -> PyTree:
-        return self.bound.field(self.bound.params, *Point(t, y)) if self._scheme.fsal else None
+        bound = self.bound
+        return bound.field(bound.params, *Point(t, y)) if self._scheme.fsal else bound.levels(t)
+
+    def last_carry_bar(self) -> PyTree:
+        # Increments are differentiated from scratch, and not through the levels.
+        return zeros_like(self.bound.y0) if self._scheme.fsal else None
 
     def pull_first_carry(self, carry_bar: PyTree) -> tuple[PyTree, Point]:
         return self.bound.linearise(self._first)[1](carry_bar)
@@ -78,7 +83,7 @@ class RungeKutta:
     ) -> tuple[Trial, Window | None]:
         stages, interpolants, increments = window or (None, [], None)
         bound, scheme = self.bound, self._scheme
-        increment = bound.increment and bound.increment(bound.params, t0, t1)
+        increment, levels = bound.increment(bound.params, t0, t1, carry)
 
         def field(stage: Any, point: tuple[Time, PyTree], stages: PyTree) -> tuple[PyTree, PyTree]:
             if self._activations:
@@ -94,7 +99,7 @@ class RungeKutta:
         error = None
         if scheme.error is not None:
             error = scale(scheme.length(t0, t1), combine(scheme.error, slopes))
-        trial = Trial(y1, slopes[-1] if scheme.fsal else None, error, slopes)
+        trial = Trial(y1, slopes[-1] if scheme.fsal else levels, error, slopes)
         return trial, window and Window(stages, interpolants, increments)
 
     def is_spoilt(self, window: Window, slot: Index) -> Bool[Array, ""] | None:
@@ -160,8 +165,7 @@ class RungeKutta:
         bound = self.bound
 
         def increment(params: PyTree, times: tuple[Time, Time] | None) -> PyTree:
-            assert bound.increment is not None
-            return bound.increment(params, *(times or (t0, t1)))
+            return bound.increment(params, *(times or (t0, t1)))[0]
 
         _, pull = jax.vjp(increment, bound.params, (t0, t1) if bound.moves_steps else None)
         return pull(increment_bar)

@@ -15,7 +15,7 @@ class Trial(NamedTuple):
     """An attempted step."""
 
     y: PyTree[Array]
-    # What the next step inherits besides the state, such as the last slope; may be None.
+    # What the next step inherits besides the state, such as the last slope or a Brownian level.
     carry: PyTree[Array]
     error: PyTree[Array] | None
     # Outputs inside the step are its first state plus a weighted sum of these.
@@ -35,6 +35,10 @@ class Stepper(Protocol):
 
     def first_carry(self, t: Time, y: PyTree) -> PyTree:
         """What a step from (t, y) would inherit."""
+        ...
+
+    def last_carry_bar(self) -> PyTree:
+        """Zeros, or None if no gradient passes through the carry."""
         ...
 
     def pull_first_carry(self, carry_bar: PyTree) -> tuple[PyTree, Point]:
