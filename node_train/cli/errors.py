@@ -24,6 +24,8 @@ def message(error: BaseException) -> str | None:
         return message(error.__cause__) or str(error)
     if isinstance(error, _OF_CONFIG):
         return str(error).split("\nConfig search path:")[0].strip()
+    if isinstance(error, MemoryError) and not str(error):
+        return "The machine ran out of memory. Close other programs, or use less data."
     if isinstance(error, OSError | MemoryError | TrainingError):
         return str(error)
     if is_out_of_memory(error):

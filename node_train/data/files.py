@@ -1,6 +1,10 @@
 """What every reader checks before it opens a file."""
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
+
+import psutil
 
 GIB = 2**30
 MAX_TEXT_BYTES = 1 * GIB
@@ -23,3 +27,17 @@ def check_size(path: Path, size_bytes: int, limit_bytes: int) -> None:
             f"{path} holds {size_bytes / GIB:.2f} GiB, over the limit of {limit_bytes / GIB:g} "
             "GiB. Thin the data out, or pass batches to nt.fit from a loader of your own."
         )
+
+
+@contextlib.contextmanager
+def room_to_read(path: Path, need_bytes: int = 0) -> Iterator[None]:
+    """Gives a lack of memory a message, if possible before the system ends the process for it."""
+    try:
+        if need_bytes > psutil.virtual_memory().available:
+            raise MemoryError
+        yield
+    except MemoryError:
+        raise MemoryError(
+            f"There is not enough free memory to read {path}. Remove the rows and columns that "
+            "are not needed, or save the needed ones as an NPZ file, which takes far less."
+        ) from None

@@ -14,6 +14,7 @@ SEARCHED_LINES = 500
 SEPARATORS = ("\t", ";", ",", "|", " ")
 # A spreadsheet's #N/A or #DIV/0! is a cell, not the start of a comment.
 COMMENT = r"[ ]*#(?!N/A|[A-Z/0]+[!?])"
+NAME_THEM = "name every column in order with 'data.names=[A,B,C]'"
 _NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?")
 
 
@@ -57,6 +58,19 @@ def find_header(path: Path, lines: Sequence[str], wanted: Sequence[str]) -> Head
     return best or _by_shape(path, plain, comments)
 
 
+def given_header(path: Path, lines: Sequence[str], names: Sequence[str]) -> Header:
+    """A header of the user's `names`, in place of whatever stands above the first row of data."""
+    plain = [(n, line) for n, line in enumerate(lines, 1) if not re.match(COMMENT, line)]
+    separator = _separator(plain)
+    for row, line in plain:
+        cells = split(line, separator)
+        # Empty cells at the end of a row do not show, but spaces cannot leave any empty.
+        least = len(names) if separator == " " else len(names) // 2 + 1
+        if len(cells) >= least and any(map(_NUMBER.fullmatch, cells)):
+            return Header(row - 1, separator, list(names))
+    raise ValueError(f"{path} has no row of numbers for the {len(names)} columns of data.names.")
+
+
 def _separator(plain: Sequence[tuple[int, str]]) -> str:
     """The first separator that splits most of the last lines, which are data."""
     sample = [line for _, line in plain if line.strip(" \t;,")][-20:]
@@ -89,7 +103,7 @@ def _by_shape(
             break
     raise ValueError(
         f"{path}, row {rows[0][0]}: no line names each of the {width} columns. "
-        "Add a line of column names above the numbers."
+        f"Add a line of column names above the numbers, or {NAME_THEM}."
     )
 
 
@@ -106,7 +120,7 @@ def position(path: Path, header: Header, name: str) -> int:
     if not found:
         close = difflib.get_close_matches(name, header.names, n=1)
         listed = ", ".join(map(repr, header.names[:30])) + ", ..." * (len(header.names) > 30)
-        hint = f" Did you mean {close[0]!r}?" if close else ""
+        hint = f" Did you mean {close[0]!r}?" if close else f" For others, {NAME_THEM}."
         raise ValueError(f"{where}: there is no column {name!r}. The columns are {listed}.{hint}")
     return found[0]
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
 
-MISSING = ("", "na", "n/a", "nan", "null", "none", "#n/a", "<na>")
+MISSING = ("", ".", "na", "n/a", "nan", "null", "none", "#n/a", "<na>")
 OTHER_MARK = {".": ",", ",": "."}
 _GROUPING = " '\u2019\u00a0\u202f"
 

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 from jaxtyping import Float, Int
 
-from node_train.data.table import column_names
+from node_train.data.table import Dialect, column_names
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +24,11 @@ class Source:
     id: str | None = None
     time_format: str | None = None
     decimal: str | None = None
+    doses: tuple[str, ...] = ()
+    encoding: str | None = None
+    names: tuple[str, ...] = ()
+    missing: tuple[str, ...] = ()
+    sheet: str | None = None
 
     @classmethod
     def from_keys(cls, keys: Mapping[str, Any]) -> Self:
@@ -34,7 +39,8 @@ class Source:
         if "path" not in given:
             raise ValueError("Name the file to read: data.path=FILE.")
         values: dict[str, Any] = {k: v if k == "dt" else str(v) for k, v in given.items()}
-        values |= {key: column_names(given.get(key)) for key in ("observed", "inputs")}
+        lists = ("observed", "inputs", "doses", "names", "missing")
+        values |= {key: column_names(given.get(key)) for key in lists}
         return cls(**values)
 
     def __post_init__(self) -> None:
@@ -54,8 +60,17 @@ class Source:
 
     @property
     def columns(self) -> tuple[str, ...]:
-        named = (self.id, self.time, *self.observed, *self.inputs)
+        named = (self.id, self.time, *self.observed, *self.inputs, *self.doses)
         return tuple(name for name in named if name is not None)
+
+    @property
+    def dialect(self) -> Dialect:
+        return Dialect(self.encoding, self.names, self.missing, self.sheet)
+
+    def to_store(self) -> dict[str, Any]:
+        """The keys that a model keeps. Those that the first release lacked count only if set."""
+        keys, later = dataclasses.asdict(self), ("doses", *dataclasses.asdict(self.dialect))
+        return {k: v for k, v in keys.items() if k != "path" and (v or k not in later)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,6 +85,9 @@ class Records:
     observed_names: tuple[str, ...]
     input_names: tuple[str, ...]
     dates: np.ndarray | None = None  # `times` as datetime64, if the file had dates
+    # The amounts given just before each row's observation, and just after it.
+    doses: Float[np.ndarray, "rows 2 doses"] | None = None
+    places: Int[np.ndarray, " rows"] | None = None  # among the file's rows of data, from 0
 
     @property
     def dated(self) -> bool:
@@ -84,6 +102,20 @@ class Records:
         """Which series each row belongs to."""
         return np.repeat(np.arange(len(self.ids)), self.lengths)
 
+    @property
+    def offsets(self) -> Int[np.ndarray, " rows"]:
+        """Each row's place in its series."""
+        return np.arange(len(self.times)) - self.bounds[self.series]
+
+    def stretches(self, keep: np.ndarray) -> Self:
+        """The rows where `keep` is true. Each unbroken stretch of them is a series of its own."""
+        begins = (keep & ((self.offsets == 0) | ~np.roll(keep, 1)))[keep]
+        return dataclasses.replace(
+            self.select(keep),
+            ids=tuple(self.ids[index] for index in self.series[keep][begins]),
+            bounds=np.append(np.flatnonzero(begins), len(begins)),
+        )
+
     def select(self, keep: np.ndarray) -> Self:
         """The rows where `keep` is true, without the series that are left empty."""
         lengths = np.bincount(self.series[keep], minlength=len(self.ids))
@@ -95,4 +127,6 @@ class Records:
             observed=self.observed[keep],
             inputs=self.inputs[keep],
             dates=None if self.dates is None else self.dates[keep],
+            doses=None if self.doses is None else self.doses[keep],
+            places=None if self.places is None else self.places[keep],
         )

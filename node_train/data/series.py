@@ -1,5 +1,6 @@
-"""Measured series from a CSV, TSV or NPZ file."""
+"""Measured series from a table, or from the arrays of an NPZ or MAT file."""
 
+import dataclasses
 import logging
 import unicodedata
 from collections.abc import Callable
@@ -10,7 +11,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 
-from node_train.data import npz
+from node_train.data import files, mat, npz
 from node_train.data.records import Records, Source
 from node_train.data.table import open_table
 from node_train.data.times import read_times
@@ -25,12 +26,21 @@ class _Rows(NamedTuple):
     times: np.ndarray | None
     observed: Columns
     inputs: Columns
+    doses: Columns
     place: Callable[[int], str]
 
 
 def read_series(source: Source) -> Records:
-    is_npz = Path(source.path).suffix.lower() == ".npz"
-    rows = _from_npz(source) if is_npz else _from_table(source)
+    with files.room_to_read(Path(source.path)):
+        load = {".npz": npz.load, ".mat": mat.load}.get(Path(source.path).suffix.lower())
+        rows = (
+            _from_arrays(source, load(source.path, source.columns)) if load else _from_table(source)
+        )
+        _warn_of_totals(source, rows)
+        return _one_row_for_each_time(source, _in_order(source, rows), rows)
+
+
+def _in_order(source: Source, rows: _Rows) -> Records:
     observed = np.stack(list(rows.observed.values()), axis=1)
     inputs = np.array(list(rows.inputs.values())).reshape(len(rows.inputs), len(observed)).T
     ids, series = _number_series(rows.ids, len(observed))
@@ -44,13 +54,6 @@ def read_series(source: Source) -> Records:
         times = rows.times[order]
         if times.dtype.kind == "M":
             dates, times = times, (times - np.datetime64(0, "s")) / np.timedelta64(1, "D")
-        if (repeats := (np.diff(times) == 0) & (np.diff(series[order]) == 0)).any():
-            first, second = order[repeats.argmax() :][:2]
-            hint = "" if source.id else ", or name the column that tells series apart: data.id=NAME"
-            raise ValueError(
-                f"{source.path}, {rows.place(second)}, column {source.time!r}: the time "
-                f"{rows.times[second]} is also in {rows.place(first)}. Remove one of them{hint}."
-            )
     for name, values in rows.inputs.items():
         if (empty := np.bincount(series, ~np.isnan(values)) == 0).any():
             start = int(order[bounds[empty.argmax()]])
@@ -59,7 +62,53 @@ def read_series(source: Source) -> Records:
                 "this input has no value in the series that starts here. Give it at least one."
             )
     names = tuple(rows.observed), tuple(rows.inputs)
-    return Records(ids, bounds, times, observed[order], inputs[order], *names, dates)
+    doses = None
+    if rows.doses:
+        amounts = np.nan_to_num(np.stack(list(rows.doses.values()), axis=1))[order]
+        doses = np.stack([amounts, np.zeros_like(amounts)], axis=1)
+    return Records(ids, bounds, times, observed[order], inputs[order], *names, dates, doses, order)
+
+
+def _one_row_for_each_time(source: Source, records: Records, rows: _Rows) -> Records:
+    """Joins rows of one time that complete each other, such as a dose and an observation."""
+    is_new = (records.offsets == 0) | (np.diff(records.times, prepend=np.nan) != 0)
+    if is_new.all():
+        return records
+    assert records.places is not None and rows.times is not None
+    begins, group = np.flatnonzero(is_new), np.cumsum(is_new) - 1
+    counts = np.add.reduceat(~np.isnan(records.observed), begins, dtype=int)
+    inputs = np.fmax.reduceat(records.inputs, begins)
+    differ = inputs > np.fmin.reduceat(records.inputs, begins)
+    if (clashes := (counts > 1).any(axis=1) | differ.any(axis=1)).any():
+        first, second = records.places[begins[clashes.argmax()] :][:2]
+        hint = "" if source.id else ", or name the column that tells series apart: data.id=NAME"
+        raise ValueError(
+            f"{source.path}, {rows.place(second)}, column {source.time!r}: the time "
+            f"{rows.times[second]} is also in {rows.place(first)}. Remove one of them{hint}."
+        )
+    doses = records.doses
+    if doses is not None:
+        earlier = np.append(0, np.cumsum(~np.isnan(records.observed).all(axis=1)))[:-1]
+        follows_observation = (earlier > earlier[begins][group])[:, None, None]
+        doses = np.add.reduceat(np.where(follows_observation, doses[:, ::-1], doses), begins)
+    observed = np.fmax.reduceat(records.observed, begins)
+    return dataclasses.replace(
+        records.select(is_new), observed=observed, inputs=inputs, doses=doses
+    )
+
+
+def _warn_of_totals(source: Source, rows: _Rows) -> None:
+    """A totals row gives itself away by its numbers, in whatever language it is labelled."""
+    columns = [x for x in (*rows.observed.values(), *rows.inputs.values()) if not np.isnan(x[-1])]
+    sums = [np.nansum(x[:-1]) for x in columns]
+    is_sum = np.allclose([x[-1] for x in columns], sums, rtol=1e-4, atol=0)
+    if is_sum and any(np.count_nonzero(np.nan_to_num(x)) > 3 for x in columns):
+        place = rows.place(len(columns[0]) - 1)
+        logging.getLogger(__name__).warning(
+            "%s, %s holds the sums of the rows above it. If it is a totals row, delete it.",
+            source.path,
+            place,
+        )
 
 
 def _number_series(
@@ -85,7 +134,9 @@ def _from_table(source: Source) -> _Rows:
     text = [source.id] if source.id else []
     if source.time and source.time_format not in (None, "number"):
         text.append(source.time)
-    table = open_table(source.path, source.columns, text=text, decimal=source.decimal)
+    table = open_table(
+        source.path, source.columns, text=text, decimal=source.decimal, dialect=source.dialect
+    )
     only_observed = len(table.header.names) == len(source.observed)
     if only_observed and len(table.hollow_rows):
         raise ValueError(
@@ -102,13 +153,13 @@ def _from_table(source: Source) -> _Rows:
         read_times(table, source.time, source.time_format) if source.time else None,
         {name: table.numbers(name) for name in source.observed},
         {name: table.numbers(name) for name in source.inputs},
+        {name: table.numbers(name) for name in source.doses},
         lambda index: f"row {table.rows[index]}",
     )
 
 
-def _from_npz(source: Source) -> _Rows:
-    path = source.path
-    arrays = npz.load(path, source.columns)
+def _from_arrays(source: Source, arrays: dict[str, np.ndarray]) -> _Rows:
+    path, marks = source.path, pd.to_numeric(pd.Series(source.missing), errors="coerce")
     ids = arrays.pop(source.id) if source.id else None
     times = arrays.pop(source.time) if source.time else None
     for name, array in arrays.items():
@@ -132,6 +183,7 @@ def _from_npz(source: Source) -> _Rows:
             array = arrays[name]
             check(name, array, shape in (array.shape, array.shape[:-1]))
             flat = array.reshape(size, -1).astype(float)
+            flat[np.isin(flat, np.asarray(marks, float))] = np.nan
             for i, column in enumerate(flat.T):
                 found[name if flat.shape[1] == 1 else f"{name}[{i}]"] = column
         return found
@@ -164,6 +216,7 @@ def _from_npz(source: Source) -> _Rows:
         None if times is None else times[kept],
         {name: column[kept] for name, column in observed.items()},
         {name: column[kept] for name, column in inputs.items()},
+        {name: column[kept] for name, column in columns(source.doses).items()},
         lambda index: place(int(kept[index])),
     )
 

@@ -1,7 +1,8 @@
-"""CSV and TSV files as people save them."""
+"""Tables as people save them."""
 
 import csv
 import dataclasses
+import functools
 import io
 import re
 from collections.abc import Sequence
@@ -12,10 +13,33 @@ import pandas as pd
 from jaxtyping import Bool, Float, Int
 
 from node_train.data import files, numbers
-from node_train.data.header import COMMENT, SEARCHED_LINES, Header, find_header, position, split
+from node_train.data.header import (
+    COMMENT,
+    NAME_THEM,
+    SEARCHED_LINES,
+    Header,
+    find_header,
+    given_header,
+    position,
+    split,
+)
+from node_train.data.margins import without_margins
+from node_train.data.text import read_text
 
 # Short rows are filled up to the header's width, so the file's size alone does not bound memory.
 MAX_CELLS = 200_000_000
+# The text is held in several forms at once.
+_LEAST_COPIES = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Dialect:
+    """What the user says about a file. Each is the `data` key of that name."""
+
+    encoding: str | None = None
+    names: tuple[str, ...] = ()
+    missing: tuple[str, ...] = ()
+    sheet: str | None = None
 
 
 def read_table(
@@ -85,35 +109,42 @@ def is_numeric(cells: pd.Series) -> bool:
 
 
 def open_table(
-    path: str | Path, names: Sequence[str], *, text: Sequence[str] = (), decimal: str | None = None
+    path: str | Path,
+    names: Sequence[str],
+    *,
+    text: Sequence[str] = (),
+    decimal: str | None = None,
+    dialect: Dialect = Dialect(),
 ) -> Table:
     """Reads the columns `names` (all, if there are none). Those also in `text` stay strings."""
     decimal = {"point": ".", "comma": ","}.get(str(decimal), decimal)
     if decimal not in (None, ".", ","):
         raise ValueError(f"data.decimal is {decimal!r}. It must be point or comma.")
     path = files.existing(path, files.MAX_TEXT_BYTES)
-    header, columns, body = _cut(path, names, text)
-    usual = "," if header.separator == ";" else "."
-    table = _parse(path, header, columns, body, text, decimal or usual)
-    if decimal is None and _has_other_mark(table, [name for name in columns if name not in text]):
-        return _parse(path, header, columns, body, text, numbers.OTHER_MARK[usual])
-    return table
+    with files.room_to_read(path, _LEAST_COPIES * path.stat().st_size):
+        header, columns, body = _cut(path, names, text, dialect)
+        numeric = [name for name in columns if name not in text]
+        missing = {*numbers.MISSING, *map(str.lower, dialect.missing)}
+        body = without_margins(path, header, body, [columns[name] for name in numeric], missing)
+        usual = "," if header.separator == ";" else "."
+        parse = functools.partial(_parse, path, header, columns, body, text, dialect.missing)
+        table = parse(decimal or usual)
+        if decimal is None and _has_other_mark(table, numeric):
+            return parse(numbers.OTHER_MARK[usual])
+        return table
 
 
 def _cut(
-    path: Path, names: Sequence[str], text: Sequence[str]
+    path: Path, names: Sequence[str], text: Sequence[str], dialect: Dialect
 ) -> tuple[Header, dict[str, int], bytes]:
     """The header, the columns' positions, and the lines below it with comments blanked."""
+    content = read_text(path, dialect.encoding, dialect.sheet)
+    lines = content.split("\n", SEARCHED_LINES)[:SEARCHED_LINES]
     try:
-        content = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        row = error.object.count(b"\n", 0, error.start) + 1
-        raise _not_text(path, row) from None
-    # pandas would end the cell there without a word.
-    if (null := content.find("\0")) >= 0:
-        raise _not_text(path, content.count("\n", 0, null) + 1)
-    try:
-        header = find_header(path, content.split("\n", SEARCHED_LINES)[:SEARCHED_LINES], names)
+        if dialect.names:
+            header = given_header(path, lines, dialect.names)
+        else:
+            header = find_header(path, lines, names)
     except csv.Error as error:
         raise ValueError(f"{path} is not a table ({error}). Save it as CSV.") from None
     columns: dict[str, int] = {}
@@ -143,10 +174,11 @@ def _parse(
     columns: dict[str, int],
     body: bytes,
     text: Sequence[str],
+    missing: Sequence[str],
     decimal: str,
 ) -> Table:
     width = len(header.names)
-    frame = _frame(path, header, body, [columns[name] for name in text], decimal)
+    frame = _frame(path, header, body, [columns[name] for name in text], missing, decimal)
     filled = frame.notna().to_numpy()
     rows = np.arange(len(frame)) + header.row + 1
     used, hollow = np.array(filled.any(axis=1)), np.zeros(len(frame), bool)
@@ -168,6 +200,11 @@ def _parse(
     cells = {}
     for name, index in columns.items():
         column = frame[index].loc[used]
+        if header.separator == " " and missing and name not in text:
+            # pandas is not told of them here, as a missing cell would look like a short row.
+            marks = pd.Series(pd.to_numeric(pd.Series(missing), errors="coerce")).dropna()
+            is_mark = pd.Series(pd.to_numeric(column, errors="coerce")).isin(marks)
+            column = column.mask(is_mark | column.isin(missing))
         if not is_numeric(column):
             strings = column.to_numpy(object, na_value="")
             column = pd.Series([str(cell).strip() for cell in strings], dtype=object)
@@ -176,7 +213,7 @@ def _parse(
 
 
 def _frame(
-    path: Path, header: Header, body: bytes, text: Sequence[int], decimal: str
+    path: Path, header: Header, body: bytes, text: Sequence[int], marks: Sequence[str], decimal: str
 ) -> pd.DataFrame:
     """One row for each row of the file, so that errors can name it."""
     # Room for trailing separators. pandas drops or shifts cells if the first rows are too long.
@@ -194,7 +231,7 @@ def _frame(
         )
     # Other spellings of a missing value take the slower way through `numbers.parse`.
     numeric = set(range(len(header.names))) - set(text) if separator != " " else set()
-    missing = {i: ["", "NA", "NaN", "nan"] if i in numeric else [""] for i in range(width)}
+    missing = {i: ["", "NA", "NaN", "nan", *marks] if i in numeric else [""] for i in range(width)}
     try:
         return pd.read_csv(
             io.BytesIO(body),
@@ -210,6 +247,8 @@ def _frame(
             low_memory=False,
         )
     except pd.errors.ParserError as error:
+        if "out of memory" in str(error):
+            raise MemoryError from None
         if line := re.search(r"fields in line (\d+)", str(error)):
             raise _too_long(path, header, header.row + int(line[1])) from None
         if line := re.search(r"string starting at row (\d+)", str(error)):
@@ -245,14 +284,10 @@ def _set(mark: str) -> str:
     return f"data.decimal={'point' if mark == '.' else 'comma'}"
 
 
-def _not_text(path: Path, row: int) -> ValueError:
-    return ValueError(f"{path}, row {row}: this is not UTF-8 text. Save the file as CSV UTF-8.")
-
-
 def _too_long(path: Path, header: Header, row: int) -> ValueError:
     width = len(header.names)
     return ValueError(
         f"{path}, row {row}, column {width + 1}: the row has more cells than the {width} names in "
-        f"row {header.row}. Name every column, and put quotes around cells that contain "
-        f"{header.separator!r}."
+        f"row {header.row}. Put quotes around cells that contain {header.separator!r}, or "
+        f"{NAME_THEM}."
     )

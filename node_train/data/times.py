@@ -9,6 +9,7 @@ from node_train.data import numbers
 from node_train.data.table import Table, is_numeric
 
 _DAY_AND_MONTH = re.compile(r"\d{1,2}([./-])\d{1,2}\1(\d{4}|\d{2})\b")
+_SHORT_NAMED = re.compile(r"\d{1,2}([ /-])[A-Za-z]{3}\1\d{2}\b")
 _ZONE = r"\d:\d\d.*(?:Z|UTC|[-+]\d\d:?(?:\d\d)?)$"
 _NO_TIME = "the time is missing. Fill it in or delete the row."
 
@@ -76,15 +77,22 @@ def _formats(first: str) -> list[str]:
     if match := _DAY_AND_MONTH.match(first):
         mark, year = match[1], "%Y" if len(match[2]) == 4 else "%y"
         orders = [("%d", "%m", year), ("%m", "%d", year)] + [(year, "%m", "%d")] * (year == "%y")
-        clock = first[match.end() :].upper()
-        clock = re.sub(r"\d+:\d+", "%I:%M" if clock.endswith("M") else "%H:%M", clock, count=1)
-        for pattern, code in (r"(?<=%M):\d+", ":%S"), (r"(?<=%S.)\d+", "%f"), ("[AP]M$", "%p"):
-            clock = re.sub(pattern, code, clock)
-        return [mark.join(order) + clock for order in orders]
+        return [mark.join(order) + _clock(first[match.end() :]) for order in orders]
+    if match := _SHORT_NAMED.match(first):
+        return [match[1].join(("%d", "%b", "%y")) + _clock(first[match.end() :])]
     # A month's name and a full year leave no doubt, however the rest is laid out.
     if re.search("[A-Za-z]{3}", first) and re.search(r"\d{4}", first):
         return ["mixed"]
     return ["ISO8601"]
+
+
+def _clock(text: str) -> str:
+    """The form of what follows a date."""
+    clock = text.upper()
+    clock = re.sub(r"\d+:\d+", "%I:%M" if clock.endswith("M") else "%H:%M", clock, count=1)
+    for pattern, code in (r"(?<=%M):\d+", ":%S"), (r"(?<=%S.)\d+", "%f"), ("[AP]M$", "%p"):
+        clock = re.sub(pattern, code, clock)
+    return clock
 
 
 def _dates(cells: pd.Series, form: str) -> pd.Series:
