@@ -14,3 +14,10 @@ data:
   id: null
   time_format: null
   decimal: null
+  doses: null
+  encoding: null
+  names: null
+  missing: null
+  sheet: null
+  rows: null
+  series: null

@@ -64,7 +64,10 @@ def test_awkward_names_work_and_a_resume_says_what_changed(tmp_path, capsys):
     run = ["train", *keys, "strategy=stages", "resume=true", "task.validation=0"]
     save(0.0)
     main([*run, "steps=2"])
-    assert "Warning" not in capsys.readouterr().err
+    # Two steps make a poor fit, which is warned of. Nothing else is.
+    warnings = [line for line in capsys.readouterr().err.splitlines() if "Warning" in line]
+    of_fit = json.loads((tmp_path / "run/scores.json").read_text())["warnings"]
+    assert warnings == [f"Warning: {text}" for text in of_fit]
     save(0.5)
     main([*run, "steps=3", "optimizer.learning_rate=0.1", "batch_size=8"])
     (changed,) = events("run", "changed")

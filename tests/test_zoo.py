@@ -29,6 +29,7 @@ MODELS = {
     "second_order_field": (4, {}, (4,), None),
     "augmented_field": (2, {"extra": 1}, (3,), None),
     "driven_field": (2, {"inputs": 1}, (2,), np.ones(1, np.float32)),
+    "corrected_linear_field": (2, {"inputs": 1}, (2,), np.ones(1, np.float32)),
     "known_field": (2, {"equations": zoo.lotka_volterra, "constants": RATES}, (2,), None),
     "latent_ode": (2, {"latent": 3}, (3,), None),
     "neural_cde": (
@@ -71,6 +72,10 @@ def test_the_table_covers_the_zoo():
 @pytest.mark.parametrize("name", MODELS)
 def test_every_model_keeps_the_contract(name, tmp_path):
     model, y, args = make(name)
+    if name == "corrected_linear_field":
+        # Its network starts silent, and then the first layer has no gradient.
+        np.testing.assert_allclose(model(0.3, y, args), model.linear(jnp.append(y, args)), 1e-5)
+        model = jax.tree.map(lambda x: x + 0.1, model)
     rate = eqx.filter_jit(lambda model: model(0.3, y, args))
     assert (rate(model).shape, rate(model).dtype) == (y.shape, y.dtype)
 

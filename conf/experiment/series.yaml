@@ -1,7 +1,7 @@
 # @package _global_
-# Measured series from a CSV, TSV or NPZ file. docs/data.md describes each key.
+# Measured series from a file. docs/data.md and docs/fitting.md describe each key.
 defaults:
-  - override /model: driven
+  - override /model: corrected_linear
 
 data:
   path: null
@@ -12,20 +12,31 @@ data:
   id: null
   time_format: null
   decimal: null
-  test: {path: null, observed: null, inputs: null}
+  doses: null
+  encoding: null
+  names: null
+  missing: null
+  sheet: null
+  training: {rows: null, series: null}
+  validation: {rows: null, series: null, path: null, observed: null, inputs: null}
+  test: {rows: null, series: null, path: null, observed: null, inputs: null}
 
 task:
   _target_: node_train.tasks.series.build
   data: ${data}
-  hidden: 0
-  initial: inferred
+  method: auto
+  # Null is chosen from the training and validation parts.
+  hidden: null
   warmup: null
   window: null
-  grow_steps: 300
-  interpolation: hold
+  interpolation: null
   log: false
   validation: 0.15
   test: 0.15
+  refit: true
+  # Only for method=gradient.
+  initial: inferred
+  grow_steps: 300
 
 steps: 1500
 decay_steps: 1500

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import inspect
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from ..planning.budget import parse_budget
 from ..runs.changes import FILE_CHECKSUMS, flattened
 from ..strategies.choice import pinned_from_json
 from ..tasks import Task
+from ..tasks.task import Fitter
 from ..training import FitOptions
 from . import weights
 
@@ -26,6 +28,22 @@ Config = dict[str, Any]
 _PRECISIONS = (None, "default", "high", "highest", "bfloat16", "tensorfloat32", "float32")
 # Decay stops here, so that a run which is extended past `decay_steps` still learns.
 _FINAL_SHARE = 0.02
+SERIES = "node_train.tasks.series.build"
+# The keys that least squares has no counterpart of, with their defaults.
+_OF_GRADIENTS = {"strategy": "auto"} | dict.fromkeys(
+    [
+        "checkpoints",
+        "splits",
+        "updates_per_call",
+        "devices",
+        "state_axis",
+        "hosts.coordinator",
+        "init_from",
+        "freeze",
+        "patience",
+        "profile_steps",
+    ]
+)
 
 
 def checked_options(config: Config) -> FitOptions:
@@ -67,13 +85,44 @@ def _escaped(node: Any) -> Any:
 
 
 def build_task(config: Config) -> Task:
+    """For planning and timing the gradient, whatever method `train` would choose."""
+    if config["task"].get("method") in ("auto", "least_squares") and _is_series(config):
+        print(
+            "Note: this is of task.method=gradient. Where `train` uses least squares instead, it "
+            "sizes that to the budget itself.",
+            file=sys.stderr,
+        )
+        config = config | {"task": config["task"] | {"method": None}}
+    return _on_host(config, _built(config))
+
+
+def build_for_training(config: Config) -> Task | Fitter:
+    method = config["task"].get("method") if _is_series(config) else None
+    asked = [key for key, default in _OF_GRADIENTS.items() if flattened(config).get(key) != default]
+    if asked and method == "least_squares":
+        raise ValueError(f"{asked[0]} applies only to task.method=gradient. Drop one of the two.")
+    if asked and method == "auto":
+        print(f"Note: {asked[0]} is set, so this uses task.method=gradient.", file=sys.stderr)
+        config = config | {"task": config["task"] | {"method": "gradient"}}
+    task = _built(config)
+    return task if method and not isinstance(task, Task) else _on_host(config, task)
+
+
+def _is_series(config: Config) -> bool:
+    return config["task"].get("_target_") == SERIES
+
+
+def _built(config: Config) -> Any:
     solver = {"solver": {"_target_": "node_train.tasks.Integrator", **config["solver"]}}
-    task = _builder(config, "task")(
+    return _builder(config, "task")(
         field=_builder(config, "model"),
         integrator=_builder(solver, "solver")(),
         batch_size=config["batch_size"],
         seed=config["seed"],
     )
+
+
+def _on_host(config: Config, task: Any) -> Task:
     if not isinstance(task, Task):
         raise ValueError(f"{config['task']['_target_']} must return a node_train.tasks.Task.")
     # Training makes its own copy of the weights, and this one need not stay on the card.

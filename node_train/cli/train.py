@@ -1,6 +1,7 @@
 """`node-train train`."""
 
 import dataclasses
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +9,17 @@ import jax
 
 from ..planning.budget import format_seconds
 from ..runs.peak import peak_in_words
+from ..tasks import Task
 from ..training import fit
 from ..training.fit import require_free_run_dir
 from . import experiment, weights
 from .experiment import Config
 from .start import start_jax
+
+_LEAST_SQUARES = (
+    "Fitting by least squares, with fixed Runge-Kutta steps. The optimizer, batch_size and the "
+    "solver's tolerances apply only to task.method=gradient."
+)
 
 
 def run(config: Config) -> None:
@@ -21,7 +28,17 @@ def run(config: Config) -> None:
     is_writer = jax.process_index() == 0
     if is_writer:
         require_free_run_dir(run_dir, options.resume)
-    task, is_scored = experiment.build_task(config), config.get("scored", True)
+    is_scored = config.get("scored", True)
+    task = experiment.build_for_training(config) if is_scored else experiment.build_task(config)
+    options = dataclasses.replace(options, config=experiment.with_file_checksums(config))
+    if not isinstance(task, Task):
+        if options.progress:
+            print(_LEAST_SQUARES, file=sys.stderr)
+        finished = task(steps=config["steps"], budget=budget, run_dir=run_dir, options=options)
+        _print_summary(finished.summary)
+        finished.present(run_dir)
+        print(f"Saved in {run_dir}")
+        return
     model = task.model
     # A snapshot holds every weight, and the earlier run may be gone by then.
     if config["init_from"] and not (
@@ -39,7 +56,7 @@ def run(config: Config) -> None:
         validation=task.validation if is_scored else None,
         test=task.test if is_scored else None,
         trainable=experiment.trainable(config, model),
-        options=dataclasses.replace(options, config=experiment.with_file_checksums(config)),
+        options=options,
     )
     if is_writer and is_scored:
         _print_summary(result.summary)

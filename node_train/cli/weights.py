@@ -25,6 +25,8 @@ def _listed(names: list[str], most: int = 12) -> str:
 def started_from(model: PyTree, run_dir: Path) -> PyTree:
     """`model` with each weight that the run stored under the same name and shape."""
     tensors, taken = snapshots.read_model(run_dir)[0], []
+    # A series model from least squares holds its field further down.
+    tensors |= {name.removeprefix("members.0.system."): x for name, x in tensors.items()}
 
     def stored(path: tuple, x: PyTree) -> PyTree:
         found = tensors.get(tensor_name(path))

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ..planning.budget import format_bytes
+from ..tasks.series.squares.workspace import METHOD
 from ..training.options import DISPATCH_BOUND_S, UPDATES_PER_CALL
 from .run import Run
 
@@ -125,7 +126,11 @@ _OF_STEADY_STEPS: dict[str, Callable[[Run], str | None]] = {
 
 
 def diagnose(run: Run) -> list[Finding]:
-    checks = _OF_STEADY_STEPS if len(run.steady) else {}
+    # Their remedies are those of gradient descent, which a least-squares run does not use.
+    is_descent = run.plan["strategy"] != METHOD
+    checks = _OF_STEADY_STEPS if len(run.steady) and is_descent else {}
     if len(run.steps):
         checks = checks | {"Skipped updates": _failures, "Over budget": _over_budget}
-    return [Finding(cause, advice) for cause, check in checks.items() if (advice := check(run))]
+    of_fit = [Finding("Doubtful fit", warning) for warning in run.scores.get("warnings", [])]
+    of_cost = [Finding(cause, advice) for cause, check in checks.items() if (advice := check(run))]
+    return of_fit + of_cost

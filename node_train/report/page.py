@@ -27,6 +27,8 @@ def write_report(folder: Path) -> tuple[Path, list[str]]:
         content = _of_sweep(folder)
     elif (folder / "plan.json").exists():
         content = _of_run(Run.read(folder))
+        if (folder / "fit.png").exists():
+            content["fit"] = base64.b64encode((folder / "fit.png").read_bytes()).decode()
     else:
         raise FileNotFoundError(
             f"{folder} has no plan.json or sweep.json. Give the run_dir of a run or a sweep."
@@ -77,6 +79,14 @@ def _of_run(run: Run) -> dict[str, Any]:
     if len(run.steady):
         facts["Median step"] = f"{format_seconds(run.steady.step_s.median())}"
         verdicts = [] if findings else ["Nothing is holding this run back."]
+    if run.scores:
+        verdicts = _on_the_fit(run.scores) + ["Nothing is slowing this run down."] * (
+            len(findings) == len(run.scores["warnings"])
+        )
+        facts |= {
+            key.replace("_", " ").capitalize(): f"{value:g}" if isinstance(value, float) else value
+            for key, value in run.scores["chosen"].items()
+        }
     if ratio := summary.get("gradient_to_forward"):
         facts["Step cost"] = f"{ratio:.1f} forward solves"
     for name, value in summary.get("metrics", {}).items():
@@ -92,11 +102,20 @@ def _of_run(run: Run) -> dict[str, Any]:
         "verdicts": verdicts,
         "findings": findings,
         "facts": facts,
+        "table": run.scores.get("table"),
         "figures": (plots.of_training(run) if len(run.steps) else {}) | _breakdowns(run),
         "plan": wording.describe(plan),
         "notes": told,
         "config": run.config and json.dumps(run.config, indent=2, ensure_ascii=False),
     }
+
+
+def _on_the_fit(scores: Mapping[str, Any]) -> list[str]:
+    if scores["warnings"] or not scores["scores"]:
+        return []
+    if all(score["part"] == "training" for score in scores["scores"]):
+        return ["The fit follows the training data, but no data were held out to check it on."]
+    return ["In free runs on held-out data, the fit beats the mean and passes every check."]
 
 
 def _of_sweep(folder: Path) -> dict[str, Any]:

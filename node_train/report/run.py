@@ -26,6 +26,8 @@ class Run:
     steps: Any
     # The same for the metrics that the loss returned.
     metrics: Any
+    # Of a series run: its choices, free-run scores and warnings.
+    scores: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def read(cls, folder: Path) -> "Run":
@@ -40,6 +42,7 @@ class Run:
             events=list(read_lines(folder / "events.jsonl")),
             steps=pd.DataFrame(records, columns=_FIGURES.split()).astype(float),
             metrics=pd.DataFrame([record.get("metrics", {}) for record in records]).astype(float),
+            scores=optional("scores.json"),
         )
 
     @property

@@ -4,13 +4,14 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from ..training import Evaluation
+from ..planning.budget import Budget
+from ..training import Evaluation, FitOptions
 from ..training.feed import Batches, sample_count
 
 
@@ -21,6 +22,20 @@ class Predictor(Protocol):
     def predict(self, data: Mapping[str, Any]) -> Any:
         """A pandas table for the `data` keys of the command."""
         ...
+
+
+class Finished(NamedTuple):
+    summary: dict[str, Any]
+    # `present(run_dir)` may print, and write into the folder.
+    present: Callable[[Path], None]
+
+
+class Fitter(Protocol):
+    """In place of a `Task`: a problem that is fitted by a method of its own, not `nt.fit`."""
+
+    def __call__(
+        self, *, steps: int, budget: Budget, run_dir: Path | None, options: FitOptions
+    ) -> Finished: ...
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -8,7 +8,13 @@ from .latent import latent_ode
 from .mlp import mlp_field, mlp_potential
 from .potential import AbstractPotential
 from .stochastic import neural_sde
-from .structured import augmented_field, driven_field, hamiltonian_field, second_order_field
+from .structured import (
+    augmented_field,
+    corrected_linear_field,
+    driven_field,
+    hamiltonian_field,
+    second_order_field,
+)
 from .unet import unet_field
 
 __all__ = [
@@ -17,6 +23,7 @@ __all__ = [
     "cascaded_tanks",
     "conv_field",
     "conv_potential",
+    "corrected_linear_field",
     "driven_field",
     "hamiltonian_field",
     "known_field",

@@ -1,7 +1,8 @@
 """Known equations with trainable constants, alone or plus a learned term."""
 
+import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -24,18 +25,37 @@ class KnownField(eqx.Module):
     centre: tuple[float, ...]
     spread: tuple[float, ...]
     time_unit: float
+    fixed: tuple[str, ...] = ()
+    # These are their guess plus a multiple of the change instead.
+    signed: tuple[str, ...] = ()
+    initial: Callable[..., Any] | None = None
+    output: Callable[..., Any] | None = None
+    dosed: tuple[int, ...] = ()
+
+    @property
+    def trained(self) -> list[str]:
+        """The names of the constants that `changes` holds, in order."""
+        return sorted(set(self.guesses) - set(self.fixed))
 
     @property
     def constants(self) -> dict[str, Float[Array, ""]]:
-        factors = jnp.exp(self.changes)
-        return {
-            name: self.guesses[name] * factors[i] for i, name in enumerate(sorted(self.guesses))
-        }
+        values = {name: jnp.asarray(self.guesses[name]) for name in sorted(self.guesses)}
+        for name, change in zip(self.trained, jnp.asarray(self.changes), strict=True):
+            guess = self.guesses[name]
+            is_signed = name in self.signed
+            values[name] = (
+                guess + (abs(guess) or 1) * change if is_signed else guess * jnp.exp(change)
+            )
+        return values
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """One of the user's functions, with the constants that it names."""
+        return function(*arguments, **_named_by(function, self.constants))
 
     def __call__(
         self, t: Float[ArrayLike, ""], y: Float[Array, " size"], args: Any = None
     ) -> Float[Array, " size"]:
-        rate = jnp.asarray(self.equations(t, y, args, **self.constants))
+        rate = jnp.asarray(self.call(self.equations, t, y, args))
         if self.term is None:
             return rate
         given = jnp.concatenate([y, args]) if len(self.centre) > len(y) else y
@@ -54,23 +74,66 @@ def known_field(
     inputs: int = 0,
     width: int = 0,
     depth: int = 1,
+    fixed: Sequence[str] = (),
+    signed: Sequence[str] = (),
+    initial: Callable[..., Any] | None = None,
+    output: Callable[..., Any] | None = None,
+    states: int | None = None,
+    dosed: Sequence[int] = (),
 ) -> KnownField:
     """dy/dt = `equations(t, y, u, **constants)`, plus a network if `width` is above zero.
 
-    `constants` are first guesses. Each is trained, and keeps its sign.
+    Each function is given the constants that it names.
+
+    Args:
+        constants: First guesses. Each is trained and keeps its sign, unless it is listed below.
+        fixed: Constants that keep their value.
+        signed: Constants that may change sign, and may start at zero.
+        initial: `initial(row, **constants)` lists the state at a series' first row, from a dict
+            of that row's columns. An entry that is None is estimated from the opening rows.
+        output: `output(t, y, u, **constants)` gives the observed columns. Without it they are the
+            first states.
+        states: The size of the state, in place of `size`.
+        dosed: For each column of doses, the index of the state that it is added to.
     """
+    size = states or size
+    if unknown := sorted({*fixed, *signed} - set(constants)):
+        raise ValueError(f"{unknown[0]} is fixed or signed, but is not among {list(constants)}.")
+    if not all(isinstance(index, int) and 0 <= index < size for index in dosed):
+        raise ValueError(f"dosed is {list(dosed)}, but the states count from 0 to {size - 1}.")
     for name, guess in constants.items():
-        if not isinstance(guess, int | float) or guess == 0 or not math.isfinite(guess):
+        is_number = isinstance(guess, int | float) and math.isfinite(guess)
+        if not is_number or (guess == 0 and name not in (*fixed, *signed)):
             raise ValueError(
                 f"The constant {name} starts at {guess!r}. Give a number other than zero, of the "
-                "right sign and about the right size."
+                "right sign and about the right size, or list the constant as signed."
             )
     guesses = {name: float(guess) for name, guess in constants.items()}
-    _check_equations(equations, guesses, size, inputs)
-    term = Mlp(size + inputs, size, width, depth, key=key) if width else None
+    functions = [function for function in (equations, initial, output) if function]
+    if unused := set(guesses).difference(*(_named_by(f, guesses) for f in functions)):
+        raise ValueError(f"None of the model's functions takes the constant {min(unused)}.")
+    _check_equations(equations, _named_by(equations, guesses), size, inputs)
     given = size + inputs
-    changes = jnp.zeros(len(guesses))
-    return KnownField(equations, guesses, changes, term, (0.0,) * given, (1.0,) * given, 1.0)
+    return KnownField(
+        equations=equations,
+        guesses=guesses,
+        changes=jnp.zeros(len(set(guesses) - set(fixed))),
+        term=Mlp(given, size, width, depth, key=key) if width else None,
+        centre=(0.0,) * given,
+        spread=(1.0,) * given,
+        time_unit=1.0,
+        fixed=tuple(fixed),
+        signed=tuple(signed),
+        initial=initial,
+        output=output,
+        dosed=tuple(dosed),
+    )
+
+
+def _named_by(function: Callable[..., Any], constants: Mapping[str, Any]) -> dict[str, Any]:
+    parameters = inspect.signature(function).parameters
+    takes_all = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
+    return {name: value for name, value in constants.items() if takes_all or name in parameters}
 
 
 def _check_equations(
@@ -85,7 +148,7 @@ def _check_equations(
         f"{name} does not work with {size} state(s), {inputs} input(s) and the "
         f"constants {list(guesses)}"
     )
-    remedy = "The state is the observed columns, then the hidden states."
+    remedy = "The state is the observed columns and then task.hidden more, or else model.states."
     try:
         shape = jax.eval_shape(rate).shape
     except (TypeError, ValueError) as error:
@@ -149,3 +212,33 @@ def cascaded_tanks(
     drained = lower_drain * outflow(lower) - lower_linear * lower
     lower_net = lower_fill * outflow(upper) + spill * spilt - drained
     return jnp.stack([lower_net - overflow(lower_net, lower, lower_full), upper_net - spilt])
+
+
+def oral_dose(
+    t: Float[ArrayLike, ""],
+    y: Float[Array, " size"],
+    u: Any,
+    *,
+    absorption: Float[ArrayLike, ""],
+    elimination: Float[ArrayLike, ""],
+) -> Float[Array, " 2"]:
+    """A drug passes from the gut into the plasma, and is cleared. The state is those amounts."""
+    gut, plasma = y
+    return jnp.stack([-gut * absorption, absorption * gut - elimination * plasma])
+
+
+def dose_in_gut(row: Mapping[str, Array]) -> list[Any]:
+    """The start of `oral_dose`, from the column Dose."""
+    return [row["Dose"], 0.0]
+
+
+def empty_body(row: Mapping[str, Array]) -> list[float]:
+    """The start of `oral_dose`, where doses are added at their rows."""
+    return [0.0, 0.0]
+
+
+def plasma_concentration(
+    t: Float[ArrayLike, ""], y: Float[Array, " size"], u: Any, *, volume: Float[ArrayLike, ""]
+) -> Float[Array, ""]:
+    """The output of `oral_dose`."""
+    return y[1] / volume

@@ -31,12 +31,13 @@ class HamiltonianField(eqx.Module):
 @final
 class SecondOrderField(eqx.Module):
     net: Mlp
+    inputs: int = eqx.field(static=True, default=0)
 
     def __call__(
         self, t: ArrayLike, y: Float[Array, "*state"], args: Any = None
     ) -> Float[Array, "*state"]:
-        require_shape(y, (self.net.in_size,))
-        return jnp.concatenate([y[len(y) // 2 :], self.net(y)])
+        require_shape(y, (self.net.in_size - self.inputs,))
+        return jnp.concatenate([y[len(y) // 2 :], self.net(_with_inputs(t, y, args, self.inputs))])
 
 
 @final
@@ -64,12 +65,42 @@ class DrivenField(eqx.Module):
         self, t: ArrayLike, y: Float[Array, "*state"], args: Any = None
     ) -> Float[Array, "*state"]:
         require_shape(y, (self.net.in_size - self.inputs,))
-        if not self.inputs:
-            return self.net(y)
-        u: Any = args(t) if callable(args) else args
-        if u is None or jnp.size(u) != self.inputs:
-            raise ValueError(f"Pass {self.inputs} inputs as `args`: an array, or a function of t.")
-        return self.net(jnp.append(y, u))
+        return self.net(_with_inputs(t, y, args, self.inputs))
+
+
+@final
+class CorrectedLinearField(eqx.Module):
+    linear: eqx.nn.Linear
+    net: Mlp | None
+    inputs: int = eqx.field(static=True)
+
+    def __call__(
+        self, t: ArrayLike, y: Float[Array, "*state"], args: Any = None
+    ) -> Float[Array, "*state"]:
+        require_shape(y, (len(self.linear.weight),))
+        given = _with_inputs(t, y, args, self.inputs)
+        rate = _affine(self.linear, given)
+        if self.net is None:
+            return rate
+        given = given[: self.net.in_size]
+        for layer in self.net.layers[:-1]:
+            given = self.net.activation(_affine(layer, given))
+        return rate + _affine(self.net.layers[-1], given)
+
+
+def _affine(layer: eqx.nn.Linear, x: Array) -> Array:
+    """`layer(x)` without a matrix product, which XLA would not fuse with its neighbours."""
+    assert layer.bias is not None
+    return jnp.sum(layer.weight * x[None], axis=1) + layer.bias
+
+
+def _with_inputs(t: ArrayLike, y: Array, args: Any, inputs: int) -> Float[Array, " given"]:
+    if not inputs:
+        return y
+    u: Any = args(t) if callable(args) else args
+    if u is None or jnp.size(u) != inputs:
+        raise ValueError(f"Pass {inputs} inputs as `args`: an array, or a function of t.")
+    return jnp.append(y, u)
 
 
 def _half(size: int) -> int:
@@ -90,10 +121,10 @@ def hamiltonian_field(
 
 
 def second_order_field(
-    size: int, *, key: PRNGKeyArray, width: int = 64, depth: int = 2
+    size: int, *, key: PRNGKeyArray, inputs: int = 0, width: int = 64, depth: int = 2
 ) -> SecondOrderField:
-    """A learned acceleration, for a state of (positions, velocities)."""
-    return SecondOrderField(Mlp(size, _half(size), width, depth, key=key))
+    """A learned acceleration, for a state of (positions, velocities) and inputs as `args`."""
+    return SecondOrderField(Mlp(size + inputs, _half(size), width, depth, key=key), inputs)
 
 
 def augmented_field(
@@ -108,3 +139,32 @@ def driven_field(
 ) -> DrivenField:
     """dy/dt = MLP(y, u), where `args` is u(t): its value, or a function of t."""
     return DrivenField(Mlp(size + inputs, size, width, depth, key=key), inputs)
+
+
+def corrected_linear_field(
+    size: int,
+    *,
+    key: PRNGKeyArray,
+    inputs: int = 0,
+    width: int | None = None,
+    depth: int = 1,
+    reads_inputs: bool = True,
+) -> CorrectedLinearField:
+    """dy/dt = A y + B u + c + MLP(y, u), or MLP(y) without `reads_inputs`.
+
+    The network starts at zero, so that the field starts as its linear part. A `width` of 0 leaves
+    it out. None means 8 here, and lets `experiment=series` choose.
+    """
+    linear_key, net_key = jax.random.split(key)
+    linear = _times(0.1, eqx.nn.Linear(size + inputs, size, key=linear_key))
+    if width == 0:
+        return CorrectedLinearField(linear, None, inputs)
+    net = Mlp(size + inputs * reads_inputs, size, width or 8, depth, key=net_key)
+    # With the usual small weights, every unit would be nearly linear over the data.
+    ends = _times(2.0, net.layers[0]), _times(0.0, net.layers[-1])
+    net = eqx.tree_at(lambda net: (net.layers[0], net.layers[-1]), net, ends)
+    return CorrectedLinearField(linear, net, inputs)
+
+
+def _times(factor: float, layer: eqx.nn.Linear) -> eqx.nn.Linear:
+    return jax.tree.map(lambda x: factor * x, layer)

@@ -46,6 +46,14 @@ class SeriesModel(eqx.Module):
     warmup: int
     validation: float
     test: float
+    # The least and the greatest value of each observed column in training.
+    ranges: tuple[tuple[float, float], ...] = ()
+
+    @property
+    def size(self) -> int:
+        if isinstance(self.initial, Learned):
+            return self.initial.states.shape[1]
+        return len(self.observed) + self.initial.hidden
 
     def predict(self, data: Mapping[str, Any]) -> Any:
         """A table of the simulated series in `data["path"]`."""

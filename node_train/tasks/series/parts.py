@@ -1,7 +1,7 @@
 """The training, validation and test parts of a user's data."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,45 +9,127 @@ import pandas as pd
 from jaxtyping import Bool
 
 from node_train.data import Records, Source, read_series
+from node_train.data.table import column_names
 
 # With fewer series, holding out whole ones would cost too much of the data.
 WHOLE_SERIES_FROM = 5
+PARTS = ("training", "validation", "test")
+SELECTORS = {"rows", "series"}
 
 
 def read_parts(
     data: Mapping[str, Any], validation: float, test: float, hold: bool
 ) -> dict[str, Records]:
     """The parts that are asked for, by name. Each series in them starts with an observation."""
-    keys = {key: value for key, value in data.items() if key != "test"}
-    source = Source.from_keys(keys)
-    if not isinstance(separate := data.get("test") or {}, Mapping):
-        raise ValueError("data.test names a separate record. For a share, set task.test.")
-    separate = {key: value for key, value in separate.items() if value is not None}
-    shares = {"validation": validation, "test": 0 if separate else test}
+    return usable_parts(whole_parts(data, validation, test, hold), data, from_first_row=False)
+
+
+def source_of(data: Mapping[str, Any]) -> Source:
+    return Source.from_keys({key: value for key, value in data.items() if key not in PARTS})
+
+
+def whole_parts(
+    data: Mapping[str, Any], validation: float, test: float, hold: bool
+) -> dict[str, Records]:
+    """Every row of each part."""
+    source, named = source_of(data), {part: _keys_of(data, part) for part in PARTS}
+    shares = {
+        "validation": 0 if named["validation"] else validation,
+        "test": 0 if named["test"] or named["training"] else test,
+    }
     if min(shares.values()) < 0 or sum(shares.values()) >= 1:
         raise ValueError(
             f"task.validation={validation} and task.test={test} must be shares of the data that "
             "add up to less than 1."
         )
     records = read_series(source)
-    whole = fill_inputs(records, hold)
-    rows = _split(records, {name: share for name, share in shares.items() if share})
+    whole, parts = fill_inputs(records, hold), {}
+    taken = np.zeros(len(records.times), bool)
+    for part in ("test", "validation", "training"):
+        if named[part].keys() - SELECTORS:
+            parts[part] = _separate(source, records, part, named[part], hold)
+        elif named[part]:
+            rows = chosen(records, named[part], f"data.{part}")
+            if (rows & taken).any():
+                raise ValueError(f"data.{part} shares rows with a held-out part. Keep them apart.")
+            parts[part] = (records if part == "training" else whole).stretches(rows)
+            taken |= rows
+    rest = parts.pop("training") if named["training"] else records.stretches(~taken)
+    rows = _split(rest, {name: share for name, share in shares.items() if share})
     # Filled on its own, so that no held-out input is interpolated into the training rows.
-    parts = {"training": fill_inputs(records.select(rows.pop("training")), hold)}
-    parts |= {name: whole.select(keep) for name, keep in rows.items()}
-    if separate:
-        other = Source.from_keys(keys | separate)
-        if other == source:
-            raise ValueError("data.test names the training record itself. Name another, or null.")
-        parts["test"] = fill_inputs(read_series(other), hold)
-        check_like(parts["test"], records.observed_names, records.input_names, records.dated)
-    parts = {name: _usable(part) for name, part in parts.items()}
+    parts["training"] = fill_inputs(rest.select(rows.pop("training")), hold)
+    parts |= {name: fill_inputs(rest, hold).select(keep) for name, keep in rows.items()}
+    return {part: parts[part] for part in PARTS if part in parts}
+
+
+def chosen(records: Records, keys: Mapping[str, Any], where: str) -> Bool[np.ndarray, " rows"]:
+    """The rows that the keys `rows` and `series` both allow."""
+    assert records.places is not None
+    keep = np.ones(len(records.times), bool)
+    if (ranges := keys.get("rows")) is not None:
+        count = int(records.places.max()) + 1
+        is_list = isinstance(ranges, Sequence) and any(isinstance(x, Sequence) for x in ranges)
+        pairs: Any = ranges if is_list else [ranges]
+        keep[:] = False
+        for pair in pairs:
+            is_pair = isinstance(pair, Sequence) and list(map(type, pair)) == [int, int]
+            if not (is_pair and 0 <= pair[0] < pair[1] <= count):
+                raise ValueError(
+                    f"{where}.rows is {ranges}. Give [FIRST,END] or a list of such pairs, counted "
+                    f"from 0 with END left out, within the file's {count} rows of data."
+                )
+            keep |= (pair[0] <= records.places) & (records.places < pair[1])
+    if names := column_names(keys.get("series")):
+        if unknown := [name for name in names if name not in records.ids]:
+            raise ValueError(
+                f"{where}.series names {unknown[0]!r}, but the series are {list(records.ids[:20])}"
+                f"{' and more' * (len(records.ids) > 20)}. Check data.id, and quote a name like 01."
+            )
+        keep &= np.isin(records.ids, names)[records.series]
+    return keep
+
+
+def names_part(data: Mapping[str, Any], part: str) -> bool:
+    return bool(_keys_of(data, part))
+
+
+def _keys_of(data: Mapping[str, Any], part: str) -> dict[str, Any]:
+    if not isinstance(keys := data.get(part) or {}, Mapping):
+        raise ValueError(
+            f"data.{part} names rows, series or a record. For a share, set task.{part}."
+        )
+    keys = {key: value for key, value in keys.items() if value is not None}
+    if part == "training" and keys.keys() - SELECTORS:
+        raise ValueError("data.training takes only the keys rows and series.")
+    return keys
+
+
+def _separate(
+    source: Source, records: Records, part: str, keys: dict[str, Any], hold: bool
+) -> Records:
+    """A part that has a file or columns of its own."""
+    own = {key: value for key, value in keys.items() if key not in SELECTORS}
+    other = Source.from_keys(dataclasses.asdict(source) | own)
+    if other == source:
+        raise ValueError(f"data.{part} names the training record itself. Name another, or null.")
+    found = fill_inputs(read_series(other), hold)
+    check_like(found, records.observed_names, records.input_names, records.dated)
+    return found.stretches(chosen(found, keys, f"data.{part}"))
+
+
+def usable_parts(
+    whole: dict[str, Records], data: Mapping[str, Any], from_first_row: bool
+) -> dict[str, Records]:
+    """Without the series that have too little to fit, or the rows before a first observation."""
+    source = source_of(data)
+    parts = {name: _usable(part, from_first_row) for name, part in whole.items()}
     for name, part in parts.items():
         if not part.ids:
+            rows = sum(len(part.times) for part in whole.values())
             raise ValueError(
-                f"{source.path} has {len(records.times)} rows in {len(records.ids)} series, which "
-                f"leaves no series with two observed rows for {name}. Change the shares "
-                "task.validation and task.test (0 turns one off), or check data.id."
+                f"{source.path} has {rows} rows, which leaves no series with two observed rows "
+                f"for {name}. Change the shares task.validation and task.test (0 turns one off), "
+                "or check data.id."
             )
     training = parts["training"]
     values = np.hstack([training.observed, training.inputs])
@@ -102,10 +184,11 @@ def started(records: Records) -> Bool[np.ndarray, " rows"]:
     return so_far[1:] > so_far[records.bounds[records.series]]
 
 
-def _usable(records: Records) -> Records:
+def _usable(records: Records, from_first_row: bool) -> Records:
     counts = np.bincount(records.series, has_observation(records), len(records.ids))
     complete = np.bincount(records.series, np.isnan(records.inputs).any(axis=1), len(counts)) == 0
-    return records.select(started(records) & ((counts >= 2) & complete)[records.series])
+    is_enough = ((counts >= 2 - from_first_row) & (records.lengths >= 2) & complete)[records.series]
+    return records.select((started(records) | from_first_row) & is_enough)
 
 
 def fill_inputs(records: Records, hold: bool) -> Records:

@@ -49,6 +49,11 @@ def spacing(records: Records) -> float:
     return float(np.median(np.diff(records.times)[np.diff(records.series) == 0]))
 
 
+def ranges(records: Records) -> tuple[tuple[float, float], ...]:
+    """The least and the greatest value of each observed column."""
+    return tuple((float(np.nanmin(x)), float(np.nanmax(x))) for x in records.observed.T)
+
+
 def _moments(
     values: Float[np.ndarray, "rows columns"],
 ) -> tuple[tuple[float, ...], tuple[float, ...]]:

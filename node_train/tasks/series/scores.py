@@ -41,10 +41,7 @@ def loss(
 
 
 def on_windows(model: SeriesModel, records: Records) -> Evaluation:
-    """Errors over the horizon of training.
-
-    A long free run drifts out of phase even with a good model, and would favour a flat one.
-    """
+    """Errors over the horizon of training, which is how the first release chose its model."""
     cutter = Cutter(records, model.scaling, model.window, model.warmup)
     rows = np.arange(len(records.times))
     usable = has_observation(records) & (cutter.ends - rows > 2 * cutter.warmup_rows)
@@ -57,10 +54,10 @@ def on_windows(model: SeriesModel, records: Records) -> Evaluation:
     return _evaluation(model, cutter, starts, 1, "validation")
 
 
-def on_free_runs(model: SeriesModel, records: Records) -> Evaluation:
+def on_free_runs(model: SeriesModel, records: Records, part: str = "test") -> Evaluation:
     """Errors of simulating each series to its end from its opening rows."""
     cutter = Cutter(records, model.scaling, model.window, model.warmup)
-    return _evaluation(model, cutter, cutter.firsts, cutter.pieces(cutter.firsts), "test")
+    return _evaluation(model, cutter, cutter.firsts, cutter.pieces(cutter.firsts), part)
 
 
 def _evaluation(

@@ -1,27 +1,30 @@
 """Builds the series task from a file and a few settings."""
 
 import dataclasses
-import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import diffrax
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import PRNGKeyArray
 
-from node_train.data import Records, Source
+from node_train.data import Records
 from node_train.integrator import Integrator
-from node_train.tasks.series import batches, scores
-from node_train.tasks.series.initial import Inferred, Learned, filled
-from node_train.tasks.series.model import SeriesModel, state_scales
-from node_train.tasks.series.parts import read_parts
-from node_train.tasks.series.presentation import present
-from node_train.tasks.series.scaling import Scaling, spacing
-from node_train.tasks.series.windows import Cutter
-from node_train.tasks.task import Task
+from node_train.tasks.series.descent import descent_task
+from node_train.tasks.series.model import state_scales
+from node_train.tasks.series.parts import names_part, usable_parts, whole_parts
+from node_train.tasks.series.prediction import starts_at_first_row
+from node_train.tasks.series.scaling import Scaling
+from node_train.tasks.series.squares.identify import Identification
+from node_train.tasks.series.squares.simulator import weights_of
+from node_train.tasks.task import Fitter, Task
 from node_train.zoo.known import KnownField
+from node_train.zoo.structured import CorrectedLinearField, corrected_linear_field
+
+# The work of a least-squares iteration grows with the square of this, and then with its cube.
+FEW_WEIGHTS = 1000
 
 
 def build(
@@ -31,104 +34,100 @@ def build(
     batch_size: int,
     seed: int,
     data: Mapping[str, Any],
-    hidden: int = 0,
+    hidden: int | None = 0,
     initial: str = "inferred",
     warmup: int | None = None,
     window: int | None = None,
     grow_steps: int = 0,
-    interpolation: str = "hold",
+    interpolation: str | None = "hold",
     log: bool = False,
     validation: float = 0.15,
     test: float = 0.15,
-) -> Task:
-    """The task of fitting the series that `data` names. docs/data.md explains each setting."""
+    method: str | None = None,
+    refit: bool | None = None,
+) -> Task | Fitter:
+    """The task of fitting the series that `data` names. docs/fitting.md explains each setting.
+
+    Without a `method` it is a `Task` as in the first release.
+    """
+    _check_choice("method", method or "auto", "auto", "least_squares", "gradient")
     _check_choice("initial", initial, "inferred", "learned")
-    _check_choice("interpolation", interpolation, "hold", "linear")
-    _check_count("hidden", hidden, 0)
+    _check_choice("interpolation", interpolation or "hold", "hold", "linear", "cubic")
     _check_count("grow_steps", grow_steps, 0)
-    hold = interpolation == "hold"
-    parts = read_parts(data, validation, test, hold)
+    for key, value, least in ("hidden", hidden, 0), ("warmup", warmup, 1), ("window", window, 2):
+        if value is not None:
+            _check_count(key, value, least)
+    if window and warmup:
+        _check_count("window", window, warmup + 1)
+    hold = interpolation in (None, "hold")
+    whole = whole_parts(data, validation, test, hold)
+    training = usable_parts(whole, data, from_first_row=True)["training"]
+    field_key = jax.random.split(jax.random.key(seed))[0]
+    observed, inputs = len(training.observed_names), len(training.input_names)
+    size = _keyword(field, "states") or observed + (hidden or 0)
+    made = _field(field, size, inputs, field_key)
+    parts = usable_parts(whole, data, starts_at_first_row(made, training))
     training = parts["training"]
     scaling = Scaling.fit(training, log)
-    window, warmup = _lengths(training, scaling, hidden, window, warmup)
-    _check_max_steps(training, integrator, window)
-    cutter = Cutter(training, scaling, window, warmup)
+    made = _on_scale(made, size, scaling)
+    _check_equations(made, size, training)
 
-    field_key, encoder_key = jax.random.split(jax.random.key(seed))
-    observed, inputs = len(training.observed_names), len(training.input_names)
-    if initial == "learned":
-        starts = batches.abutting_starts(training, cutter)
-        first = jax.vmap(filled)(cutter.opening(starts))[:, 0]
-        start = Learned(jnp.pad(first, ((0, 0), (0, hidden))))
-    else:
-        starts = batches.sliding_starts(training, cutter)
-        start = Inferred(observed, hidden, inputs, warmup, key=encoder_key)
-    keys = dataclasses.asdict(Source.from_keys({k: v for k, v in data.items() if k != "test"}))
-    model = SeriesModel(
-        field=_field(field, observed + hidden, inputs, scaling, field_key),
-        initial=start,
-        integrator=integrator,
+    both = None
+    if refit and "validation" in parts and not names_part(data, "validation"):
+        joined = whole_parts(data, 0, test, hold)
+        both = usable_parts(joined, data, starts_at_first_row(made, training))["training"]
+
+    is_black_box = getattr(field, "func", field) is corrected_linear_field
+    identification = Identification(
+        parts=parts,
+        both=both,
+        data=data,
         scaling=scaling,
-        data={key: value for key, value in keys.items() if key != "path"},
-        observed=training.observed_names,
-        inputs=training.input_names,
-        dated=training.dated,
-        hold=hold,
+        builder=field,
+        field=None if is_black_box else made,
+        size=size,
+        hidden=hidden,
         window=window,
         warmup=warmup,
-        validation=validation,
-        test=test,
+        interpolation=interpolation,
+        step=integrator.dt,
+        seed=seed,
     )
-    return Task(
-        model,
-        scores.loss,
-        functools.partial(
-            batches.draw,
-            cutter=cutter,
-            starts=starts,
-            batch_size=batch_size,
-            seed=seed,
-            grow_steps=grow_steps,
-        ),
-        scores.on_windows(model, parts["validation"]) if "validation" in parts else None,
-        scores.on_free_runs(model, parts["test"]) if "test" in parts else None,
-        functools.partial(present, data=data),
+    is_stiff = isinstance(integrator.solver, diffrax.AbstractImplicitSolver)
+    suits_squares = len(weights_of(made)) <= FEW_WEIGHTS and not is_stiff
+    if method == "least_squares" or (method == "auto" and suits_squares):
+        return identification
+    return descent_task(
+        dataclasses.replace(identification, both=None),
+        made,
+        integrator,
+        batch_size=batch_size,
+        initial=initial,
+        grow_steps=grow_steps,
+        shares=(validation, test),
+        is_released=method is None,
     )
 
 
-def _lengths(
-    training: Records, scaling: Scaling, hidden: int, window: int | None, warmup: int | None
-) -> tuple[int, int]:
-    """Rows in a window and in its opening, chosen from the data where they are not given."""
-    if warmup is None:
-        # One complete row is the whole state. Otherwise it has to be pieced together.
-        gaps = np.isnan(training.observed).mean(axis=0).max()
-        warmup = int(min(8 / (1 - gaps), 64, (window or 128) / 2)) if hidden or gaps else 1
-    elif window is not None:
-        _check_count("warmup", warmup, 1)
-        _check_count("window", window, warmup + 1)
-    if window is None:
-        _check_count("warmup", warmup, 1)
-        window = int(np.clip(round(8 * scaling.time_unit / spacing(training)), 16, 128))
-        window = max(window, 2 * warmup)
-    _check_count("window", window, 2)
-    longest = int(training.lengths.max())
-    return min(window, longest), min(warmup, longest // 2)
+def _keyword(builder: Callable[..., Any], name: str) -> Any:
+    """What the config has bound to that argument of the builder, if anything."""
+    return getattr(builder, "keywords", {}).get(name)
 
 
-def _field(
-    builder: Callable[..., Any], size: int, inputs: int, scaling: Scaling, key: PRNGKeyArray
-) -> Callable[..., Array]:
+def _field(builder: Callable[..., Any], size: int, inputs: int, key: PRNGKeyArray) -> Any:
     parameters = inspect.signature(builder).parameters
     open_ended = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
     if inputs and "inputs" not in parameters and not open_ended:
         raise ValueError(
             "This model takes no measured inputs. Use model=driven, or drop data.inputs."
         )
-    field = builder(size, key=key, inputs=inputs) if inputs else builder(size, key=key)
+    return builder(size, key=key, inputs=inputs) if inputs else builder(size, key=key)
+
+
+def _on_scale(field: Any, size: int, scaling: Scaling) -> Any:
     if not isinstance(field, KnownField):
         return field
-    centre, spread = map(np.array, state_scales(scaling, size))
+    centre, spread = (np.array(x[:size]) for x in state_scales(scaling, size))
     if scaling.log:
         centre, spread = np.exp(centre), np.exp(centre) * spread
     return dataclasses.replace(
@@ -139,17 +138,20 @@ def _field(
     )
 
 
-def _check_max_steps(training: Records, integrator: Integrator, window: int) -> None:
-    rows = np.arange(len(training.times))
-    last = np.minimum(rows + window, training.bounds[1:][training.series]) - 1
-    if integrator.dt is not None:
-        needed = int(np.ceil((training.times[last] - training.times).max() / integrator.dt - 1e-6))
-    else:
-        needed = window - 1 if training.input_names else 0
-    if needed > integrator.max_steps:
+def _check_equations(field: Any, size: int, training: Records) -> None:
+    columns = 0 if training.doses is None else training.doses.shape[2]
+    is_known = isinstance(field, KnownField)
+    if (
+        not isinstance(field, CorrectedLinearField)
+        and len(field.dosed if is_known else ()) != columns
+    ):
         raise ValueError(
-            f"A window of {window} rows can take {needed} solver steps, and solver.max_steps is "
-            f"{integrator.max_steps}. Raise it or solver.dt, or lower task.window."
+            f"data.doses names {columns} column(s). For each, model.dosed of known equations must "
+            "give the index of the state that it is added to, such as '+model.dosed=[0]'."
+        )
+    if size < len(training.observed_names) and not (is_known and field.output):
+        raise ValueError(
+            f"model.states={size} is fewer than the observed columns. Give model.output."
         )
 
 

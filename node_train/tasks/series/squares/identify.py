@@ -1,0 +1,297 @@
+"""A least-squares run from start to end."""
+
+import contextlib
+import dataclasses
+import inspect
+import itertools
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from node_train.data import Records
+from node_train.planning.budget import Budget
+from node_train.runs import changes
+from node_train.tasks.series.parts import source_of
+from node_train.tasks.series.presentation import Models, judge
+from node_train.tasks.series.scaling import Scaling, ranges, spacing
+from node_train.tasks.series.squares import linear
+from node_train.tasks.series.squares.black_box import BlackBox
+from node_train.tasks.series.squares.fitted import Fitted, precisely
+from node_train.tasks.series.squares.given import TO_THE_END, fit_given
+from node_train.tasks.series.squares.model import IdentifiedModel
+from node_train.tasks.series.squares.rounds import Effort, Rounds, Trial
+from node_train.tasks.series.squares.session import OutOfSteps, Session
+from node_train.tasks.series.squares.system import System
+from node_train.tasks.series.squares.uncertainty import uncertainty
+from node_train.tasks.task import Finished
+from node_train.training import FitOptions, TrainingError
+
+# The most rows that a black box's choices are tried on, that it is finished on, and judged on.
+_SAMPLE_ROWS, _TRAINING_ROWS, _JUDGED_ROWS = 8192, 65_536, 32_768
+_MOST_OPENING_ROWS = 50
+# With more training rows than this, the validation rows would add little.
+_FEW_ROWS = 4000
+_REFIT = Effort(30, 1e-3)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Identification:
+    """A setting that is None is chosen from the training and validation parts."""
+
+    parts: dict[str, Records]
+    # The training and validation parts as one, if the model may be fitted on both in the end.
+    both: Records | None
+    data: Mapping[str, Any]
+    scaling: Scaling
+    builder: Callable[..., Any]
+    # The field, if its form is given. Otherwise `builder` makes a linear one with a network.
+    field: Any
+    size: int
+    hidden: int | None
+    window: int | None
+    warmup: int | None
+    interpolation: str | None
+    step: float | None
+    seed: int
+
+    def __call__(
+        self, *, steps: int, budget: Budget, run_dir: Path | None, options: FitOptions
+    ) -> Finished:
+        is_double = jax.dtypes.canonicalize_dtype(float) == np.float64
+        with (
+            precisely(),
+            Session.open(run_dir, steps, budget, options, self._identity(options)) as session,
+        ):
+            guess = self._guess()
+            warmup = self._opening_rows(guess.system)
+
+            def model_of(trials: list[Trial]) -> IdentifiedModel:
+                return _stored(self._model(trials, warmup), is_double)
+
+            def keep(trial: Trial) -> None:
+                session.keep(model_of([trial]), trial.step)
+
+            rounds = self._rounds(session, warmup, self.field is None, keep)
+            # This refuses a budget that is far too small before anything is written.
+            rounds.simulator(guess, rounds.grid(guess, "training"))
+            with session.running():
+                trials = self._fit(rounds, guess)
+                last = self._refitted(rounds, trials)
+                models = Models(model_of(trials), model_of(last))
+                session.keep(models.final, max(trial.step for trial in last))
+                errors = uncertainty(rounds, last[0])
+                session.workspace.meter.pause()
+                if self.field is None:
+                    baselines = self._baselines(rounds, rounds.linear or trials[0])
+                else:
+                    baselines = self.linear_models(warmup, budget)
+                chosen = _chosen(last, rounds, self.field is None)
+                judged = judge(models, baselines, self.parts, chosen, errors, rounds.warnings)
+                session.status = "finished"
+            summary = session.summary(judged.metrics)
+        return Finished(summary, judged.present)
+
+    def linear_models(self, warmup: int, budget: Budget = "auto") -> Models | None:
+        """The best linear model, with hidden states of unit size. Its fit is not logged."""
+        with (
+            precisely(),
+            Session.open(None, 10**9, budget, FitOptions(progress=False), {}) as session,
+        ):
+            rounds = self._rounds(session, max(warmup, 1), True, lambda _: None)
+            self._linear_orders(rounds, self.hidden if self.field is None else None)
+            if not (best := rounds.linear) or not np.isfinite(best.score):
+                return None
+            best = dataclasses.replace(best, fitted=linear.standardised(rounds, best))
+            return self._baselines(rounds, best)
+
+    def _baselines(self, rounds: Rounds, trial: Trial) -> Models:
+        both = [trial], self._refitted(rounds, [trial])
+        return Models(*(self._model(trials, rounds.warmup) for trials in both))
+
+    def _refitted(self, rounds: Rounds, trials: list[Trial]) -> list[Trial]:
+        """On the validation rows too, once they have served, if there are few rows to spare."""
+        if "both" not in rounds.parts:
+            return trials
+        refitted = []
+        with contextlib.suppress(OutOfSteps):
+            for trial in trials:
+                is_whole = not self.window and trial.window >= self.parts["training"].lengths.max()
+                window = int(rounds.parts["both"].lengths.max()) if is_whole else trial.window
+                effort = _REFIT if trial.fitted.system.known is None else TO_THE_END
+                again = rounds.improved(
+                    trial, "with validation rows", "both", window, effort, trial.decay
+                )
+                refitted.append(again)
+            is_sound = all(np.isfinite(trial.score) for trial in refitted)
+            score = rounds.score([trial.fitted for trial in trials])
+            if is_sound and rounds.score([trial.fitted for trial in refitted]) < 1.1 * score:
+                return refitted
+        return trials
+
+    def _fit(self, rounds: Rounds, guess: Fitted) -> list[Trial]:
+        trials = []
+        with contextlib.suppress(OutOfSteps):
+            if self.field is None:
+                orders = self._linear_orders(rounds, self.hidden)
+                width = inspect.signature(self.builder).parameters["width"].default
+                settings = self.window, self.interpolation, width, self.seed
+                trials = BlackBox(
+                    rounds, self.builder, self._windows("sample", rounds), *settings
+                ).fit(orders)
+            else:
+                windows = self._windows("training", rounds)
+                trials = [
+                    fit_given(rounds, guess, windows, self._interpolations(), self.step is None)
+                ]
+        if not trials:
+            rounds.warn(
+                f"The fit was cut short at steps={rounds.session.steps}, and this is the best "
+                "model so far. Raise steps, and continue with resume=true."
+            )
+            trials = [rounds.best] if rounds.best else []
+        if not trials or not np.isfinite(trials[0].error):
+            raise TrainingError(
+                "Every simulation blew up or gave NaN. Check the equations and the first guesses "
+                "of their constants, and that the columns which model.initial reads are filled in "
+                "each series' first row. For stiff equations, set solver=kvaerno3."
+            )
+        return trials
+
+    def _linear_orders(self, rounds: Rounds, hidden: int | None) -> dict[int, linear.Order]:
+        windows = self._windows("sample", rounds)
+        return linear.fit_orders(rounds, windows, self._interpolations()[0], hidden)
+
+    def _guess(self) -> Fitted:
+        training, interpolation = self.parts["training"], self.interpolation or "hold"
+        if self.field is None:
+            sample = _thinned(training, _SAMPLE_ROWS)
+            return linear.first_guess(
+                sample, self.scaling, interpolation, self.hidden or 0, 1, self.step
+            )
+        system = System(
+            self.field, self.scaling, self.size, training.observed_names, training.input_names
+        )
+        centre, spread = (tuple(x.tolist()) for x in system.typical())
+        return Fitted(system, interpolation, self.step or spacing(training), centre, spread, 1e-2)
+
+    def _rounds(
+        self, session: Session, warmup: int, is_thinned: bool, on_best: Callable[[Trial], None]
+    ) -> Rounds:
+        training = self.parts["training"]
+        judged = self.parts.get("validation", training)
+        parts = {"training": training, "sample": training, "judged": judged}
+        if self.both and len(training.times) <= _FEW_ROWS:
+            parts["both"] = self.both
+        if is_thinned:
+            parts["training"] = _thinned(training, _TRAINING_ROWS)
+            parts["sample"] = _thinned(parts["training"], _SAMPLE_ROWS)
+            parts["judged"] = _thinned(judged, _JUDGED_ROWS)
+        return Rounds(
+            session, parts, self.scaling, warmup, self.step, "validation" in self.parts, on_best
+        )
+
+    def _opening_rows(self, system: System) -> int:
+        """A third of a typical series in the part where they are shortest."""
+        if not system.estimated.any():
+            return 0
+        # The test part's length has no say, so that the fit is the same whatever is tested on.
+        seen = [records for part, records in self.parts.items() if part != "test"]
+        typical = min(np.median(records.lengths) for records in seen)
+        warmup = self.warmup or int(np.clip(typical // 3, 1, _MOST_OPENING_ROWS))
+        for part, records in self.parts.items():
+            if np.isnan(records.observed[records.offsets >= warmup]).all():
+                raise ValueError(
+                    f"The {part} part has no observation to score after the {warmup} rows that "
+                    "set the initial state. Lower task.warmup, or give that part more rows."
+                )
+        return warmup
+
+    def _windows(self, part: str, rounds: Rounds) -> list[int]:
+        """From a few units of time up to whole series, or to the window that the user set."""
+        records = rounds.parts[part]
+        longest = min(int(records.lengths.max()), self.window or len(records.times))
+        rows = max(
+            round(4 * self.scaling.time_unit / spacing(records)), 16 if self.field is None else 8
+        )
+        windows = itertools.takewhile(
+            lambda w: 2 * w <= longest, (rows * 6**n for n in itertools.count())
+        )
+        return [*windows, longest]
+
+    def _interpolations(self) -> list[str]:
+        """The likelier first: cubic for inputs that move smoothly, unlike steps or white noise."""
+        if self.interpolation:
+            return [self.interpolation]
+        training = self.parts["training"]
+        moves = np.diff(self.scaling.inputs(training), axis=0)[training.offsets[1:] > 0]
+        if not moves.any():
+            return ["hold"]
+        moves = moves[:, moves.any(axis=0)]
+        is_smooth = ((moves != 0).mean(axis=0) > 0.5) & ((moves**2).mean(axis=0) < 1.5)
+        return ["cubic", "hold"] if is_smooth.all() else ["hold", "cubic"]
+
+    def _model(self, trials: list[Trial], warmup: int) -> IdentifiedModel:
+        training = self.parts["training"]
+        return IdentifiedModel(
+            members=tuple(trial.fitted for trial in trials),
+            data=source_of(self.data).to_store(),
+            dated=training.dated,
+            hold=self.interpolation in (None, "hold"),
+            window=trials[0].window,
+            warmup=warmup,
+            ranges=ranges(self.both if self.both and trials[0].part == "both" else training),
+        )
+
+    def _identity(self, options: FitOptions) -> dict[str, Any]:
+        seen = [records for part, records in self.parts.items() if part != "test"]
+        arrays = [(x.bounds, x.times, x.observed, x.inputs, x.doses) for x in seen]
+        names = ("hidden", "window", "warmup", "interpolation")
+        return {
+            "the checksum of the data": changes.describe_data(arrays)["sha256"][:12],
+            "model": (options.config or {}).get("model"),
+            "task": {name: getattr(self, name) for name in names} | {"log": self.scaling.log},
+            "solver.dt": self.step,
+            "task.refit": self.both is not None,
+            "seed": self.seed,
+        }
+
+
+def _chosen(trials: list[Trial], rounds: Rounds, is_black_box: bool) -> dict[str, Any]:
+    fitted, system = trials[0].fitted, trials[0].fitted.system
+    chosen: dict[str, Any] = {"method": "least_squares", "states": system.size}
+    if is_black_box:
+        net = getattr(system.field, "net", None)
+        chosen["hidden"] = system.size - len(system.observed)
+        chosen["width"] = len(net.layers[0].weight) if net else 0
+        chosen["models_averaged"] = len(trials)
+    if system.inputs:
+        chosen["interpolation"] = fitted.interpolation
+    return chosen | {
+        "window": trials[0].window,
+        "warmup": rounds.warmup,
+        "solver_step": fitted.step,
+        "rows_fitted": len(rounds.parts[trials[0].part].times),
+        "refit": trials[0].part == "both",
+    }
+
+
+def _thinned(records: Records, most_rows: int) -> Records:
+    """At most about so many rows, as whole series or long stretches from all over the record."""
+    if len(records.times) <= 1.25 * most_rows:
+        return records
+    begins = records.offsets % (most_rows // 4) == 0
+    stretch, count = np.cumsum(begins) - 1, int(begins.sum())
+    wanted = max(round(count * most_rows / len(records.times)), 1)
+    return records.stretches(
+        np.isin(stretch, ((np.arange(wanted) + 0.5) * count / wanted).astype(int))
+    )
+
+
+def _stored(model: IdentifiedModel, is_double: bool) -> IdentifiedModel:
+    """In the precision that the run asks for, in which it is then scored too."""
+    dtype = np.float64 if is_double else np.float32
+    return jax.tree.map(lambda x: np.asarray(x, dtype) if eqx.is_inexact_array(x) else x, model)
