@@ -17,6 +17,7 @@ task:
   initial: learned
   warmup: 50
   window: 1024
+  interpolation: hold # as the pump is
   grow_steps: 0
   validation: 0
 
