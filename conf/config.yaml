@@ -38,6 +38,7 @@ tensorboard: false
 progress: true
 
 devices: null
+cores: null # on a CPU, all of them share each batch if that is faster
 state_axis: null # such as -3: the devices share this axis of the state, and not the batch
 hosts:
   coordinator: null # ADDRESS:PORT of host 0, or "auto" under Slurm

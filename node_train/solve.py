@@ -46,7 +46,7 @@ def solve(
         atol: Absolute tolerance.
         batched: Whether `y0`, and `ts` if it has two axes, start with a batch axis. Use this and
             not `vmap` with a budget, which has to know the batch.
-        budget: Memory for this solve and its gradient. The checkpoint count is chosen to fit.
+        budget: Memory for this solve and its gradient. The adjoint is chosen to fit.
         adjoint: In place of a budget, the adjoint that `nt.plan` or `nt.fit` hands you.
         options: Any other argument of `diffeqsolve`, such as `solver` (default Tsit5), `saveat`,
             `max_steps` or `throw`.

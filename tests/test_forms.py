@@ -166,6 +166,6 @@ def test_a_choice_that_the_first_release_remembered_is_made_again():
 def test_other_processes_make_a_machine_busy(others_share, monkeypatch):
     cores = race.psutil.cpu_count()
     monkeypatch.setattr(race, "_others_cpu_s", lambda: others_share * cores * time.perf_counter())
-    timing = race.Race(None)
+    load = race.Load()
     time.sleep(0.05)
-    assert timing.was_busy() == (others_share > 0.5)
+    assert load.is_high() == (others_share > 0.5)

@@ -50,6 +50,24 @@ def test_a_forward_solve_needs_no_room_for_a_gradient():
         jax.grad(lambda a: budgeted(a, too_small)[0])(0.5)
 
 
+def test_a_budget_gets_replay_whose_gradient_can_be_differentiated_again():
+    def end(rate, t1):
+        return nt.solve(decay, 1.0, [0, t1], args=rate, budget="64MiB", max_steps=64).ys[-1]
+
+    assert "call_with_batch" in str(jax.make_jaxpr(end)(0.5, 2.0))
+    slopes = jax.jit(jax.grad(end, (0, 1)))(0.5, 2.0)
+    np.testing.assert_allclose(slopes, np.array([-2, -0.5]) / np.e, rtol=1e-3)
+    assert jax.jit(jax.hessian(end), static_argnums=1)(0.5, 2.0) == pytest.approx(4 / np.e, 1e-3)
+
+
+def test_a_budget_falls_back_to_checkpoints_for_what_replay_cannot_take():
+    def middle(rate):
+        options = {"saveat": diffrax.SaveAt(dense=True), "dt": 0.1, "budget": "64MiB"}
+        return nt.solve(decay, 1.0, [0, 1], args=rate, **options).evaluate(0.5)
+
+    assert jax.jit(jax.grad(middle))(0.5) == pytest.approx(-0.5 * np.exp(-0.25), rel=1e-4)
+
+
 def test_an_outer_vmap_is_warned_of():
     with pytest.warns(UserWarning, match="batched=True"):
         jax.vmap(lambda y: nt.solve(decay, y, [0, 1], args=1.0, dt=0.5, budget="64MiB").ys)(

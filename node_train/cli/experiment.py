@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import inspect
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -61,9 +62,21 @@ def checked_options(config: Config) -> FitOptions:
         raise ValueError(f"matmul_precision must be null or one of {_PRECISIONS[1:]}.")
     names = [field.name for field in dataclasses.fields(FitOptions) if field.name != "config"]
     given = {name: config[name] for name in names}
+    given["cores"] = usable_cores(config)
     if isinstance(given["strategy"], dict):
         given["strategy"] = pinned_from_json(given["strategy"])
     return FitOptions(**given, config=config)
+
+
+def usable_cores(config: Config) -> int:
+    """How many may share a batch. Only our own tasks are known to treat samples independently."""
+    if config["cores"] is not None:
+        require_count("cores", config["cores"])
+        return config["cores"]
+    is_built_in = str((config.get("task") or {}).get("_target_")).startswith("node_train.")
+    if not is_built_in or config["devices"] is not None:
+        return 1
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def _builder(config: Config, group: str) -> Callable:

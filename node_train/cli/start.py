@@ -1,5 +1,6 @@
 """Starts JAX for a command: its precision, its devices, its hosts and its share of each card."""
 
+import contextlib
 import os
 import sys
 from typing import Any
@@ -11,7 +12,7 @@ from ..planning import reserve
 from ..planning.budget import Budget
 from ..planning.cache import keep_compiled_programs
 from ..planning.cards import visible_cards
-from .experiment import Config
+from .experiment import Config, usable_cores
 
 
 def start_jax(config: Config) -> Budget:
@@ -30,6 +31,10 @@ def start_jax(config: Config) -> Budget:
     # Without GPUs, `devices=N` runs on N virtual devices.
     elif (config["devices"] or 1) > max(1, jax.config.jax_num_cpu_devices):  # pyright: ignore
         jax.config.update("jax_num_cpu_devices", config["devices"])
+    elif usable_cores(config) > max(1, jax.config.jax_num_cpu_devices):  # pyright: ignore
+        # A program that calls the command after it has used JAX keeps the devices that it has.
+        with contextlib.suppress(RuntimeError):
+            jax.config.update("jax_num_cpu_devices", usable_cores(config))
     if jax.default_backend() != "cpu":
         return budget
     if os.environ.get("JAX_PLATFORMS") != "cpu" and (cards := visible_cards()):

@@ -46,7 +46,7 @@ class Forms:
     likeliest: Form = PLAIN
 
     @classmethod
-    def of(cls, jaxpr: Jaxpr, platform: str) -> "Forms":
+    def of(cls, jaxpr: Jaxpr, platform: str, is_shared: bool) -> "Forms":
         if platform != "cpu":
             return cls(Form.COMMAND_BUFFERS if platform == "gpu" else PLAIN)
         possible = likeliest = Form.OWN_REDUCTIONS
@@ -55,7 +55,8 @@ class Forms:
             narrow = filter(_has_few_channels, convolutions)
             if 2 * sum(map(_work, narrow)) >= sum(map(_work, convolutions)):
                 likeliest |= Form.PRODUCTS
-        if _NEEDS_KERNELS and kernels.would_matter(jaxpr):
+        # XLA aborts when it partitions a kernel's call between devices.
+        if _NEEDS_KERNELS and not is_shared and kernels.would_matter(jaxpr):
             possible, likeliest = possible | Form.ONE_KERNEL, likeliest | Form.ONE_KERNEL
         return cls(possible, likeliest)
 

@@ -66,7 +66,7 @@ class Planner:
         self.solves: Sequence[Solve] = self._survey.solves
         self.on_cpu = program.platform == "cpu"
         self._costs, self._race = Costs(), Race(program)
-        self._forms = Forms.of(self._survey.traced.jaxpr, program.platform)
+        self._forms = Forms.of(self._survey.traced.jaxpr, program.platform, self._survey.is_shared)
         if not self._tier[0].may_be_reformed:
             self._forms = Forms()
         # The form in which strategies are being sized.
@@ -101,7 +101,7 @@ class Planner:
         # What fitted on a crowded card says little about the next run.
         if remembers and not isinstance(found.strategy, Frugal) and all(self._compiled.values()):
             for each in (key, exact):
-                cache.remember(each, found.to_json(), was_busy=self._race.was_busy())
+                cache.remember(each, found.to_json(), was_busy=self._race.load.is_high())
         return self._finish(found)
 
     def _start_from(self, floor: AbstractStrategy) -> None:

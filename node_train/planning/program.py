@@ -102,6 +102,10 @@ class Executable:
         """What each call allocates."""
         return self.parts[WORKING] + self.parts["outputs"]
 
+    def times(self, copies: int) -> "Executable":
+        """With the figures of that many devices together."""
+        return dataclasses.replace(self, parts={k: copies * v for k, v in self.parts.items()})
+
     def require_layout(self, layout: Layout) -> None:
         if layout != self._inputs:
             raise ValueError(changed_layout(self.names, layout, self._inputs))

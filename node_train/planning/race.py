@@ -36,12 +36,23 @@ def _others_cpu_s() -> float:
     return sum(times) - times.idle - getattr(times, "iowait", 0) - time.process_time()
 
 
+class Load:
+    """What other processes take of the machine from now on."""
+
+    def __init__(self) -> None:
+        self._wall_s, self._others_s = time.perf_counter(), _others_cpu_s()
+
+    def is_high(self) -> bool:
+        core_s = (time.perf_counter() - self._wall_s) * (psutil.cpu_count() or 1)
+        return _others_cpu_s() - self._others_s > _BUSY_SHARE * core_s
+
+
 class Race:
     def __init__(self, program: Program) -> None:
         self._program = program
         self._executables: dict[Candidate, Executable] = {}
         self.times: dict[Candidate, float] = {}
-        self._started = time.perf_counter(), _others_cpu_s()
+        self.load = Load()
 
     def enter(self, candidate: Candidate, executable: Executable) -> None:
         seconds = self._least_s(executable, calls=1)
@@ -64,14 +75,6 @@ class Race:
         """Within the noise of timing, the earlier candidate wins."""
         good_enough_s = _TIMING_NOISE * min(self.times.values())
         return next(candidate for candidate, s in self.times.items() if s <= good_enough_s)
-
-    def was_busy(self) -> bool:
-        """Whether other processes have had much of the machine since the race began."""
-        wall_s, others_s = (
-            time.perf_counter() - self._started[0],
-            _others_cpu_s() - self._started[1],
-        )
-        return others_s > _BUSY_SHARE * wall_s * (psutil.cpu_count() or 1)
 
     def __str__(self) -> str:
         lines = [f"  {format_seconds(s):>8}  {candidate}" for candidate, s in self.times.items()]

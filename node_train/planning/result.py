@@ -59,6 +59,18 @@ class Plan:
         """Steps taken again for each solver step, derived from the schedule."""
         return self._strategy.recomputation(self._solves)
 
+    def _times(self, copies: int) -> "Plan":
+        """With the figures of that many devices together."""
+        executable = self._executable.times(copies)
+        return dataclasses.replace(
+            self,
+            budget_bytes=copies * self.budget_bytes,
+            predicted_bytes=executable.predicted_bytes,
+            margin_bytes=copies * self.margin_bytes,
+            parts={name: copies * size for name, size in self.parts.items()},
+            _executable=executable,
+        )
+
     @property
     def _recipe(self) -> dict[str, Any]:
         """Enough to compile the very same program again."""

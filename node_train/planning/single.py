@@ -1,10 +1,10 @@
-"""Picks the checkpoint count for one solve, from inside whatever is tracing it."""
+"""Picks the strategy for one solve, from inside whatever is tracing it."""
 
 import dataclasses
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import diffrax
 import equinox as eqx
@@ -17,11 +17,22 @@ from jaxtyping import Array, PyTree
 from ..adjoints import CheckpointAdjoint
 from ..strategies.checkpoint import Checkpoint
 from ..strategies.choice import Choice
+from ..strategies.form import PLAIN
+from ..strategies.replay import Stages
 from .budget import Budget, BudgetError
 from .planner import Planner
 from .program import Program, fingerprint
 
 Run = Callable[[diffrax.AbstractAdjoint], diffrax.Solution]
+
+# The caller compiles the solve, so its form is not ours to choose, and it cannot be timed.
+_ANY = Choice(((Stages(), Checkpoint()), (Checkpoint(),)), form=PLAIN)
+_LEAST = Choice.exactly(Checkpoint(1), PLAIN)
+
+
+class _Answer(NamedTuple):
+    adjoint: diffrax.AbstractAdjoint
+    stored_steps: int
 
 
 @dataclasses.dataclass(unsafe_hash=True)
@@ -32,12 +43,12 @@ class _Question:
     # A closed-over array can be differentiated only while it is being traced.
     is_traced: tuple[bool, ...]
     budget: Budget
-    answer: Callable[[], int | BudgetError] | None = dataclasses.field(compare=False)
+    answer: Callable[[], _Answer | BudgetError] | None = dataclasses.field(compare=False)
 
 
 # Without jit, every call of a function would plan its solve again.
 @functools.lru_cache(maxsize=256)
-def _answer(question: _Question) -> int | BudgetError:
+def _answer(question: _Question) -> _Answer | BudgetError:
     # The cache keeps the question, which must not keep the solve's arrays alive.
     answer, question.answer = question.answer, None
     assert answer is not None
@@ -45,19 +56,19 @@ def _answer(question: _Question) -> int | BudgetError:
 
 
 def solve_within(run: Run, budget: Budget) -> diffrax.Solution:
-    """`run(adjoint)`, with as many checkpoints as suit its gradient in `budget`."""
+    """`run(adjoint)`, with the fastest adjoint whose gradient fits in `budget`."""
     traced = _trace(run, CheckpointAdjoint(1))
     is_traced = tuple(isinstance(x, jax.core.Tracer) for x in traced.consts)
-    plan = functools.partial(_count, run, traced, budget)
-    count = _answer(_Question(fingerprint(traced), is_traced, budget, plan))
-    fits = isinstance(count, int)
-    solution = run(CheckpointAdjoint(count if fits else 1))
+    plan = functools.partial(_choose, run, traced, budget)
+    found = _answer(_Question(fingerprint(traced), is_traced, budget, plan))
+    adjoint, stored_steps = found if isinstance(found, _Answer) else (CheckpointAdjoint(1), 0)
+    solution = run(adjoint)
     _warn_under_vmap(solution.ys)
-    if not fits:
+    if isinstance(found, BudgetError):
         # Only the gradient is too large, and nobody may ask for it.
         arrays, rest = eqx.partition(solution, eqx.is_inexact_array)
-        solution = eqx.combine(_refuse_gradient(count, arrays), rest)
-    stats = solution.stats | {"checkpoints": count if fits else 0}
+        solution = eqx.combine(_refuse_gradient(found, arrays), rest)
+    stats = solution.stats | {"checkpoints": stored_steps}
     return eqx.tree_at(lambda s: s.stats, solution, stats)
 
 
@@ -73,7 +84,7 @@ def _trace(run: Run, adjoint: diffrax.AbstractAdjoint) -> Any:
     return jax.make_jaxpr(outputs)()
 
 
-def _count(run: Run, traced: Any, budget: Budget) -> int | BudgetError:
+def _choose(run: Run, traced: Any, budget: Budget) -> _Answer | BudgetError:
     # The field may close over values that are being traced. To compile the solve apart, those
     # become arguments, told from one another by identity.
     tracers = [x for x in traced.consts if isinstance(x, jax.core.Tracer)]
@@ -88,21 +99,19 @@ def _count(run: Run, traced: Any, budget: Budget) -> int | BudgetError:
         outputs, pull = eqx.filter_vjp(lambda inputs: forward(inputs, adjoint=adjoint), inputs)
         return outputs, pull([jnp.sin(x) for x in outputs])
 
-    def plan(fn: Callable, choice: Choice) -> int:
+    def plan(fn: Callable, choice: Choice) -> _Answer:
         program = Program(fn, (shapes,))
         program.runnable = False
-        # The caller compiles the solve, so only the count is ours to choose.
-        planner = Planner(program, choice, budget, progress=False, may_be_frugal=False)
-        return planner.plan(None).checkpoints
+        found = Planner(program, choice, budget, progress=False, may_be_frugal=False).plan(None)
+        return _Answer(found.adjoint, min(found.checkpoints, found.max_steps or found.checkpoints))
 
-    least = Choice.exactly(Checkpoint(1))
     if not tracers:
-        return plan(forward, least)
+        return plan(forward, _LEAST)
     try:
-        return plan(gradient, Choice.of("checkpoint"))
+        return plan(gradient, _ANY)
     except BudgetError as error:
         try:
-            plan(forward, least)
+            plan(forward, _LEAST)
         except BudgetError:
             raise error from None
         return error.with_traceback(None)

@@ -83,6 +83,13 @@ class Survey:
             notes += [_GATHERED] * any(solve.throws for solve in solves)
         return cls(program, tier, traced, solves, notes)
 
+    @property
+    def is_shared(self) -> bool:
+        """Whether any of the step runs on several devices."""
+        sharing = ("shard_map", "sharding_constraint", "reshard")
+        shares = any(e.primitive.name in sharing for e in equations(self.traced.jaxpr))
+        return shares or self.program.local_device_count > 1 or self.program.shares_plan
+
     def fingerprint(self) -> str:
         return fingerprint(self.traced.closed)
 

@@ -19,9 +19,14 @@ _BY_SAMPLE = PartitionSpec(None, AXIS)
 
 
 class Devices:
-    """They share out the batch or, given `state_axis`, that axis of every sample's state."""
+    """They share out the batch or, given `state_axis`, that axis of every sample's state.
 
-    def __init__(self, count: int | None, state_axis: int | None = None) -> None:
+    With `are_cores`, they are virtual devices that stand for one CPU, and have one budget.
+    """
+
+    def __init__(
+        self, count: int | None, state_axis: int | None = None, *, are_cores: bool = False
+    ) -> None:
         self.hosts, self.is_writer = jax.process_count(), jax.process_index() == 0
         available = jax.devices()
         self.count = count or (len(available) if self.hosts > 1 else 1)
@@ -31,6 +36,7 @@ class Devices:
             raise ValueError(
                 f"Several hosts use all {len(available)} devices; leave devices unset."
             )
+        self.cores = self.count if are_cores else 1
         self.local = jax.local_devices()[: self.count]
         if self.count == 1:
             self.local = [default_device()]

@@ -91,12 +91,15 @@ class _InUse:
 
 class Engine:
     _current: _InUse
+    _rival: RunPlan | None = None
 
     def __init__(self, job: Job, request: Request, log: Log, run_dir: Path | None) -> None:
         self.job, self._log, self._run_dir = job, log, run_dir
         self._request, self.budget_bytes = request, request.budget_bytes
-        local = job.update.devices.local
-        self.meter = CardMeter(local) if job.update.devices.has_own_memory else PeakMeter(local)
+        devices = job.update.devices
+        # Those that each have the budget.
+        local = devices.local[:: devices.cores]
+        self.meter = CardMeter(local) if devices.has_own_memory else PeakMeter(local)
         self._lifeline = Lifeline()
         self.allocator = Allocator(local[0].platform, self.budget_bytes, len(local))
         self.compile_s, self.plans = 0.0, 0
@@ -124,8 +127,23 @@ class Engine:
         self.meter.close()
         self.allocator.close()
 
-    def start(self, state: TrainState, inputs: Inputs, earlier: dict[str, Any] | None) -> None:
-        """Make the first plan. `earlier` is the `execution` of the run that this one resumes."""
+    def note(self, text: str) -> None:
+        plan = dataclasses.replace(self.run_plan.plan, notes=(*self.run_plan.plan.notes, text))
+        self._current.run_plan = dataclasses.replace(self.run_plan, plan=plan)
+
+    def start(
+        self,
+        state: TrainState,
+        inputs: Inputs,
+        earlier: dict[str, Any] | None,
+        rival: RunPlan | None = None,
+    ) -> None:
+        """Make the first plan.
+
+        `earlier` is the `execution` of the run that this one resumes. `rival` is a plan of this run
+        for another number of cores, whose evaluations need not be compiled again.
+        """
+        self._rival = rival
         if earlier:
             self._request = dataclasses.replace(self._request, max_steps=earlier["max_steps"])
             # The same program gives the same bits, so it is used again if nothing that shaped it
@@ -139,6 +157,7 @@ class Engine:
                 self._recipes = _recipes_of(earlier, inputs, inputs.samples_per_device(devices))
                 self._seen = set(self._recipes)
         self._plan_shape(state, inputs)
+        self._rival = None
         if self.run_plan.donates:
             take_over(state)
 
@@ -150,6 +169,7 @@ class Engine:
             "max_steps": self._request.max_steps,
             "settings": self._settings(),
             "budget_bytes": self.budget_bytes,
+            "cores": self.job.update.devices.cores,
             "updates_per_call": self.run_plan.updates_per_call,
         }
 
@@ -173,7 +193,8 @@ class Engine:
         """Plan for the standing request, with `changes` for this once."""
         self.meter.pause()
         request = dataclasses.replace(self._request, **changes)
-        found = plan_run(self.job, state, inputs, request, self.run_plan if self._in_use else None)
+        earlier = self.run_plan if self._in_use else self._rival
+        found = plan_run(self.job, state, inputs, request, earlier)
         self.compile_s += found.compile_s
         self._winner = found.plan._recipe
         self._current = _InUse(found, found.plan.solver_steps or 0)
@@ -292,7 +313,7 @@ class Engine:
             if not self.job.update.devices.has_own_memory:
                 # The first call also loads code and starts threads, which no budget covers.
                 self.allocator.run(timed, keep_nothing=True)
-            self.meter.rebase(device_bytes((state, inputs)))
+            self.meter.rebase(self.job.update.devices.cores * device_bytes((state, inputs)))
             self.allocator.rebase()
         self._current.calls += 1
         with self.meter.warming_up() if self.warming_up else contextlib.nullcontext():

@@ -16,7 +16,7 @@ from ..planning.exhaustion import may_run_out
 from ..planning.program import Executable, Program, device_bytes
 from ..planning.refusal import ran_out_while_planning, refusal
 from ..strategies.form import PLAIN, Form
-from .feed import sample_count, to_numpy
+from .feed import sample_count, signature, to_numpy
 from .more_steps import model_with_more_steps
 from .state import TrainState
 from .update import Update
@@ -96,6 +96,18 @@ class Evaluator:
                 raise ran_out_while_planning(2 * budget_bytes)
             excess = math.ceil(executable.needed_bytes / budget_bytes) if executable else 0
             size = max(1, size // max(2, excess))
+
+    def on_data_of(self, other: Evaluation, largest_piece: int) -> "Evaluator | None":
+        """The same program, if `other` differs only in which samples it scores."""
+        other = dataclasses.replace(other, data=to_numpy(other.data))
+        count = sample_count(other.data)
+        if other.measure != self.evaluation.measure or not count:
+            return None
+        own, wanted = _piece(self.evaluation.data, 0, 1), _piece(other.data, 0, 1)
+        same_tree = jax.tree.structure(own) == jax.tree.structure(wanted)
+        is_alike = same_tree and signature(own) == signature(wanted)
+        suits = is_alike and self.piece_samples == min(count, largest_piece)
+        return dataclasses.replace(self, evaluation=other) if suits else None
 
     def in_pieces_of(self, samples: int, state: TrainState) -> "Evaluator":
         limit_bytes = self.executable.needed_bytes

@@ -19,6 +19,7 @@ from ..planning.budget import Budget
 from ..planning.pool import oversized
 from ..runs.folder import claimed, require_free, write_json
 from ..runs.log import Log
+from .cores import Start
 from .devices import Devices
 from .engine import Engine, first_request
 from .evaluation import Evaluation
@@ -29,7 +30,7 @@ from .lifeline import on_host
 from .loop import Loop, OnStep
 from .more_steps import model_with_more_steps
 from .options import FitOptions
-from .state import Progress
+from .state import Progress, TrainState
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -106,6 +107,8 @@ def fit(
         if options.resume and source:
             stored = Stored.find(source, lambda message: log.event(0, "warning", message))
         done = stored.step if stored else 0
+        if (options.cores or 1) > 1 and not callable(batches):
+            raise ValueError("cores needs batches of one size, as a function of the step number.")
         # A short batch could not be shared out evenly.
         refills = stored.refills_batches if stored else devices.shares > 1
         stream = host_batches(batches, done, refills)
@@ -125,15 +128,20 @@ def fit(
             progress = keeper.restore(stored, progress.state, log)
         progress = _placed(progress, devices)
 
-        inputs = Inputs.of(devices, [first], done, options.updates_per_call or 1)
-        request = first_request(job, model, progress.state, inputs, budget, max(steps - done, 1))
-        # `on_step` is to see the model after every update.
-        request = dataclasses.replace(
-            request, may_share_calls=request.may_share_calls and not on_step
-        )
-        engine = Engine(job, request, log, folder)
-        stack.callback(engine.close)
-        engine.start(progress.state, inputs, stored.facts["execution"] if stored else None)
+        left = max(steps - done, 1)
+
+        def new_engine(job: Job, state: TrainState, inputs: Inputs) -> Engine:
+            request = first_request(job, model, state, inputs, budget, left)
+            # `on_step` is to see the model after every update.
+            may_share_calls = request.may_share_calls and not on_step
+            request = dataclasses.replace(request, may_share_calls=may_share_calls)
+            return stack.enter_context(contextlib.closing(Engine(job, request, log, folder)))
+
+        earlier = stored.facts["execution"] if stored else None
+        engine = Start(job, progress.state, first, done, left, new_engine, earlier).engine()
+        if engine.job is not job:
+            keeper = dataclasses.replace(keeper, job=engine.job)
+            progress = _placed(progress, engine.job.update.devices)
         engine.announce(done, "Resumed." if stored else None)
         if warning := oversized(devices.first, engine.budget_bytes):
             log.event(done, "warning", warning)
@@ -146,7 +154,7 @@ def fit(
         loop = Loop(engine, keeper, log, steps, folder, on_step, progress)
         stream = itertools.chain([first], stream)
         # The loop lets go of each state in turn, and nothing else may keep one alive.
-        del stored, progress, inputs, first
+        del stored, progress, first
         return _train(loop, stream, started)
 
 

@@ -21,6 +21,7 @@ class FitOptions:
     splits: int | None = None
     updates_per_call: int | None = None
     devices: int | None = None
+    cores: int | None = None
     state_axis: int | None = None
     seed: int = 0
     resume: bool = False
@@ -35,12 +36,18 @@ class FitOptions:
     progress: bool = True
     config: Mapping[str, Any] | None = None
 
+    @property
+    def times_strategies(self) -> bool:
+        """Whether how the step is computed is all left to the planner's timings."""
+        return self.strategy == "auto" and self.checkpoints is None and self.splits is None
+
     def __post_init__(self) -> None:
         Choice.of(self.strategy, self.checkpoints)
         require_count("seed", self.seed, least=0)
         for name in ("snapshot_every", "keep_snapshots", "validate_every", "max_failures"):
             require_count(name, getattr(self, name))
-        for name in ("splits", "updates_per_call", "devices", "patience", "max_steps_ceiling"):
+        optional = "splits updates_per_call devices cores patience max_steps_ceiling"
+        for name in optional.split():
             if getattr(self, name) is not None:
                 require_count(name, getattr(self, name))
         for name in ("resume", "tensorboard", "progress"):

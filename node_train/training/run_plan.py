@@ -64,7 +64,8 @@ class RunPlan:
     @property
     def executables(self) -> list[Executable | None]:
         scoring = [evaluator.executable for evaluator in self.evaluators.values()]
-        return [self.plan._executable, self.forward, *scoring]
+        others = [x and x.times(self.update.devices.cores) for x in (self.forward, *scoring)]
+        return [self.plan._executable, *others]
 
     def cost(self, attempts: int, accepted: int) -> tuple[int | None, float | None]:
         """Field evaluations and recomputed steps for each solver step, if solves take so many."""
@@ -79,7 +80,8 @@ class RunPlan:
         return self.plan.to_json() | {
             "splits": self.update.splits,
             "updates_per_call": self.updates_per_call,
-            "devices": self.update.devices.count,
+            "devices": self.update.devices.count // self.update.devices.cores,
+            "cores": self.update.devices.cores,
             "matmul_precision": jax.config.jax_default_matmul_precision,  # pyright: ignore[reportAttributeAccessIssue]
             "state_axis": self.update.devices.partition and self.update.devices.partition.axis,
         }
@@ -137,6 +139,22 @@ def plan_run(
     job: Job, state: TrainState, inputs: Inputs, request: Request, earlier: RunPlan | None = None
 ) -> RunPlan:
     """Raises the `BudgetError` with the largest need. What still suits is taken from `earlier`."""
+    if (cores := job.update.devices.cores) == 1:
+        return _plan_device(job, state, inputs, request, earlier)
+    share = dataclasses.replace(request, budget_bytes=request.budget_bytes // cores)
+    try:
+        found = _plan_device(job, state, inputs, share, earlier)
+    except BudgetError as error:
+        advice = f"That is for each of {cores} cores, and cores=1 gives one the whole budget."
+        raise BudgetError(f"{error} {advice}", cores * error.minimum_bytes) from None
+    notes = (*found.plan.notes, f"{cores} cores share each batch, and these figures are their sum.")
+    plan = dataclasses.replace(found.plan._times(cores), notes=notes)
+    return dataclasses.replace(found, plan=plan)
+
+
+def _plan_device(
+    job: Job, state: TrainState, inputs: Inputs, request: Request, earlier: RunPlan | None
+) -> RunPlan:
     refusals, found = [], None
     try:
         found = _plan_update(job, state, inputs, request)
@@ -167,6 +185,8 @@ def plan_run(
     for name, evaluation in job.evaluations.items():
         try:
             reused = known[name].beside(held, request.budget_bytes) if name in known else None
+            twins = (other.on_data_of(evaluation, piece) for other in evaluators.values())
+            reused = reused or next(filter(None, twins), None)
             evaluators[name] = reused or Evaluator.compile(
                 evaluation, update, state, held, piece, request.budget_bytes, request.target, form
             )
