@@ -35,6 +35,10 @@ lint: .venv/installed-dev
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+ifeq ($(ARGS),)
+	$(BIN)/python -m benchmarks.commands
+	$(BIN)/python -m benchmarks.more_memory
+endif
 
 # What gpu-check needs beyond a usual JAX machine. Both are pure Python, and run from the wheel.
 wheels:

@@ -33,6 +33,13 @@ def side_by_side(calls, seconds=10.0, rounds=3):
     return {name: statistics.median(values) for name, values in times.items()}
 
 
+def step_alone(plan, *args):
+    """A full plan lowers malloc's thresholds for the process, which would slow the others too."""
+    result = plan.step(*args)
+    plan.step._allocator.close()
+    return result
+
+
 def resident_bytes(field="VmRSS"):
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 

@@ -1,6 +1,7 @@
-"""The workloads in PyTorch with the same weights, differentiated through torchdiffeq's steps.
+"""The workloads in PyTorch with the same weights, differentiated through the solver's steps.
 
-It has no Tsit5, so adaptive workloads use Dopri5, and a batch shares one step size.
+torchdiffeq has no Tsit5, so its adaptive workloads use Dopri5, and a batch shares one step size.
+torchode has Tsit5, and a step size for each sample.
 """
 
 import equinox as eqx
@@ -8,7 +9,6 @@ import jax
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torchdiffeq import odeint
 
 
 def mlp(weights, x, activation):
@@ -41,7 +41,9 @@ def grid(weights, t, y):
 
 def flow(weights, t, state):
     y = state[0]
-    velocity = slope(100 * mlp(weights, torch.cat([t.expand(len(y), 1), y], 1), F.softplus), y)
+    velocity = slope(
+        100 * mlp(weights, torch.cat([t.reshape(-1, 1).expand(len(y), 1), y], 1), F.softplus), y
+    )
     return velocity, -sum(slope(velocity[:, i], y)[:, i] for i in range(2))
 
 
@@ -52,7 +54,38 @@ def device_like(backend):
     return "cuda" if torch.cuda.is_available() else None
 
 
-def gradient(name, work, device="cpu"):
+def with_torchdiffeq(work, field, y0, ts):
+    from torchdiffeq import odeint
+
+    is_adaptive = "stepsize_controller" in work.options
+    options = {"rtol": 1e-4, "atol": 1e-6} if is_adaptive else {"method": "midpoint"}
+    return jax.tree.leaves(odeint(field, y0, ts, **options))
+
+
+def with_torchode(work, field, y0, ts):
+    """It takes one row of numbers for each sample."""
+    import torchode
+
+    leaves, structure = jax.tree.flatten(y0)
+    samples = len(leaves[0]) if work.batched else 1
+
+    def rows(state):
+        return torch.cat([x.reshape(samples, -1) for x in jax.tree.leaves(state)], 1)
+
+    def parts(y):
+        pieces = y.split([x.numel() // samples for x in leaves], -1)
+        return [p.reshape(*y.shape[:-2], *x.shape) for p, x in zip(pieces, leaves, strict=True)]
+
+    term = torchode.ODETerm(lambda t, y: rows(field(t, structure.unflatten(parts(y)))))
+    controller = torchode.IntegralController(atol=1e-6, rtol=1e-4, term=term)
+    solver = torchode.AutoDiffAdjoint(
+        torchode.Tsit5(term=term), controller, backprop_through_step_size_control=False
+    )
+    problem = torchode.InitialValueProblem(y0=rows(y0), t_eval=ts.expand(samples, -1))
+    return parts(solver.solve(problem).ys.transpose(0, 1))
+
+
+def gradient(name, work, device="cpu", library="torchdiffeq"):
     def tensor(x):
         return torch.tensor(np.array(x), device=device, requires_grad=True)
 
@@ -60,10 +93,10 @@ def gradient(name, work, device="cpu"):
     weights = [tensor(x) for x in jax.tree.leaves(eqx.filter(work.model, eqx.is_array))]
     y0, saveat = jax.tree.map(tensor, work.y0), work.options.get("saveat")
     ts = torch.tensor(np.array(saveat.subs.ts) if saveat else [0.0, work.t1], device=device)
-    options = {"method": "midpoint"} if name == "tiny" else {"rtol": 1e-4, "atol": 1e-6}
+    solve = {"torchdiffeq": with_torchdiffeq, "torchode": with_torchode}[library]
 
     def call():
-        ys = jax.tree.leaves(odeint(lambda t, y: field(weights, t, y), y0, ts, **options))
+        ys = solve(work, lambda t, y: field(weights, t, y), y0, ts)
         loss = sum((y if saveat else y[-1]).square().mean() for y in ys)
         grads = torch.autograd.grad(loss, weights, allow_unused=True, materialize_grads=True)
         return [grad.cpu().numpy() for grad in grads]

@@ -14,10 +14,21 @@ from jaxtyping import ArrayLike, PyTree
 
 from .adjoints import CheckpointAdjoint
 from .adjoints.precision import full_precision
+from .adjoints.unchecked import UncheckedAdjoint
 from .planning.budget import Budget
 from .planning.single import solve_within
 
 _MAX_STEPS = 4096
+
+
+def _is_in_order(ts: Any) -> bool:
+    """False also where that cannot be known before the solve runs."""
+    if np.shape(ts)[-1] == 2:
+        return True
+    if isinstance(ts, jax.core.Tracer):
+        return False
+    gaps = np.diff(np.asarray(ts, np.float64))
+    return bool(((gaps >= 0).all(-1) | (gaps <= 0).all(-1)).all())
 
 
 def solve(
@@ -73,6 +84,11 @@ def solve(
     is_adaptive = isinstance(controller, diffrax.AbstractAdaptiveStepSizeController)
     terms = diffrax.ODETerm(field) if callable(field) else field
     y0 = jax.tree.map(jnp.asarray, y0)
+    has_own_times = options.keys().isdisjoint({"t0", "t1", "dt0", "controller_state"})
+    needs_no_checks = options.get("throw") is False and has_own_times
+    has_sound_ts = needs_no_checks and "saveat" not in options and _is_in_order(ts)
+    # Below, a number that is known to be positive gets the sign that the times call for.
+    has_sound_dt0 = needs_no_checks and isinstance(dt, int | float)
     ts = jnp.asarray(ts)
     ts = ts if jnp.issubdtype(ts.dtype, jnp.floating) else ts.astype(float)
 
@@ -80,9 +96,13 @@ def solve(
         def one(y0: PyTree, ts: Any) -> diffrax.Solution:
             dt0 = None if dt is None else jnp.where(ts[-1] < ts[0], -dt, dt).astype(ts.dtype)
             times = {"t0": ts[0], "t1": ts[-1], "dt0": dt0, "saveat": diffrax.SaveAt(ts=ts)}
+            used = adjoint
+            if has_sound_ts or has_sound_dt0:
+                sound = (ts if has_sound_ts else None, dt0 if has_sound_dt0 else None)
+                used = UncheckedAdjoint(adjoint, *sound)
             with full_precision(is_adaptive):
                 return diffrax.diffeqsolve(
-                    terms, y0=y0, args=args, adjoint=adjoint, **defaults | times | options
+                    terms, y0=y0, args=args, adjoint=used, **defaults | times | options
                 )
 
         if batched:

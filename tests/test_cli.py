@@ -4,7 +4,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import MEASURES_MEMORY, QUICK, ROOT, command, lines
+from helpers import MEASURES_MEMORY, QUICK, ROOT, command, lines, losses
 
 import node_train as nt
 from node_train.cli import main
@@ -149,3 +149,15 @@ def test_the_lynx_hare_file_gives_the_published_rates(data_dir, tmp_path):
     published = {"prey_birth": 0.55, "predation": 0.028, "predator_death": 0.8}
     found = json.loads((tmp_path / "run/constants.json").read_text())["constants"]
     assert found == pytest.approx(published | {"predator_growth": 0.024}, rel=0.15)
+
+
+@pytest.mark.wide
+def test_a_repeated_command_loads_its_step_and_trains_the_same(tmp_path):
+    settings = {"JAX_COMPILATION_CACHE_DIR": "", "JAX_DEBUG_LOG_MODULES": "jax._src.compiler"}
+    first, again = (
+        command("train", *QUICK, "steps=3", f"run_dir={tmp_path / name}", **settings)
+        for name in ("first", "again")
+    )
+    assert "CACHE MISS for 'jit_step'" in first and "CACHE MISS for 'jit_step'" not in again
+    assert "cache hit for 'jit_step'" in again
+    assert losses(tmp_path / "again") == losses(tmp_path / "first")

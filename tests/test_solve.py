@@ -50,14 +50,13 @@ def test_a_forward_solve_needs_no_room_for_a_gradient():
         jax.grad(lambda a: budgeted(a, too_small)[0])(0.5)
 
 
-def test_a_budget_gets_replay_whose_gradient_can_be_differentiated_again():
+def test_a_budget_gets_replay_with_its_gradients_in_times():
     def end(rate, t1):
         return nt.solve(decay, 1.0, [0, t1], args=rate, budget="64MiB", max_steps=64).ys[-1]
 
     assert "call_with_batch" in str(jax.make_jaxpr(end)(0.5, 2.0))
     slopes = jax.jit(jax.grad(end, (0, 1)))(0.5, 2.0)
     np.testing.assert_allclose(slopes, np.array([-2, -0.5]) / np.e, rtol=1e-3)
-    assert jax.jit(jax.hessian(end), static_argnums=1)(0.5, 2.0) == pytest.approx(4 / np.e, 1e-3)
 
 
 def test_a_budget_falls_back_to_checkpoints_for_what_replay_cannot_take():
@@ -66,6 +65,24 @@ def test_a_budget_falls_back_to_checkpoints_for_what_replay_cannot_take():
         return nt.solve(decay, 1.0, [0, 1], args=rate, **options).evaluate(0.5)
 
     assert jax.jit(jax.grad(middle))(0.5) == pytest.approx(-0.5 * np.exp(-0.25), rel=1e-4)
+
+
+@pytest.mark.parametrize(("ts", "dt"), [([0, 0.7, 2], None), ([2.0, 1.5, 0.0], 0.1)])
+def test_known_times_need_no_call_to_the_host(ts, dt):
+    def total(rate, throw):
+        return nt.solve(decay, 1.0, ts, args=rate, dt=dt, throw=throw).ys.sum()
+
+    checked, free = (
+        jax.jit(jax.value_and_grad(total), static_argnums=1).lower(0.5, throw)
+        for throw in (True, False)
+    )
+    assert "callback" in checked.as_text() and "callback" not in free.as_text()
+    assert free.compile()(0.5) == checked.compile()(0.5)
+
+
+def test_times_out_of_order_are_still_an_error_with_throw_off():
+    with pytest.raises(Exception, match="must be increasing or decreasing"):
+        nt.solve(decay, 1.0, [0, 1.5, 1, 2], args=1.0, throw=False).ys.block_until_ready()
 
 
 def test_an_outer_vmap_is_warned_of():

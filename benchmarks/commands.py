@@ -1,0 +1,66 @@
+"""How soon `node-train train` makes its first update, and how long a step of the flow takes."""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from .measure import print_table
+
+ROOT = Path(__file__).parents[1]
+
+
+def start(checkout, cache, run_dir, *keys):
+    command = [sys.executable, "-P", "-c", "from node_train.cli import main; main()", "train"]
+    environment = os.environ | {"PYTHONPATH": str(checkout), "NODE_TRAIN_CACHE": str(cache)}
+    output = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([*command, f"run_dir={run_dir}", *keys], env=environment, **output)
+
+
+def first_update_s(cache, run_dir):
+    """From starting the process to the first line of progress."""
+    started = time.perf_counter()
+    with start(ROOT, cache, run_dir) as process:
+        has_updated = any(line.startswith("step 1/") for line in process.stderr)
+        seconds = time.perf_counter() - started
+        process.kill()
+    if not has_updated:
+        sys.exit("node-train train made no update. Run it to see why.")
+    return seconds
+
+
+def flow_step_s(checkout, cache, run_dir, *keys):
+    with start(checkout, cache, run_dir, "experiment=flow", *keys) as process:
+        errors = process.communicate()[1]
+    if process.returncode:
+        sys.exit(errors)
+    return json.loads((run_dir / "summary.json").read_text())["median_step_s"]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--against", type=Path, help="another checkout, in place of cores=1")
+    against = parser.parse_args().against
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        cache = scratch / "cache"
+        first_s, *again = (first_update_s(cache, scratch / f"start{n}") for n in range(4))
+        again_s = statistics.median(again)
+        row = ["First update, s", f"{first_s:.1f}", f"{again_s:.1f}", f"{again_s / first_s:.2f}"]
+        print_table(["", "First run", "Repeated", "Ratio"], [row])
+
+        other_keys = () if against else ("cores=1",)
+        other_s = flow_step_s(against or ROOT, cache, scratch / "other", *other_keys)
+        own_s = flow_step_s(ROOT, cache, scratch / "own")
+        times = [f"{seconds * 1e3:.1f}" for seconds in (other_s, own_s)]
+        header = ["", against or "cores=1", "With no key set", "Times faster"]
+        print_table(header, [["A step of the flow, ms", *times, f"{other_s / own_s:.2f}"]])
+
+
+if __name__ == "__main__":
+    main()
