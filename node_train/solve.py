@@ -99,7 +99,7 @@ def solve(
             used = adjoint
             if has_sound_ts or has_sound_dt0:
                 sound = (ts if has_sound_ts else None, dt0 if has_sound_dt0 else None)
-                used = UncheckedAdjoint(adjoint, *sound)
+                used = UncheckedAdjoint(adjoint, ts[0] < ts[-1], *sound)
             with full_precision(is_adaptive):
                 return diffrax.diffeqsolve(
                     terms, y0=y0, args=args, adjoint=used, **defaults | times | options

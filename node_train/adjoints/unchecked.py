@@ -9,7 +9,7 @@ from typing import Any, final
 import diffrax
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from . import _private
 from .call import Call
@@ -17,9 +17,10 @@ from .call import Call
 
 @final
 class UncheckedAdjoint(diffrax.AbstractAdjoint):
-    """`adjoint`, on these copies of the solve's `SaveAt(ts=...)` and `dt0`, where they are given."""
+    """`adjoint`, on these copies of the solve's save times and first step, where they are given."""
 
     adjoint: diffrax.AbstractAdjoint
+    runs_forward: Bool[Array, ""]
     ts: Float[Array, " times"] | None
     dt0: Float[Array, ""] | None
 
@@ -27,7 +28,7 @@ class UncheckedAdjoint(diffrax.AbstractAdjoint):
         call, changes = Call(**keywords), {}
 
         def forwards(times: Array) -> Array:
-            return times.astype(call.t0.dtype) * call.direction.astype(call.t0.dtype)
+            return jnp.where(self.runs_forward, times, -times).astype(call.t0.dtype)
 
         if self.ts is not None:
             changes["saveat"] = eqx.tree_at(lambda s: s.subs.ts, call.saveat, forwards(self.ts))

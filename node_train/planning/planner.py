@@ -148,10 +148,11 @@ class Planner:
             tqdm.write(f"plan: {message}", file=sys.stderr)
 
     def _recall(self, key: list) -> Candidate | None:
-        stored = cache.recall(key)
+        if (stored := cache.recall(key)) is None:
+            return None
         try:
-            strategy = stored and self._choice.restore(stored)
-            form = Form.from_json(stored or {}) & self._forms.possible
+            strategy = self._choice.restore(stored)
+            form = Form.from_json(stored) & self._forms.possible
         except (KeyError, TypeError):
             return None  # Written by another version.
         executable = self._compile(strategy, form) if strategy else None
