@@ -14,6 +14,9 @@ import optax
 
 import node_train as nt
 from node_train.planning import cards, pool, targets
+from node_train.strategies.choice import Pinned
+from node_train.strategies.form import PLAIN, Form
+from node_train.strategies.replay import Stages
 from node_train.tasks import Integrator, simulated
 from node_train.training.dry_run import dry_run
 
@@ -183,6 +186,18 @@ def speed_on_potential(small, scratch):
     return speed_of("potential", workloads.potential(*((1, 4) if small else (32, 56))))
 
 
+def command_buffers(small, scratch):
+    """Loops in command buffers give the same gradient. They are taken if they are faster."""
+    work = workloads.series(2 if small else 64)
+    args, calls = (work.model, work.y0), {}
+    for name, form in {"plain": PLAIN, "buffered": Form.COMMAND_BUFFERS}.items():
+        strategy = Pinned(Stages(128, 2, 384), form)
+        plan = nt.plan(work.gradient, *args, strategy=strategy, progress=False)
+        calls[name] = functools.partial(plan.step, *args)
+    error = relative_error(calls["buffered"](), calls["plain"]())
+    return {"passed": error < 1e-3, "error": error, "seconds": side_by_side(calls, seconds=1)}
+
+
 def full_card(small, scratch):
     """A budget above JAX's usual 75% of the card can really be filled."""
     budget = nt.reserve("95%")
@@ -225,6 +240,7 @@ IN_ORDER = (
     reserved,
     speed_on_series,
     speed_on_potential,
+    command_buffers,
     segmented,
     large_weights,
     full_card,

@@ -1,5 +1,6 @@
 """Other ways to compile a step give the answer of JAX's own."""
 
+import importlib.util
 import json
 import time
 
@@ -10,11 +11,12 @@ import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
 import pytest
-from helpers import events, flat, relative_error, train
+from helpers import decay_loss, decay_model, events, flat, relative_error, train
 
 import node_train as nt
 from node_train.planning import cache, forms, lowering, race
 from node_train.planning.program import Program
+from node_train.strategies.choice import Pinned
 from node_train.strategies.form import PLAIN, Form
 
 has_kernels = pytest.mark.skipif(not forms._NEEDS_KERNELS, reason="this jax makes its own kernels")
@@ -130,6 +132,23 @@ def test_timing_decides_the_form_and_the_gradient_is_stock_diffraxs(products_s, 
     assert "checkpoint (" not in str(found)
     expected = eqx.filter_jit(convolved)(*ARGS, adjoint=diffrax.RecursiveCheckpointAdjoint())
     assert relative_error(found.step(*ARGS), expected) < 1e-5
+
+
+@pytest.mark.wide
+@pytest.mark.skipif(not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs targets")
+def test_a_step_compiles_for_an_h100_with_its_loops_in_command_buffers():
+    def step(y0, *, adjoint):
+        return jax.grad(lambda y0: decay_loss(decay_model(), y0, adjoint=adjoint)[0].sum())(y0)
+
+    strategy = Pinned(nt.strategies.replay.Stages(4, 2, 12), Form.COMMAND_BUFFERS)
+    found = nt.plan(step, jnp.ones((8, 2)), strategy=strategy, target="h100", budget="1GiB")
+    assert "compiled with loops in command buffers" in str(found)
+
+
+def test_on_a_card_command_buffers_are_timed_and_not_presumed():
+    found = forms.Forms.of(jax.make_jaxpr(jnp.sin)(1.0).jaxpr, "gpu", False)
+    assert found.likeliest == PLAIN
+    assert found.rivals(PLAIN, thorough=False) == [Form.COMMAND_BUFFERS]
 
 
 def test_the_baseline_is_compiled_as_jit_would():
