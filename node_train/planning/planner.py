@@ -16,11 +16,12 @@ from .budget import Budget, format_bytes, format_seconds
 from .costs import Costs, fresh_byte_s
 from .exhaustion import may_run_out, smaller_budget
 from .forms import Forms
-from .program import WORKING, Executable, Program, Traced
+from .program import WORKING, Executable, Program
 from .race import Candidate, Race
 from .refusal import ran_out_while_planning, refusal
 from .result import Plan, itemise
 from .search import largest_fitting
+from .shelf import Shelf
 from .survey import Survey
 
 _MAX_COMPILATIONS = 6
@@ -57,9 +58,7 @@ class Planner:
         self._limit = min(self._budget_bytes, self._free_bytes)
         self._survey = Survey.of(program.on_this_machine(), choice)
         self._tier, self._notes = list(self._survey.tier), list(self._survey.notes)
-        # By repr, as not every adjoint can be hashed. None where the device ran out of memory.
-        self._compiled: dict[str, Executable | None] = {}
-        self._traces: dict[str, Traced] = {}
+        self._shelf = Shelf(program, self._say)
         # Room that is very likely to be free for checkpoints, before anything is compiled.
         self._rough_bytes = program.rough_bytes(self._survey.traced)
         self._ample_room = self._limit - self._rough_bytes
@@ -99,7 +98,7 @@ class Planner:
             self._start_from(self._smallest_fitting())
         found = self._fastest(steps) if self._choice.is_timed else self._sized()
         # What fitted on a crowded card says little about the next run.
-        if remembers and not isinstance(found.strategy, Frugal) and all(self._compiled.values()):
+        if remembers and not isinstance(found.strategy, Frugal) and not self._shelf.failures:
             for each in (key, exact):
                 cache.remember(each, found.to_json(), was_busy=self._race.load.is_high())
         return self._finish(found)
@@ -125,7 +124,7 @@ class Planner:
         return own_s is None or leader_s is None or own_s < share * leader_s
 
     def room_bytes(self) -> int:
-        if self._ample_room >= 0 and self._key(self._tier[0]) not in self._compiled:
+        if self._ample_room >= 0 and not self._has_compiled_floor():
             return self._ample_room
         return self._limit - self._needed_bytes(self._tier[0])
 
@@ -159,30 +158,12 @@ class Planner:
         fits = executable and executable.needed_bytes <= self._limit
         return Candidate(strategy, form) if strategy and fits else None
 
-    def _key(self, strategy: AbstractStrategy, form: Form | None = None) -> str:
-        return repr((strategy, self._form if form is None else form))
-
-    def _give_up(self, candidate: Candidate, doing: str) -> None:
-        self._compiled[self._key(*candidate)] = None
-        self._notes.append(f"The device ran out of memory in {doing} {candidate}.")
-        self._say("  out of memory: does not fit")
-
     def _compile(self, strategy: AbstractStrategy, form: Form | None = None) -> Executable | None:
         candidate = Candidate(strategy, self._form if form is None else form)
-        program, key = self._program, self._key(*candidate)
-        if key not in self._compiled:
-            self._say(f"compiling {candidate}")
-            if repr(strategy) not in self._traces:
-                self._traces[repr(strategy)] = program.trace(adjoint=strategy.adjoint())
-            options = strategy.compiler_options(program.platform)
-            with may_run_out() as compiling:
-                executable = program.compile(self._traces[repr(strategy)], options, candidate.form)
-                self._compiled[key] = executable
-                verdict = "fits" if executable.needed_bytes <= self._limit else "does not fit"
-                self._say(f"  {format_bytes(executable.predicted_bytes)}: {verdict}")
-            if compiling.ran_out:
-                self._give_up(candidate, "compiling")
-        return self._compiled[key]
+        return self._shelf.get(candidate, self._limit)
+
+    def _has_compiled_floor(self) -> bool:
+        return Candidate(self._tier[0], self._form) in self._shelf
 
     def _executable(self, strategy: AbstractStrategy, form: Form | None = None) -> Executable:
         """Of a candidate that is known to compile."""
@@ -208,10 +189,14 @@ class Planner:
         if self._may_be_frugal and least.may_be_frugal and share > _FRUGAL_SHARE:
             yield from Frugal.options(least)
 
-    def _smallest_fitting(self) -> AbstractStrategy:
-        if Form.PRODUCTS in self._form and not self._fits(self._tier[0]):
-            # They hold a copy of the input for each tap.
+    def _drops_products(self) -> bool:
+        """They hold a copy of the input for each tap, for which there may be no room."""
+        if is_too_large := Form.PRODUCTS in self._form and not self._fits(self._tier[0]):
             self._form ^= Form.PRODUCTS
+        return is_too_large
+
+    def _smallest_fitting(self) -> AbstractStrategy:
+        self._drops_products()
         if fitting := next(filter(self._fits, self._floors()), None):
             return fitting
         if not (compiled := [strategy for strategy in self._floors() if self._compile(strategy)]):
@@ -242,7 +227,11 @@ class Planner:
 
     def _candidates(self, steps: int | None) -> Iterator[Candidate]:
         strategies = self._strategies()
-        if not (first := next(strategies, None)):
+        first = next(strategies, None)
+        if self._has_compiled_floor() and self._drops_products():
+            strategies = self._strategies()
+            first = next(strategies, None)
+        if first is None:
             return
         yield first
         # Forms come first, since they differ by more than strategies do.
@@ -276,7 +265,7 @@ class Planner:
             with may_run_out() as timing:
                 race.enter(candidate, executable)
             if timing.ran_out:
-                self._give_up(candidate, "timing")
+                self._shelf.give_up(candidate, "timing")
                 lower = smaller_budget(executable)
                 if not race.times and self._needed_bytes(self._tier[0]) <= lower:
                     self._limit, self._ample_room = lower, -1
@@ -314,7 +303,7 @@ class Planner:
             device=program.device_name,
             compilations=program.compilations,
             compile_s=program.compile_s,
-            notes=tuple(self._notes),
+            notes=(*self._shelf.failures, *self._notes),
             _executable=executable,
             _strategy=strategy,
             _form=found.form,
