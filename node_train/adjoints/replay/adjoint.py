@@ -142,8 +142,8 @@ def _run(problem: Problem, keep: Keep, layout: Layout, vmaps: Vmaps, inputs: Inp
         like = jax.eval_shape(lambda: Results.of(start(stepper)))
         (memory, trail), given = kept, cotangents(like, bars[0])
         y0_bar, params_bar, clock_bar = backward(stepper, layout, memory, trail, given)
-        found = jax.tree.map(lambda _: None, inputs)._replace(params=params_bar)
-        found = found._replace(y0=vmaps.collect(inputs, lambda x: x.y0, y0_bar))
+        y0_bar = vmaps.collect(inputs, lambda x: x.y0, y0_bar)
+        found = jax.tree.map(lambda _: None, inputs)._replace(y0=y0_bar, params=params_bar)
         if clock_bar is None:
             return found
         if stepper.bound.own_time:

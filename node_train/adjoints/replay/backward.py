@@ -8,16 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from ..outputs import Place, Saved, Step
-from ..trees import (
-    Time,
-    accumulate,
-    add,
-    at,
-    cast_like,
-    select,
-    widened,
-    zeros_like,
-)
+from ..trees import Time, accumulate, add, at, cast_like, select, widened, zeros_like
 from .forward import Position
 from .memory import Layout, Memory, Stack
 from .rates import Rate, clock_bar, pull_time

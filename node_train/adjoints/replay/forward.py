@@ -9,13 +9,7 @@ from jaxtyping import Array, Bool, Int, PyTree
 
 from .._private import any_in_batch, snap_threshold
 from ..outputs import Saved, Step
-from ..trees import (
-    Time,
-    allocate,
-    at,
-    put,
-    select,
-)
+from ..trees import Time, allocate, at, put, select
 from .bound import Bound
 from .events import Check
 from .memory import NEVER, Layout, Memory, Stack, Tape

@@ -14,11 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
 from ..schedule import next_checkpoint
-from ..trees import (
-    Time,
-    at,
-    put,
-)
+from ..trees import Time, at, put
 from .stepper import Index
 
 NEVER = jnp.iinfo(jnp.int32).max
