@@ -60,7 +60,7 @@ def test_solves_are_read_from_the_program(shape):
         return loss(rate) if shape is looped else jax.grad(loss)(rate)
 
     survey = Survey.of(Program(step, (jnp.array(0.5), jnp.array(1.0))), Choice.of("stages"))
-    found = [(s.samples, s.repeats, s.attempts) for s in survey.counted(2**30)]
+    found = [(s.samples, s.repeats, s.attempts) for s in survey.counted(2**30)[0]]
     assert found == SHAPES[shape]
 
 
