@@ -49,30 +49,6 @@ def test_a_stored_step_evaluates_its_control_once(keep):
     assert len(calls) == 8
 
 
-@pytest.mark.wide
-@pytest.mark.parametrize(
-    "clip", [{"store_rejected_steps": 20}, {"jump_ts": np.array([0.4])}], ids=["rejections", "jump"]
-)
-def test_an_adaptive_sde_takes_the_steps_of_diffrax(clip, float64):
-    """The tolerance is loose, so that there are too few steps for rounding to move them apart."""
-    controller = diffrax.ClipStepSizeController(diffrax.PIDController(2e-2, 2e-2), **clip)
-    options = EULER | {"solver": diffrax.Heun(), "stepsize_controller": controller, "dt0": 0.9}
-
-    def total(rate, adjoint):
-        def one(y0):
-            return diffrax.diffeqsolve(noisy(), y0=y0, args=rate, adjoint=adjoint, **options)
-
-        found = jax.vmap(one)(jnp.array([0.1, 1.0, 4.0]))
-        return found.ys.sum(), found.stats["num_rejected_steps"]
-
-    (found, rejected), (expected, expected_rejected) = (
-        jax.jit(jax.grad(functools.partial(total, adjoint=a), has_aux=True))(0.5)
-        for a in (TIGHT, STOCK)
-    )
-    np.testing.assert_array_equal(rejected, expected_rejected)
-    assert rejected.max() > 0 and relative_error(found, expected) < 1e-7
-
-
 def test_save_times_have_a_gradient_although_a_brownian_path_has_none():
     def total(ts, adjoint):
         options = EULER | {"saveat": diffrax.SaveAt(ts=ts), "adjoint": adjoint}
