@@ -43,7 +43,7 @@ def test_an_encoding_is_named_and_never_guessed(read, encoding):
 @pytest.mark.parametrize("header", ["", "% t y\n", "Trial 3\nt y\n"])
 def test_names_replace_a_header_that_is_short_or_absent(read, header):
     content = f"{header} 7 0 1.5\n 7 1 2.5\n"
-    with pytest.raises(ValueError, match=r"data\.names=" if header[:1] != "%" else "."):
+    with pytest.raises(ValueError, match=r"data\.names="):
         read(content, observed="z")
     assert_holds(read(content, names=["run", "t", "z"], observed="z"), [0, 1], [1.5, 2.5])
 

@@ -120,7 +120,8 @@ def position(path: Path, header: Header, name: str) -> int:
     if not found:
         close = difflib.get_close_matches(name, header.names, n=1)
         listed = ", ".join(map(repr, header.names[:30])) + ", ..." * (len(header.names) > 30)
-        hint = f" Did you mean {close[0]!r}?" if close else f" For others, {NAME_THEM}."
+        hint = f" Did you mean {close[0]!r}?" if close else ""
+        hint += f" If that header is wrong, {NAME_THEM}."
         raise ValueError(f"{where}: there is no column {name!r}. The columns are {listed}.{hint}")
     return found[0]
 

@@ -21,6 +21,7 @@ _CLEAR_GAIN = 0.85
 _WIDTHS = (8, 16)
 # Records of up to so many solver steps leave a network in doubt, and are quick to fit again.
 _SHORT_STEPS, _MEMBERS = 4000, 6
+_ATTEMPTS = 3
 
 
 class Design(NamedTuple):
@@ -42,6 +43,8 @@ class BlackBox:
     interpolation: str | None
     width: int | None
     seed: int
+    # The training error of each network that has been started.
+    _errors: list[float] = dataclasses.field(default_factory=lambda: [np.inf])
 
     def fit(self, orders: dict[int, linear.Order]) -> list[Trial]:
         """The models to average. They are never worse than the best linear one when judged."""
@@ -49,12 +52,20 @@ class BlackBox:
         assert baseline
         if self.width == 0 or baseline.score < linear.EXACT:
             return [baseline]
-        design, trial = self._screened(orders)
-        members = [self._finished(trial, design)]
-        is_short = len(rounds.grid(trial.fitted, "training").steps.time) <= _SHORT_STEPS
-        for start in range(1, _MEMBERS if is_short else 1):
-            members.append(self._finished(self._started(orders, design, start), design))
-        best = min(members, key=lambda member: member.score)
+        members, best = [baseline], baseline
+        linear_error = min(order.longest.error for order in orders.values())
+        for attempt in range(_ATTEMPTS):
+            design, trial = self._screened(orders, attempt * _MEMBERS)
+            members = [self._finished(trial, design)]
+            is_short = len(rounds.grid(trial.fitted, "training").steps.time) <= _SHORT_STEPS
+            for start in range(1, _MEMBERS if is_short else 1):
+                started = self._started(orders, design, attempt * _MEMBERS + start)
+                members.append(self._finished(started, design))
+            best = min(members, key=lambda member: member.score)
+            # A system that is plainly not linear deserves another try, if that is quick.
+            is_nonlinear = min(self._errors) < 0.5 * linear_error
+            if best.score < baseline.score or not (is_short and is_nonlinear):
+                break
         if best.score >= baseline.score:
             return [baseline]
         members = [member for member in members if member.score < 2 * best.score]
@@ -62,7 +73,7 @@ class BlackBox:
         # The best of several owes some of its lead to luck, so the mean has the benefit of doubt.
         return members if mean_score < min(1.5 * best.score, baseline.score) else [best]
 
-    def _screened(self, orders: dict[int, linear.Order]) -> tuple[Design, Trial]:
+    def _screened(self, orders: dict[int, linear.Order], start: int) -> tuple[Design, Trial]:
         """Changes one setting at a time, and keeps the changes that clearly help."""
         fewest, freely = linear.likely_orders(orders)
         order, has_inputs = orders[fewest], bool(self.rounds.parts["sample"].input_names)
@@ -73,13 +84,13 @@ class BlackBox:
             reads_inputs=False,
             starts_long=has_inputs and order.longest.error < 0.5,
         )
-        best = self._started(orders, design, 0)
+        best = self._started(orders, design, start)
 
         def helps(**change: Any) -> bool:
             nonlocal design, best
             if (other := design._replace(**change)) == design or other.hidden not in orders:
                 return False
-            if is_better := _is_clearly_better(trial := self._started(orders, other, 0), best):
+            if is_better := _is_clearly_better(trial := self._started(orders, other, start), best):
                 design, best = other, trial
             return is_better
 
@@ -132,6 +143,7 @@ class BlackBox:
             best = min(best, freer, key=lambda trial: trial.score)
             if not has_gained:
                 break
+        self._errors.append(best.error)
         return best
 
     def _finished(self, trial: Trial, design: Design) -> Trial:

@@ -83,8 +83,9 @@ class Identification:
                 last = self._refitted(rounds, trials)
                 models = Models(model_of(trials), model_of(last))
                 session.keep(models.final, max(trial.step for trial in last))
-                errors = uncertainty(rounds, last[0])
+                # What follows compiles as it goes, and needs no more than the fit did.
                 session.workspace.meter.pause()
+                errors = uncertainty(rounds, last[0])
                 if self.field is None:
                     baselines = self._baselines(rounds, rounds.linear or trials[0])
                 else:
