@@ -15,10 +15,7 @@ from .shapes import require_shape
 
 @final
 class NeuralCde(eqx.Module):
-    """dz = F(z) dX. Called as a field, with the path X as `args`, it gives F(z) dX/dt.
-
-    Written as an ODE in this way, it can use the fast strategies.
-    """
+    """dz = F(z) dX. Called as a field, with the path X as `args`, it gives F(z) dX/dt."""
 
     initial: eqx.nn.Linear
     net: Mlp
