@@ -86,7 +86,9 @@ def value_and_gradient(loss, adjoint, *inputs, argnums=0):
     return jax.jit(jax.value_and_grad(functools.partial(loss, adjoint=adjoint), argnums))(*inputs)
 
 
-@pytest.mark.parametrize("seed", range(len(SOLVERS)))
+@pytest.mark.parametrize(
+    "seed", [pytest.param(n, marks=[pytest.mark.newest] * (n > 3)) for n in range(len(SOLVERS))]
+)
 def test_strategies_match_the_reference_on_random_problems(seed, float64):
     loss, inputs, t1 = random_problem(seed)
     expected = value_and_gradient(loss, REFERENCE, inputs, t1)
@@ -101,6 +103,7 @@ def test_strategies_match_the_reference_on_random_problems(seed, float64):
         assert relative_error(value_and_gradient(loss, adjoint, inputs, t1), expected) < 1e-9
 
 
+@pytest.mark.newest
 def test_gradients_in_a_list_of_step_times_fall_back_to_checkpoints_and_match(float64):
     loss, inputs, t1 = random_problem(2)
 

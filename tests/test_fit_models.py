@@ -108,6 +108,7 @@ def test_a_dtype_that_cannot_be_saved_is_refused_before_training(tmp_path, float
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.wide
 def test_lbfgs_with_splits_equals_optax_alone_inside_the_budget():
     optimizer, model = optax.lbfgs(), {"w": jnp.zeros((2, 2))}
 

@@ -107,6 +107,7 @@ def test_a_deep_field_needs_far_less_on_an_h100():
 
 
 @needs_compiler
+@pytest.mark.wide
 def test_large_weights_take_at_most_six_times_their_size_on_an_h100(tmp_path):
     keys = ["experiment=oscillator", "model.width=2048", "model.depth=3", "batch_size=4"]
     main(["plan", *keys, "target=h100", f"run_dir={tmp_path}/plan"])

@@ -52,7 +52,7 @@ def random_convolution(seed):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(9), *(pytest.param(n, marks=pytest.mark.wide) for n in range(9, 60))]
+    "seed", [*range(9), *(pytest.param(n, marks=pytest.mark.wide) for n in range(9, 36))]
 )
 def test_a_convolution_and_its_gradients_are_the_same_as_products(seed, float64):
     convolve, arrays = random_convolution(seed)

@@ -96,6 +96,7 @@ def test_the_minimum_works_and_every_budget_gives_the_same_gradient():
     assert "Warning" in str(plans[0]) and "Warning" not in str(plans[2])
 
 
+@pytest.mark.newest
 def test_the_count_covers_the_steps_taken_and_not_all_that_would_fit():
     ample, tight = (plan(budget=size, strategy="checkpoint") for size in ("1GiB", "16MiB"))
     assert isinstance(ample.adjoint, diffrax.RecursiveCheckpointAdjoint)

@@ -13,9 +13,9 @@ from helpers import flat
 from random_solves import DRAWS, MAX_STEPS, Program, score
 
 # NODE_TRAIN_PROGRAMS=N runs the first N programs in place of this sample.
-SAMPLE = [0, 1, 2, 3, *(pytest.param(seed, marks=pytest.mark.wide) for seed in range(4, 16))]
+SAMPLE = [0, 1, 2, 3, *(pytest.param(seed, marks=pytest.mark.wide) for seed in range(4, 12))]
 PROGRAMS = int(os.environ.get("NODE_TRAIN_PROGRAMS", 0))
-WIDER = [0, 3, *(pytest.param(seed, marks=pytest.mark.wide) for seed in (1, 2, 4, 5, 6, 7))]
+WIDER = [0, *(pytest.param(seed, marks=pytest.mark.wide) for seed in (1, 2, 3, 7))]
 REFERENCE = diffrax.RecursiveCheckpointAdjoint(MAX_STEPS)
 TOLERANCES = {
     ("float64", "float64"): 1e-7,

@@ -26,6 +26,7 @@ def relative_error(tree, truth):
     return np.linalg.norm(flat - truth) / np.linalg.norm(truth)
 
 
+@pytest.mark.wide
 def test_solution_and_gradient_on_a_stiff_grid_match_dense_kvaerno(float64):
     field = reaction_diffusion(2, key=jax.random.key(0), diffusion=2000.0)
     # A smooth start spares the dense solver a hundred steps of initial transient.

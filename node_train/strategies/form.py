@@ -31,6 +31,6 @@ PLAIN = Form(0)
 _WORDS = {
     Form.PRODUCTS: "convolutions as matrix products",
     Form.ONE_KERNEL: "small loops as one kernel",
-    Form.OWN_REDUCTIONS: "sums in XLA's own loops",
+    Form.OWN_REDUCTIONS: "plain loops for sums",
     Form.COMMAND_BUFFERS: "loops in command buffers",
 }
