@@ -153,11 +153,14 @@ def test_the_lynx_hare_file_gives_the_published_rates(data_dir, tmp_path):
 
 @pytest.mark.wide
 def test_a_repeated_command_loads_its_step_and_trains_the_same(tmp_path):
-    settings = {"JAX_COMPILATION_CACHE_DIR": "", "JAX_DEBUG_LOG_MODULES": "jax._src.compiler"}
-    first, again = (
-        command("train", *QUICK, "steps=3", f"run_dir={tmp_path / name}", **settings)
-        for name in ("first", "again")
-    )
-    assert "CACHE MISS for 'jit_step'" in first and "CACHE MISS for 'jit_step'" not in again
-    assert "cache hit for 'jit_step'" in again
+    def last_uses(name):
+        command("train", *QUICK, "steps=3", f"run_dir={tmp_path / name}", **own_cache)
+        stamps = (tmp_path / "cache/compiled").glob("jit_step-*-atime")
+        return {stamp.name: stamp.read_bytes() for stamp in stamps}
+
+    own_cache = {"JAX_COMPILATION_CACHE_DIR": "", "NODE_TRAIN_CACHE": str(tmp_path / "cache")}
+    first, again = last_uses("first"), last_uses("again")
+    assert first.keys() == again.keys()
+    # The counter of solver steps, the update, and the loss alone.
+    assert sum(again[name] != first[name] for name in first) >= 3
     assert losses(tmp_path / "again") == losses(tmp_path / "first")

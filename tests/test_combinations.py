@@ -11,7 +11,7 @@ from helpers import ROOT, events, flat, losses
 
 import node_train as nt
 from node_train.cli import main
-from node_train.cli.experiment import build_task
+from node_train.cli.experiment import build_for_training
 
 SERIES = f"experiment=series data.path={ROOT}/tests/stored/commands-1/series.csv data.time=t"
 SMALL = "model.width=4 model.depth=1"
@@ -105,7 +105,7 @@ def test_a_combination_trains_loads_and_is_used(row, tmp_path, monkeypatch):
     main([*command(row), "steps=2", f"resume={row['resume']}"])
     assert events("run", "plan")[-1]["step"] == row["resume"]
 
-    task = build_task(json.loads((tmp_path / "run/config.json").read_text()))
+    task = build_for_training(json.loads((tmp_path / "run/config.json").read_text()))
     first = jax.jit(lambda: task.loss(task.model, task.batches(1), adjoint=None)[0].mean())()
     assert losses("run")[0] == pytest.approx(float(first), rel=2e-3) and None not in losses("run")
     model = nt.load("run")

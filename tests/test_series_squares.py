@@ -107,7 +107,7 @@ def test_the_normal_equations_match_finite_differences_across_pieces_and_windows
 
 
 def duffing(rows):
-    """A hardening spring under a smooth force, which is sampled too coarsely to be held."""
+    """A hardening spring under a smooth force, coarsely sampled."""
     rng = np.random.default_rng(0)
     rates, phases = np.linspace(0.2, 1.8, 15), rng.uniform(0, 7, 15)
     t = 0.5 * np.arange(rows)
@@ -129,7 +129,7 @@ def test_the_defaults_beat_the_linear_model_and_predict_gives_the_printed_score(
         table, "data.inputs=[u]", "data.test.rows=[480,600]", "task.hidden=1", "model.width=4"
     )
     test, warmup = found["scores"][-1], found["chosen"]["warmup"]
-    assert found["chosen"]["interpolation"] != "hold"
+    assert test["rmse"] < 1.5e-3  # The noise alone gives 1e-3.
     assert test["rmse"] < 0.1 * test["linear_rmse"] and found["warnings"] == []
 
     new = table[480:].assign(y=table.y[480 : 480 + warmup])

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import time
 from collections.abc import Callable
@@ -313,6 +314,7 @@ class Engine:
             if not self.job.update.devices.has_own_memory:
                 # The first call also loads code and starts threads, which no budget covers.
                 self.allocator.run(timed, keep_nothing=True)
+                self._load_scoring_code(state)
             self.meter.rebase(self.job.update.devices.cores * device_bytes((state, inputs)))
             self.allocator.rebase()
         self._current.calls += 1
@@ -320,6 +322,13 @@ class Engine:
             after, rows, faults, call_s = self.allocator.run(timed, keep_nothing=self.warming_up)
         stats = [Stats.read(row, self.job.update.metric_names) for row in rows.tolist()]
         return Outcome(after._replace(frozen=state.frozen), stats, faults, call_s)
+
+    def _load_scoring_code(self, state: TrainState) -> None:
+        """An update in one kernel calls no library, so scoring would be the first to load them."""
+        if Form.ONE_KERNEL in self.run_plan.plan._form:
+            for evaluator in self.run_plan.evaluators.values():
+                load = functools.partial(evaluator.load_code, state.of_model())
+                self.allocator.run(load, keep_nothing=True)
 
     def score(self, step: int, name: str, state: TrainState) -> dict[str, float]:
         """The evaluation of that name, in smaller pieces if the device runs out of memory."""

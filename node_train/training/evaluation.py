@@ -12,6 +12,7 @@ from jaxtyping import ArrayLike, PyTree
 
 from ..adjoints import CheckpointAdjoint
 from ..planning.allocator import Allocator
+from ..planning.arguments import split
 from ..planning.exhaustion import may_run_out
 from ..planning.program import Executable, Program, device_bytes
 from ..planning.refusal import ran_out_while_planning, refusal
@@ -120,6 +121,12 @@ class Evaluator:
         executable = dataclasses.replace(self.executable, parts=self.executable.parts | held)
         fits = executable.needed_bytes <= budget_bytes
         return dataclasses.replace(self, executable=executable) if fits else None
+
+    def load_code(self, state: TrainState) -> None:
+        """Run one piece, so that the library code which it needs is in memory."""
+        piece = _piece(self.evaluation.data, 0, self.piece_samples)
+        arrays, _ = split(self.update.devices.for_scoring(state, piece))
+        jax.block_until_ready(self.executable.on_arrays(arrays))
 
     def score(self, state: TrainState, allocator: Allocator) -> dict[str, float]:
         """`state` is that of the model alone."""
