@@ -256,7 +256,10 @@ class Program:
             options or {}
         )
         started = time.perf_counter()
-        with targets.without_host_checks() if self.card else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            if self.card:
+                stack.enter_context(targets.without_host_checks())
+                stack.enter_context(targets.keeping_nothing_compiled())
             compiled = lowering.lower(traced.lowerable, form).compile(options or None)
         self.compilations += 1
         self.compile_s += time.perf_counter() - started

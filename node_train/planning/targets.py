@@ -166,3 +166,15 @@ def without_host_checks() -> Iterator[None]:
     finally:
         errors.EQX_ON_ERROR = before
         jax.clear_caches()
+
+
+@contextlib.contextmanager
+def keeping_nothing_compiled() -> Iterator[None]:
+    """JAX would write a program for an absent card to its cache, and fail to read it back."""
+    setting = "jax_persistent_cache_min_compile_time_secs"
+    before = getattr(jax.config, setting)
+    jax.config.update(setting, float("inf"))
+    try:
+        yield
+    finally:
+        jax.config.update(setting, before)
