@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from ..trees import Time, add, allocate, combine, dot, put, scale
+from ..trees import Time, add, allocate, combine, dot, put, scale, zeros_like
 
 
 def _each_stage(
@@ -28,16 +28,17 @@ def _each_stage(
         return [jax.tree.map(lambda x, n=n: x[n], stacked) for n in range(count)]
 
     def body(n: Array, state: PyTree) -> PyTree:
-        stacked, carry = state
+        stacked, latest, carry = state
+        # A result is stacked a pass late. Otherwise XLA fuses the end of the field into the write,
+        # and on a CPU runs that on one core.
+        stacked = put(stacked, jnp.maximum(n - 1, 0), latest)
         branches = [lambda n=n, i=i: prepare(i, first(n, stacked)) for n, i in enumerate(stages)]
-        result, carry = evaluate(stages.start + stages.step * n, jax.lax.switch(n, branches), carry)
-        return put(stacked, n, result), carry
+        latest, carry = evaluate(stages.start + stages.step * n, jax.lax.switch(n, branches), carry)
+        return stacked, latest, carry
 
-    count = jnp.int32(len(stages))
-    stacked, carry = jax.lax.fori_loop(
-        jnp.int32(0), count, body, (allocate(len(stages), like), carry)
-    )
-    return first(len(stages), stacked), carry
+    start = allocate(len(stages) - 1, like), zeros_like(like), carry
+    stacked, latest, carry = jax.lax.fori_loop(jnp.int32(0), jnp.int32(len(stages)), body, start)
+    return [*first(len(stages) - 1, stacked), latest], carry
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
