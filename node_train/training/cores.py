@@ -94,7 +94,7 @@ class Start:
         rows = job.options.updates_per_call or 1
         inputs = Inputs.of(job.update.devices, [self.batch], self.done, rows)
         engine = self.new_engine(job, state, inputs)
-        engine.start(state, inputs, self.earlier, rival)
+        engine.plans.start(state, inputs, self.earlier, rival)
         return _Started(engine, state, inputs)
 
     def _on_or_on_one(self, cores: int, possible: int) -> Engine:
@@ -118,8 +118,8 @@ class Start:
         one_s, many_s = (statistics.median(times[1:]) for times in zip(*rounds, strict=True))
         winner, loser = (many, one) if one_s > _LEAST_GAIN * many_s else (one, many)
         loser.engine.close()
-        winner.engine.compile_s += loser.engine.compile_s
-        winner.engine.note(
+        winner.engine.plans.compile_s += loser.engine.plans.compile_s
+        winner.engine.plans.note(
             f"A step takes {format_seconds(one_s)} with the whole batch on one core, and "
             f"{format_seconds(many_s)} with it shared between {count}."
         )

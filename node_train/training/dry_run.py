@@ -10,12 +10,12 @@ from jaxtyping import PyTree
 
 from ..planning.budget import Budget
 from .devices import Devices
-from .engine import first_request
 from .evaluation import Evaluation
 from .feed import Batches, Inputs, host_batches
 from .job import Job
 from .lifeline import copied
 from .options import FitOptions
+from .plans import first_request
 from .run_plan import RunPlan, plan_run, seconds
 from .state import TrainState
 

@@ -21,7 +21,7 @@ from ..runs.folder import claimed, require_free, write_json
 from ..runs.log import Log
 from .cores import Start
 from .devices import Devices
-from .engine import Engine, first_request
+from .engine import Engine
 from .evaluation import Evaluation
 from .feed import Batches, Inputs, host_batches
 from .job import Job
@@ -30,6 +30,7 @@ from .lifeline import on_host
 from .loop import Loop, OnStep
 from .more_steps import model_with_more_steps
 from .options import FitOptions
+from .plans import first_request
 from .state import Progress, TrainState
 
 
@@ -142,7 +143,7 @@ def fit(
         if engine.job is not job:
             keeper = dataclasses.replace(keeper, job=engine.job)
             progress = _placed(progress, engine.job.update.devices)
-        engine.announce(done, "Resumed." if stored else None)
+        engine.plans.announce(done, "Resumed." if stored else None)
         if warning := oversized(devices.first, engine.budget_bytes):
             log.event(done, "warning", warning)
         if done > steps:
@@ -200,7 +201,7 @@ def _summary(loop: Loop, metrics: dict[str, float], wall_s: float) -> dict[str, 
         "skipped_steps": counters.skipped,
         "best_step": counters.best_step or None,
         "metrics": metrics,
-        "compile_s": engine.compile_s,
+        "compile_s": engine.plans.compile_s,
         "wall_s": wall_s,
         **loop.log.medians(),
         "peak_bytes": engine.meter.peak_bytes(),
@@ -209,5 +210,5 @@ def _summary(loop: Loop, metrics: dict[str, float], wall_s: float) -> dict[str, 
         "memory_wait_s": engine.allocator.waited_s,
         "predicted_bytes": engine.run_plan.plan.predicted_bytes,
         "budget_bytes": engine.budget_bytes,
-        "plans": engine.plans,
+        "plans": engine.plans.count,
     }

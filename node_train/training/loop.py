@@ -138,7 +138,7 @@ class Loop:
         if is_stopped:
             self._stop("stopped_early", "stop", "on_step asked to stop.")
         elif not (last.fault or is_last):
-            self.engine.adapt(step, self.progress.state, inputs, last)
+            self.engine.plans.adapt(step, self.progress.state, inputs, last)
         if step % self._options.snapshot_every == 0:
             self._save()
         # Hosts must stop at the same step, so they go by the signal that the update passed round.
@@ -217,7 +217,7 @@ class Loop:
 
     def _record(self, step: int, stats: Stats) -> dict[str, Any]:
         plan = self.engine.run_plan.plan
-        evaluations, recomputation = self.engine.cost(stats)
+        evaluations, recomputation = self.engine.plans.cost(stats)
         return {
             "step": step,
             "loss": None if stats.fault else stats.loss,
@@ -289,7 +289,7 @@ class Loop:
                 self.log.event(step, "warning", message)
                 return
             self.progress = dataclasses.replace(self.progress, state=state)
-            execution = self.engine.execution()
+            execution = self.engine.plans.execution()
             self.engine.allocator.run(lambda: self.keeper.save(run_dir, self.progress, execution))
             self._saved_step = step
         except OSError as error:
