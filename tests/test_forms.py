@@ -124,10 +124,10 @@ def test_timing_decides_the_form_and_the_gradient_is_stock_diffraxs(products_s, 
 
     monkeypatch.setattr(Program, "run", seconds)
     # With no library, XLA's own convolution shows by name in what it compiles.
-    monkeypatch.setitem(forms._OPTIONS, Form.OWN_REDUCTIONS, {forms._LIBRARY: ""})
+    monkeypatch.setattr(forms, "compiler_options", lambda *_: {forms._LIBRARY: ""})
     monkeypatch.setattr(nt.strategies.replay.Activations, "candidates", lambda *_: iter(()))
-    found = nt.plan(convolved, *ARGS, progress=False)
-    assert ("products" in found.to_json()["adjoint"]["form"]) == (products_s < 1)
+    found = nt.plan(convolved, *ARGS, steps=10**4, progress=False)
+    assert ("products" in found.to_json()["adjoint"].get("form", ())) == (products_s < 1)
     assert ("compiled with convolutions as matrix products" in str(found)) == (products_s < 1)
     assert "checkpoint (" not in str(found)
     expected = eqx.filter_jit(convolved)(*ARGS, adjoint=diffrax.RecursiveCheckpointAdjoint())
@@ -143,6 +143,39 @@ def test_a_step_compiles_for_an_h100_with_its_loops_in_command_buffers():
     strategy = Pinned(nt.strategies.replay.Stages(4, 2, 12), Form.COMMAND_BUFFERS)
     found = nt.plan(step, jnp.ones((8, 2)), strategy=strategy, target="h100", budget="1GiB")
     assert "compiled with loops in command buffers" in str(found)
+
+
+@pytest.mark.parametrize(("shape", "is_own"), [((4096, 2), True), ((2, 4096), False)])
+def test_only_long_sums_in_a_loop_go_to_the_library(shape, is_own):
+    def loop(x):
+        x = jax.lax.while_loop(lambda x: x[0, 0] < 9, lambda x: x + x.sum(1, keepdims=True), x)
+        return x.sum()
+
+    found = forms.Forms.of(jax.make_jaxpr(loop)(jnp.ones(shape)).jaxpr, "cpu", False)
+    assert (Form.OWN_REDUCTIONS in found.likeliest) == is_own
+
+
+@pytest.mark.parametrize(("channels", "is_timed"), [(3, False), (12, True), (64, True)])
+def test_products_are_taken_untimed_only_for_very_few_channels(channels, is_timed):
+    layer = eqx.nn.Conv2d(channels, 64, 3, key=jr.key(0))
+    jaxpr = jax.make_jaxpr(lambda x: layer(x))(jnp.ones((channels, 16, 16))).jaxpr
+    found = forms.Forms.of(jaxpr, "cpu", False)
+    assert (Form.PRODUCTS in found.rivals(found.likeliest, thorough=False)) == is_timed
+    assert Form.PRODUCTS in found.rivals(found.likeliest, thorough=True)
+
+
+def test_on_fixed_steps_a_slow_field_is_worth_storing_the_activations_of(monkeypatch):
+    def step(field, y0, *, adjoint):
+        def loss(field):
+            options = {"dt": 0.01, "solver": diffrax.Euler(), "batched": True, "adjoint": adjoint}
+            return nt.solve(field, y0, [0, 1], **options).ys.var()
+
+        return eqx.filter_grad(loss)(field)
+
+    seconds = iter([2.0, 1.0])
+    monkeypatch.setattr(race.Race, "_least_s", lambda *_, **__: next(seconds))
+    field = nt.zoo.mlp_field(2, key=jr.key(0))
+    assert "activations (" in str(nt.plan(step, field, jnp.ones((64, 2)), progress=False))
 
 
 def test_on_a_card_command_buffers_are_timed_and_not_presumed():

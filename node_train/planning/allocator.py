@@ -23,7 +23,7 @@ Result = TypeVar("Result")
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # glibc maps larger blocks afresh. It starts at the first size, and raises it as far as the second.
-_LEAST_KEPT_BYTES, _USUAL_KEPT_BYTES = 2**17, 2**25
+_LEAST_KEPT_BYTES, USUAL_KEPT_BYTES = 2**17, 2**25
 _RELEASE_S, _POLL_S = 0.1, 2e-4
 # Resident memory wanders by this much, which the margin covers.
 _NOISE_BYTES = 2**20
@@ -103,10 +103,10 @@ class Allocator:
     def _keep_little(self, spare_bytes: int) -> None:
         # Not the least at once: libraries take scratch space for every matrix product.
         size_bytes = min(self._fresh_bytes // 8, max(spare_bytes // 16, _NOISE_BYTES))
-        size_bytes = min(max(size_bytes, _LEAST_KEPT_BYTES), _USUAL_KEPT_BYTES)
+        size_bytes = min(max(size_bytes, _LEAST_KEPT_BYTES), USUAL_KEPT_BYTES)
         _keep_freed_blocks_below(self._libc, size_bytes)
         self._restore = self._restore or weakref.finalize(
-            self, _keep_freed_blocks_below, self._libc, _USUAL_KEPT_BYTES
+            self, _keep_freed_blocks_below, self._libc, USUAL_KEPT_BYTES
         )
 
     def _wait_for(self, growth_bytes: int) -> None:

@@ -119,7 +119,9 @@ class Planner:
     def may_win(self, strategy: AbstractStrategy) -> bool:
         if not self._race.times:
             return True
-        own_s, leader_s = map(self.estimated_s, (strategy, self._race.winner().strategy))
+        leader = self._race.winner()
+        costs = self._costs.given(leader.strategy, self.solves, self._race.times[leader])
+        own_s, leader_s = (costs.gradient_s(s, self.solves) for s in (strategy, leader.strategy))
         share = _WORTH_TIMING_ON_CPU if self.on_cpu else _WORTH_TIMING_ON_CARD
         return own_s is None or leader_s is None or own_s < share * leader_s
 
@@ -213,9 +215,12 @@ class Planner:
             with may_run_out():
                 limit = local.free_bytes() if self._program.card else self._limit
                 self.solves, forward_s = self._survey.counted(limit)
-                if forward_s and self.on_cpu:
-                    timings = map(self._program.agreed_max, (forward_s, fresh_byte_s()))
-                    self._costs = Costs(*timings)
+                if self.on_cpu:
+                    self._costs = Costs(byte_s=self._program.agreed_max(fresh_byte_s()))
+                # Fixed steps are counted without a call of the field, so their time says nothing.
+                if forward_s and self.on_cpu and all(solve.steps_vary for solve in self.solves):
+                    forward_s = self._program.agreed_max(forward_s)
+                    self._costs = dataclasses.replace(self._costs, forward_s=forward_s)
         if (steps or 0) >= _LONG_RUN_STEPS:
             self.solves = [dataclasses.replace(solve, will_grow=True) for solve in self.solves]
 

@@ -114,10 +114,13 @@ class Stages(_AbstractReplay):
         largest, lean = self.best_within(room_bytes, solves), self._lean(solves)
         largest_bytes = largest.store_bytes(solves)
         is_large = largest_bytes > max(_LARGE_STORE_BYTES, 2 * lean.store_bytes(solves))
-        if is_large and (search.estimated_s(lean) or 0) < (search.estimated_s(largest) or 0):
+        leads = is_large and (search.estimated_s(lean) or 0) < (search.estimated_s(largest) or 0)
+        if leads:
             yield lean
         if search.may_win(largest):
             yield search.largest_fitting(self) or self
+        if is_large and not leads and search.on_cpu and search.may_win(lean):
+            yield lean
 
     def _lean(self, solves: Sequence[Solve]) -> "Stages":
         """The least memory in which no step is recomputed twice."""
