@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from node_train.adjoints.unchecked import UncheckedAdjoint
 from node_train.integrator import Integrator
 from node_train.tasks.series.initial import Inferred, Learned, State
 from node_train.tasks.series.scaling import Scaling
@@ -83,6 +84,10 @@ class SeriesModel(eqx.Module):
         elif self.inputs:
             options["stepsize_controller"] = self._stops(window)
         field = _Flattened(*jax.tree.flatten(self._rate))
+        if adjoint is not None:
+            # The rows were sorted when they were read, so a training step need not ask the host.
+            runs_forward = window.times[0] < window.times[-1]
+            adjoint = UncheckedAdjoint(adjoint, runs_forward, window.times, None)
         return integrator(field, state, window.times, window, adjoint, **options)
 
     def _stops(self, window: Window) -> diffrax.ClipStepSizeController:
