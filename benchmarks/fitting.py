@@ -1,4 +1,4 @@
-"""Fits the measured systems of docs/fitting.md, and scores `predict` on files with blanked outputs.
+"""Fits the systems of docs/fitting.md, and scores `predict` on files with blanked outputs.
 
 python -m benchmarks.fitting DATA_FOLDER [--cases silverbox tanks] [--seeds 0 1 2]
 """
@@ -8,15 +8,19 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from . import simulated_systems
+
 
 class Case(NamedTuple):
-    file: str
+    # In the data folder, or else a function that simulates the table from a seed.
+    file: str | Callable
     keys: str
     observed: str
     # How many observations of each test the protocol lets the model see.
@@ -59,6 +63,21 @@ CASES = {
         0,
         {"test": lambda table: table[table.Subject.isin([3, 6, 9, 12])]},
     ),
+    "pendulum": Case(
+        simulated_systems.pendulum,
+        "experiment=series data.time=time data.observed=[angle]",
+        "angle",
+        40,
+        {"test": lambda table: table[680:]},
+    ),
+    "stage": Case(
+        simulated_systems.stage,
+        "experiment=series data.dt=0.001 data.inputs=[force] data.observed=[position] "
+        "data.training.rows=[0,24000] data.test.rows=[24000,48000]",
+        "position",
+        50,
+        {"test": lambda table: table[24_000:]},
+    ),
 }
 
 
@@ -70,7 +89,11 @@ def command(*words):
     return done.stdout
 
 
-def measure(case, path, seed, folder):
+def measure(case, data, seed, folder):
+    if callable(case.file):
+        case.file(seed).to_csv(path := folder / "simulated.csv", index=False)
+    else:
+        path = data / case.file
     started, run_dir = time.perf_counter(), f"run_dir={folder / 'run'}"
     print(command("train", *case.keys.split(), f"data.path={path}", f"seed={seed}", run_dir))
     figures = [f"trained in {time.perf_counter() - started:.0f} s"]
@@ -95,7 +118,7 @@ def main():
     for name in arguments.cases:
         for seed in arguments.seeds:
             with tempfile.TemporaryDirectory() as folder:
-                found = measure(CASES[name], arguments.data / CASES[name].file, seed, Path(folder))
+                found = measure(CASES[name], arguments.data, seed, Path(folder))
             print(f"{name}, seed {seed}: {found}", flush=True)
 
 

@@ -71,7 +71,18 @@ class BlackBox:
         members = [member for member in members if member.score < 2 * best.score]
         mean_score = rounds.score([member.fitted for member in members])
         # The best of several owes some of its lead to luck, so the mean has the benefit of doubt.
-        return members if mean_score < min(1.5 * best.score, baseline.score) else [best]
+        options = (
+            [members, [best]] if mean_score < min(1.5 * best.score, baseline.score) else [[best]]
+        )
+        return next(filter(self._beats_linear_when_judged, options), [baseline])
+
+    def _beats_linear_when_judged(self, members: list[Trial]) -> bool:
+        assert self.rounds.linear
+        own, linear_error = (
+            self.rounds.free_run_error([trial.fitted for trial in trials], "judged")
+            for trials in (members, [self.rounds.linear])
+        )
+        return own <= linear_error
 
     def _screened(self, orders: dict[int, linear.Order], start: int) -> tuple[Design, Trial]:
         """Changes one setting at a time, and keeps the changes that clearly help."""
@@ -155,15 +166,7 @@ class BlackBox:
             best = min(best, trial, key=lambda trial: trial.score)
             if idle == 2:
                 break
-        if rounds.parts["training"] is rounds.parts["sample"]:
-            return best
-        trial, longest = best, self.window or int(rounds.parts["training"].lengths.max())
-        for window in dict.fromkeys((best.window, min(8 * best.window, longest), longest)):
-            trial = rounds.improved(
-                trial, f"{stage}, all rows", "training", window, _FINISHING, best.decay / 3
-            )
-            best = min(best, trial, key=lambda trial: trial.score)
-        return best
+        return rounds.on_all_rows(best, stage, self.window, _FINISHING)
 
 
 def _is_clearly_better(trial: Trial, other: Trial) -> bool:

@@ -164,7 +164,7 @@ class Identification:
 
     def _linear_orders(self, rounds: Rounds, hidden: int | None) -> dict[int, linear.Order]:
         windows = self._windows("sample", rounds)
-        return linear.fit_orders(rounds, windows, self._interpolations()[0], hidden)
+        return linear.fit_orders(rounds, windows, self._interpolations()[0], hidden, self.window)
 
     def _guess(self) -> Fitted:
         training, interpolation = self.parts["training"], self.interpolation or "hold"
@@ -191,6 +191,9 @@ class Identification:
             parts["training"] = _thinned(training, _TRAINING_ROWS)
             parts["sample"] = _thinned(parts["training"], _SAMPLE_ROWS)
             parts["judged"] = _thinned(judged, _JUDGED_ROWS)
+        long = _thinned(training, _JUDGED_ROWS)
+        if long.lengths.max() > 2 * judged.lengths.max():
+            parts["long"] = long
         return Rounds(
             session, parts, self.scaling, warmup, self.step, "validation" in self.parts, on_best
         )

@@ -33,9 +33,16 @@ class Order(NamedTuple):
 
 
 def fit_orders(
-    rounds: Rounds, windows: list[int], interpolation: str, hidden: int | None
+    rounds: Rounds,
+    windows: list[int],
+    interpolation: str,
+    hidden: int | None,
+    most_rows: int | None,
 ) -> dict[int, Order]:
-    """By the number of hidden states, until two in a row gain nothing. Sets `rounds.linear`."""
+    """By the number of hidden states, until two in a row gain nothing. Sets `rounds.linear`.
+
+    `most_rows` is the window that the user set, if any.
+    """
     orders, lowest_error, lowest_score, idle = {}, math.inf, math.inf, 0
     for count in range(MOST_HIDDEN + 1) if hidden is None else [hidden]:
         orders[count] = order = _fitted_order(rounds, windows, interpolation, count)
@@ -50,10 +57,7 @@ def fit_orders(
         if idle == 2 or lowest_score < EXACT:
             break
     assert rounds.linear
-    if rounds.parts["training"] is not rounds.parts["sample"]:
-        best = rounds.linear
-        whole = rounds.improved(best, "linear, all rows", "training", best.window, _EFFORT)
-        rounds.linear = min(best, whole, key=lambda trial: trial.score)
+    rounds.linear = rounds.on_all_rows(rounds.linear, "linear", most_rows, _EFFORT)
     return {count: order for count, order in orders.items() if math.isfinite(order.local.error)}
 
 

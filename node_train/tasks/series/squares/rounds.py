@@ -24,6 +24,7 @@ from node_train.tasks.series.squares.simulator import (
     with_weights,
 )
 from node_train.tasks.series.squares.system import System
+from node_train.tasks.series.squares.workspace import GRIDS_KEPT
 from node_train.zoo.mlp import Mlp
 
 # The most rows of a window that its first state is estimated from.
@@ -57,7 +58,10 @@ class Effort(NamedTuple):
 
 
 class Rounds:
-    """`parts` has the records to fit by name, and under "judged" those to score free runs on."""
+    """`parts` has the records to fit by name, and under "judged" those to score free runs on.
+
+    If those are short, "long" has training records to show a drift that they would hide.
+    """
 
     def __init__(
         self,
@@ -76,7 +80,7 @@ class Rounds:
         self.linear: Trial | None = None
         self.warnings: list[str] = []
 
-        @functools.lru_cache(maxsize=3)
+        @functools.lru_cache(maxsize=GRIDS_KEPT)
         def grid(part: str, interpolation: str, step: float) -> Grid:
             return Grid.of(parts[part], scaling, interpolation, step)
 
@@ -114,6 +118,18 @@ class Rounds:
             self.best = trial
             self._on_best(trial)
         return trial
+
+    def on_all_rows(self, best: Trial, stage: str, most_rows: int | None, effort: Effort) -> Trial:
+        """A model of the sample, fitted to the whole training part in ever longer windows."""
+        if self.parts["training"] is self.parts["sample"]:
+            return best
+        trial, longest = best, most_rows or int(self.parts["training"].lengths.max())
+        for window in dict.fromkeys((best.window, min(8 * best.window, longest), longest)):
+            trial = self.improved(
+                trial, f"{stage}, all rows", "training", window, effort, best.decay / 3
+            )
+            best = min(best, trial, key=lambda trial: trial.score)
+        return best
 
     def problem(self, trial: Trial, part: str, window: int, decay: float) -> Problem | None:
         """None if the model blows up on these windows."""
@@ -167,14 +183,27 @@ class Rounds:
             "error": np.sqrt(np.nansum((outputs - grid.observed) ** 2) / count),
             "step": session.step,
         }
-        score = self.score([_updated(trial.fitted, found)])
+        members = [_updated(trial.fitted, found)]
+        judged = self.free_run_error(members, "judged")
         if self._is_validated and part != "both":
-            session.log.validation(session.step, {"loss": score**2})
+            session.log.validation(session.step, {"loss": judged**2})
+        score = self._with_drift(members, judged)
         return {key: np.asarray(value) for key, value in (found | {"score": score}).items()}
 
     def score(self, members: Sequence[Fitted]) -> float:
+        """What choices go by. The members' predictions are averaged."""
+        return self._with_drift(members, self.free_run_error(members, "judged"))
+
+    def _with_drift(self, members: Sequence[Fitted], judged: float) -> float:
+        if "long" not in self.parts:
+            return judged
+        # Not the larger alone: every long run of a chaotic system is as bad as every other.
+        long = self.free_run_error(members, "long")
+        return math.sqrt(judged * long) if long > judged > 0 else judged
+
+    def free_run_error(self, members: Sequence[Fitted], part: str) -> float:
         """The scaled error of the members' mean free run."""
-        grids = [self.grid(fitted, "judged") for fitted in members]
+        grids = [self.grid(fitted, part) for fitted in members]
         pairs = zip(members, grids, strict=True)
         runs = [
             fitted.run(self.simulator(fitted, grid), grid, self.warmup) for fitted, grid in pairs

@@ -20,6 +20,7 @@ from node_train.tasks.series.squares.system import System
 from node_train.training.memory import PeakMeter
 
 METHOD = "levenberg_marquardt"
+GRIDS_KEPT = 3
 _FEWEST_STEPS_AT_ONCE = 16
 _FLOAT_BYTES = 8
 # What the first linear model takes for each column, and LAPACK and SciPy when first called.
@@ -124,8 +125,8 @@ def _parts(simulator: Simulator, grid: Grid, windows: int) -> dict[str, int]:
         WORKING: simulator.tangent.predicted_bytes - compiled["outputs"],
         # As returned, the observed rows of it, and the piece before.
         "piece of the Jacobian": 3 * compiled["outputs"],
-        # Three grids are kept, and making one takes as much again as two.
-        "solver steps": 5 * grid.nbytes,
+        # Making a grid takes as much as keeping two.
+        "solver steps": (GRIDS_KEPT + 2) * grid.nbytes,
         "simulated rows": 4 * len(grid.rows) * (size + len(simulator.like.observed)) * _FLOAT_BYTES,
         "regressions and library buffers": _SCRATCH_BYTES
         * (len(simulator.like.observed) + len(simulator.like.inputs))
