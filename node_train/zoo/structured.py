@@ -73,12 +73,16 @@ class CorrectedLinearField(eqx.Module):
     linear: eqx.nn.Linear
     net: Mlp | None
     inputs: int = eqx.field(static=True)
+    # So many leading states only add up their rates: no rate depends on them.
+    integrals: int = eqx.field(static=True, default=0)
 
     def __call__(
         self, t: ArrayLike, y: Float[Array, "*state"], args: Any = None
     ) -> Float[Array, "*state"]:
         require_shape(y, (len(self.linear.weight),))
         given = _with_inputs(t, y, args, self.inputs)
+        if self.integrals:
+            given = jnp.where(jnp.arange(len(given)) < self.integrals, 0, given)
         rate = _affine(self.linear, given)
         if self.net is None:
             return rate

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import numpy as np
 
@@ -22,6 +21,9 @@ _WIDTHS = (8, 16)
 # Records of up to so many solver steps leave a network in doubt, and are quick to fit again.
 _SHORT_STEPS, _MEMBERS = 4000, 6
 _ATTEMPTS = 3
+# A linear model that loses this much without feedback from the outputs plainly needs it.
+_INTEGRATING_LOSS = 3
+_CLOSE_FIT, _CLOSE_FIT_ALLOWANCE = 0.05, 5
 
 
 class Design(NamedTuple):
@@ -30,6 +32,7 @@ class Design(NamedTuple):
     width: int
     reads_inputs: bool  # whether the network does; the linear part always does
     starts_long: bool  # from the linear model of long windows, and not that of short ones
+    integrates: bool = False  # whether no rate depends on the observed states
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -56,7 +59,9 @@ class BlackBox:
         linear_error = min(order.longest.error for order in orders.values())
         for attempt in range(_ATTEMPTS):
             design, trial = self._screened(orders, attempt * _MEMBERS)
-            members = [self._finished(trial, design)]
+            finished = self._finished(trial, design)
+            design, trial = self._simplest(orders, design, finished, attempt * _MEMBERS)
+            members = [trial]
             is_short = len(rounds.grid(trial.fitted, "training").steps.time) <= _SHORT_STEPS
             for start in range(1, _MEMBERS if is_short else 1):
                 started = self._started(orders, design, attempt * _MEMBERS + start)
@@ -71,9 +76,8 @@ class BlackBox:
         members = [member for member in members if member.score < 2 * best.score]
         mean_score = rounds.score([member.fitted for member in members])
         # The best of several owes some of its lead to luck, so the mean has the benefit of doubt.
-        options = (
-            [members, [best]] if mean_score < min(1.5 * best.score, baseline.score) else [[best]]
-        )
+        is_mean_good = mean_score < min(1.5 * best.score, baseline.score)
+        options = [members, [best]] if is_mean_good else [[best]]
         return next(filter(self._beats_linear_when_judged, options), [baseline])
 
     def _beats_linear_when_judged(self, members: list[Trial]) -> bool:
@@ -118,17 +122,34 @@ class BlackBox:
         helps(width=self.width or _WIDTHS[1])
         return design, best
 
+    def _simplest(
+        self, orders: dict[int, linear.Order], design: Design, finished: Trial, start: int
+    ) -> tuple[Design, Trial]:
+        """`finished`, or its like with no feedback from the outputs if that does about as well."""
+        rounds, local = self.rounds, orders[design.hidden].local
+        if not rounds.parts["sample"].input_names:
+            return design, finished
+        if linear.integrating(rounds, local).error > _INTEGRATING_LOSS * local.error:
+            return design, finished
+        simpler = design._replace(integrates=True)
+        trial = self._finished(self._started(orders, simpler, start), simpler)
+        # On a record of one repeated stroke, a network can learn the forces from the position,
+        # and validation on the same stroke cannot tell. So a close fit without that counts more.
+        allowance = _CLOSE_FIT_ALLOWANCE if trial.score < _CLOSE_FIT else 1
+        return (simpler, trial) if trial.score < allowance * finished.score else (design, finished)
+
     def _started(self, orders: dict[int, linear.Order], design: Design, start: int) -> Trial:
         order, stage = orders[design.hidden], _stage(design)
         first = order.longest if design.starts_long else order.local
         if first.fitted.interpolation != design.interpolation:
             moved = Trial.of(dataclasses.replace(first.fitted, interpolation=design.interpolation))
             first = self.rounds.improved(moved, stage, "sample", first.window, _SCREENING)
+        if design.integrates and first.shots:
+            first = linear.integrating(self.rounds, first)
         if first.shots is None:
             return first
         fitted = linear.standardised(self.rounds, first)
-        system = fitted.system
-        assert isinstance(system.field, CorrectedLinearField)
+        system, linear_field = fitted.system, linear.field_of(fitted)
         keys = {
             "inputs": len(system.inputs),
             "width": design.width,
@@ -137,7 +158,9 @@ class BlackBox:
         with self.rounds.session.workspace.compiling():
             key = jax.random.fold_in(jax.random.key(self.seed), start)
             field = jax.device_get(self.build(system.size, key=key, **keys))
-        field = eqx.tree_at(lambda field: field.linear, field, system.field.linear)
+        field = dataclasses.replace(
+            field, linear=linear_field.linear, integrals=linear_field.integrals
+        )
         system = dataclasses.replace(system, field=field)
         trial = Trial.of(dataclasses.replace(fitted, system=system))
         tried = []
@@ -181,4 +204,5 @@ def _longest_that_does_well(trials: list[Trial]) -> Trial:
 
 
 def _stage(design: Design) -> str:
-    return f"network of {design.width}, {design.hidden} hidden, {design.interpolation}"
+    stage = f"network of {design.width}, {design.hidden} hidden, {design.interpolation}"
+    return f"{stage}, integrating" if design.integrates else stage

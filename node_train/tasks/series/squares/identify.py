@@ -271,6 +271,7 @@ def _chosen(trials: list[Trial], rounds: Rounds, is_black_box: bool) -> dict[str
         net = getattr(system.field, "net", None)
         chosen["hidden"] = system.size - len(system.observed)
         chosen["width"] = len(net.layers[0].weight) if net else 0
+        chosen |= {"integrates": True} if getattr(system.field, "integrals", 0) else {}
         chosen["models_averaged"] = len(trials)
     if system.inputs:
         chosen["interpolation"] = fitted.interpolation

@@ -112,13 +112,31 @@ def _fitted_order(rounds: Rounds, windows: list[int], interpolation: str, hidden
     return Order(trials[0], trials[-1], min(trials, key=lambda trial: trial.score))
 
 
+def field_of(fitted: Fitted) -> CorrectedLinearField:
+    assert isinstance(fitted.system.field, CorrectedLinearField)
+    return fitted.system.field
+
+
+def integrating(rounds: Rounds, trial: Trial) -> Trial:
+    """The nearest linear model in which nothing depends on the observed states."""
+    fitted = standardised(rounds, trial)
+    field, count = field_of(fitted), len(fitted.system.observed)
+    weight = np.array(field.linear.weight)
+    weight[:, :count] = 0
+    field = _with_linear(field, weight, np.asarray(field.linear.bias))
+    system = dataclasses.replace(fitted.system, field=dataclasses.replace(field, integrals=count))
+    start = Trial.of(dataclasses.replace(fitted, system=system))
+    return rounds.improved(start, "linear, integrating", "sample", trial.window, _EFFORT)
+
+
 def standardised(rounds: Rounds, trial: Trial) -> Fitted:
     """The same linear model with hidden states of unit size, which is what a network expects."""
     fitted, system = trial.fitted, trial.fitted.system
-    field = system.field
-    assert isinstance(field, CorrectedLinearField)
+    field = field_of(fitted)
     size, weight = system.size, np.asarray(field.linear.weight)
-    basis, offset = whitening(rounds.states(trial), len(system.observed))
+    # Mixing an integral into the other states would make them depend on it.
+    states = rounds.states(trial) * (np.arange(size) >= field.integrals)
+    basis, offset = whitening(states, len(system.observed))
     matrix = basis @ weight[:, :size] @ np.linalg.inv(basis)
     bias = basis @ np.asarray(field.linear.bias) - matrix @ offset
     system = dataclasses.replace(
