@@ -56,7 +56,7 @@ class Costs:
         used_share = min(1, solve.steps(rejected_too=True) / max(strategy.stored_steps(solves), 1))
         share = 1.0
         if store_bytes < USUAL_KEPT_BYTES:
-            # The records of an adaptive batch are also searched for what a rejected step has spoilt.
+            # An adaptive batch also searches its records for what a rejected step has spoilt.
             share = _KEPT_SHARE * (2 if solve.adaptive and solve.samples > 1 else 1)
         return used_share * store_bytes * share * self.byte_s
 
