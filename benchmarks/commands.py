@@ -13,6 +13,7 @@ from pathlib import Path
 from .measure import print_table
 
 ROOT = Path(__file__).parents[1]
+TURNS = 3
 
 
 def start(checkout, cache, run_dir, *keys):
@@ -55,8 +56,12 @@ def main():
         print_table(["", "First run", "Repeated", "Ratio"], [row])
 
         other_keys = () if against else ("cores=1",)
-        other_s = flow_step_s(against or ROOT, cache, scratch / "other", *other_keys)
-        own_s = flow_step_s(ROOT, cache, scratch / "own")
+        others, owns = [], []
+        for turn in range(TURNS):
+            other_dir, own_dir = scratch / f"other{turn}", scratch / f"own{turn}"
+            others.append(flow_step_s(against or ROOT, cache, other_dir, *other_keys))
+            owns.append(flow_step_s(ROOT, cache, own_dir))
+        other_s, own_s = statistics.median(others), statistics.median(owns)
         times = [f"{seconds * 1e3:.1f}" for seconds in (other_s, own_s)]
         header = ["", against or "cores=1", "With no key set", "Times faster"]
         print_table(header, [["A step of the flow, ms", *times, f"{other_s / own_s:.2f}"]])

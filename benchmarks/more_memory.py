@@ -14,6 +14,8 @@ from .measure import MIB, print_table, side_by_side, step_alone
 # From near the least budget to where everything can be stored.
 BUDGETS_MIB = {"potential": (8, 12, 24, 64, 512), "grid": (29, 48, 96, 256, 512)}
 MOST_SLOWDOWN = 1.1
+# With 7, two copies of one program have differed by 30%.
+ROUNDS = 25
 
 
 def slowdown(name):
@@ -25,7 +27,7 @@ def slowdown(name):
         for size in BUDGETS_MIB[name]
     }
     calls = {size: functools.partial(step_alone, plan, *args) for size, plan in plans.items()}
-    times = side_by_side(calls, rounds=7)
+    times = side_by_side(calls, rounds=ROUNDS)
     rows = [
         [size, f"{times[size] * 1e3:.0f}", f"{plan.predicted_bytes / MIB:.1f}", plan._recipe]
         for size, plan in plans.items()
