@@ -112,3 +112,26 @@ def test_a_refusal_for_the_tape_names_max_steps():
 
     with pytest.raises(nt.BudgetError, match=r"tape of step times takes 48.8 MiB.*Lower max_steps"):
         plan(step, RATE, jnp.ones(128), budget="32MiB")
+
+
+@pytest.mark.parametrize(
+    ("strategy", "is_shared", "warns"),
+    [("checkpoint", True, True), ("checkpoint", False, False), ("stages", True, False)],
+)
+def test_a_gradient_in_shared_times_is_right_or_warned_of(strategy, is_shared, warns):
+    def step(t1, y0, *, adjoint):
+        def one(t1, y0):
+            term = diffrax.ODETerm(lambda t, y, _: jnp.ones_like(y))
+            solution = diffrax.diffeqsolve(term, diffrax.Euler(), 0, t1, 0.3, y0, adjoint=adjoint)
+            return solution.ts[0] + solution.ys[0]
+
+        def loss(t1):
+            times, axis = (t1, None) if is_shared else (jnp.full(len(y0), t1), 0)
+            return jax.vmap(one, (axis, 0))(times, y0).sum()
+
+        return jax.grad(loss)(t1)
+
+    found = plan(step, X, jnp.ones(3), strategy=strategy)
+    assert ("a vmap shares times" in str(found)) == warns
+    # Each of three samples adds t1 and y0 + t1. If diffrax comes to agree, drop the warning.
+    assert (found.step(X, jnp.ones(3)) == pytest.approx(6)) != warns

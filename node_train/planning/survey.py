@@ -8,6 +8,7 @@ import numpy as np
 from ..adjoints.call import UnsupportedError
 from ..adjoints.closure import equations
 from ..strategies import AbstractStrategy, Solve
+from ..strategies.checkpoint import Checkpoint, Stock
 from ..strategies.choice import DIRECT, Choice
 from .counting import step_counts
 from .probe import Marking, solves_in
@@ -21,6 +22,11 @@ _DIFFERENTIATED = "a loss that differentiates the solution, or forward-mode deri
 _GATHERED = (
     "Warning: throw=True gathers the whole solution on one device to check it. Pass throw=False, "
     "and look at the solution's result."
+)
+_MULTIPLIED = (
+    "Warning: a vmap shares times that are differentiated. If the loss reads both `ts` and `ys` of "
+    "the solution, diffrax multiplies the gradient through `ts` by the batch size. Give each "
+    "sample its own copy of the times."
 )
 # JAX has no exception types for these. tests/test_fallbacks.py notices if the words change.
 _NOT_DIFFERENTIABLE = (
@@ -76,6 +82,8 @@ class Survey:
                 "adjoint=adjoint) or nt.solve(..., adjoint=adjoint)."
             )
         notes = [f"Only the {tier[0].name} strategy can handle {feature}."] if feature else []
+        if isinstance(tier[0], Checkpoint | Stock) and any(s.shares_timed_clock for s in solves):
+            notes.append(_MULTIPLIED)
         # Under `shard_map`, a solve is traced at one device's size already.
         is_manual = any(e.primitive.name == "shard_map" for e in equations(traced.jaxpr))
         if program.shards > 1 and not is_manual:

@@ -62,6 +62,8 @@ class Solve:
     # Whether it is planned for a long run, and not only for the example arguments.
     will_grow: bool = False
     has_event: bool = False
+    # Whether the times are differentiated outside a `vmap` whose samples share them.
+    shares_timed_clock: bool = False
 
     @classmethod
     def of(cls, call: Call, storages: Mapping[str, Storage]) -> "Solve":
@@ -86,7 +88,8 @@ class Solve:
     def timed(self) -> "Solve":
         """The same solve, differentiated in its times too."""
         storages = tuple((name, storage.timed()) for name, storage in self.storages)
-        return dataclasses.replace(self, storages=storages)
+        is_shared = self.shares_timed_clock or self.samples > self.clocks
+        return dataclasses.replace(self, storages=storages, shares_timed_clock=is_shared)
 
     def shared_by(self, devices: int) -> "Solve":
         """One device's part of it."""
