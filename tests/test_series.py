@@ -274,3 +274,11 @@ def test_the_plot_shows_each_part_on_its_dates_and_constants_are_saved(save, tmp
     assert (tmp_path / "fit.png").read_bytes().startswith(b"\x89PNG")
     stored = json.loads((tmp_path / "constants.json").read_text())
     assert stored["constants"] == {"rate": pytest.approx(0.1)}
+
+
+def test_a_training_step_never_calls_the_host(save):
+    task = build(save(decays(4, np.random.default_rng(0))), **ALL_TRAINING)
+    gradient = eqx.filter_jit(eqx.filter_grad(task.loss, has_aux=True))
+    adjoint = nt.strategies.replay.Stages(4, 2, 12).adjoint()
+    lowered = gradient.lower(task.model, task.batches(1), adjoint=adjoint)
+    assert "callback" not in lowered.as_text()

@@ -281,3 +281,20 @@ def test_second_order_takes_inputs():
     field = nt.zoo.second_order_field(2, key=jax.random.key(0), inputs=1, width=4)
     rates = [field(0.0, jnp.array([1.0, 2.0]), jnp.array([u])) for u in (0.0, 1.0)]
     assert rates[0][0] == rates[1][0] == 2 and rates[0][1] != rates[1][1]
+
+
+@pytest.mark.wide
+def test_a_position_that_integrates_is_predicted_alike_anywhere_on_its_track():
+    rng, t = np.random.default_rng(0), 0.25 * np.arange(400)
+    force = np.repeat(rng.uniform(-1, 1, 50), 8)
+
+    def rate(now, y):
+        return y[1], force[int(now / 0.25)] - y[1] - 2 * y[1] ** 3
+
+    y = solve_ivp(rate, t[[0, -1]], [0, 0], t_eval=t, max_step=0.02).y[0]
+    table = pd.DataFrame({"t": t, "u": force, "y": y + 1e-3 * rng.normal(size=len(t))})
+    keys = ["task.hidden=1", "model.width=4", "task.interpolation=hold"]
+    chosen = train(table, "data.inputs=[u]", "data.test.rows=[300,400]", *keys)["chosen"]
+    assert chosen["integrates"]
+    far_away = table[300:].assign(y=100 + table.y[300 : 300 + chosen["warmup"]])
+    np.testing.assert_allclose(predict(far_away) - 100, y[300:], atol=0.05)
