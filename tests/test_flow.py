@@ -5,11 +5,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import KEY
+from helpers import KEY, flat
 from scipy.stats import norm
 
 import node_train as nt
-from node_train.tasks import Integrator, flow
+from node_train.tasks import Integrator, flow, traces
 
 
 class Quadratic(nt.zoo.AbstractPotential):
@@ -38,6 +38,33 @@ def test_the_likelihood_and_the_penalties_have_their_closed_forms(divergence):
     kinetic = 0.5 * (((x - mean) / std) ** 2).sum(1)
     expected = -norm.logpdf(x, mean, std / 2).sum(1) + 0.3 * kinetic
     np.testing.assert_allclose(loss(task), expected, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("size", "keys", "is_closed"),
+    [
+        (1, {}, True),
+        (2, {"timed": False}, True),
+        (5, {}, True),
+        (2, {"depth": 1}, False),
+        (2, {"depth": 3}, False),
+        (2, {"width": 32}, False),
+    ],
+)
+def test_a_trace_and_its_gradient_are_those_of_the_full_jacobian(size, keys, is_closed, float64):
+    field = nt.zoo.mlp_field(size, key=KEY, **{"width": 7} | keys)
+    assert isinstance(traces.fastest_exact(field, 8), traces.TwoLayerTrace) == is_closed
+
+    def found(field, y):
+        slope, trace = traces.fastest_exact(field, 8)(field, 0.3, y, None)
+        return slope @ y + trace
+
+    def expected(field, y):
+        return field(0.3, y) @ y + jnp.trace(jax.jacrev(field, 1)(0.3, y))
+
+    y = jax.random.normal(KEY, (size,))
+    results = (jax.jit(jax.value_and_grad(f, (0, 1)))(field, y) for f in (found, expected))
+    np.testing.assert_allclose(*map(flat, results), atol=1e-12)
 
 
 def test_samples_from_a_table_come_in_its_units(tmp_path):

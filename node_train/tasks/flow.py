@@ -16,22 +16,12 @@ from ..data import read_table
 from ..integrator import Integrator
 from ..solvers import sparse_divergence
 from ..training import Evaluation
-from . import toys
+from . import toys, traces
 from .task import Task, shuffled, split
+from .traces import Point
 
-Point = Float[Array, " size"]
 _DIVERGENCES = ("exact", "hutchinson", "sparse")
 _DATA_KEYS = ("toy", "path", "columns", "decimal")
-
-
-def _exact(field: Callable, t: Any, y: Point, probe: Any) -> tuple[Point, Array]:
-    slope, push = jax.linearize(lambda y: field(t, y, None), y)
-    return slope, jnp.trace(jax.vmap(push)(jnp.eye(len(y), dtype=y.dtype)))
-
-
-def _hutchinson(field: Callable, t: Any, y: Point, probe: Point) -> tuple[Point, Array]:
-    slope, pushed = jax.jvp(lambda y: field(t, y, None), (y,), (probe,))
-    return slope, probe @ pushed
 
 
 class _Dynamics(eqx.Module):
@@ -74,7 +64,7 @@ class Flow(eqx.Module):
         return log_prob, penalty, solution
 
     def log_prob(self, x: Point) -> Float[Array, ""]:
-        log_prob, _, solution = self._solve(_Dynamics(self.field, _exact, 0.0, 0.0), x)
+        log_prob, _, solution = self._solve(_Dynamics(self.field, traces.exact, 0.0, 0.0), x)
         return jnp.where(diffrax.is_okay(solution.result), log_prob, jnp.nan)
 
     def sample(self, count: int, *, key: PRNGKeyArray) -> Float[Array, "count size"]:
@@ -122,8 +112,7 @@ def build(
     model = Flow(
         net, integrator, columns, tuple(train.mean(0).tolist()), tuple(train.std(0).tolist())
     )
-    trace = {"exact": _exact, "hutchinson": _hutchinson}.get(divergence)
-    trace = trace or sparse_divergence(net, jnp.zeros(len(columns)))
+    sparse = sparse_divergence(net, jnp.zeros(len(columns))) if divergence == "sparse" else None
     points = shuffled(train, batch_size, seed)
 
     def batches(step: int) -> tuple[np.ndarray, np.ndarray | None]:
@@ -132,7 +121,11 @@ def build(
         probes = np.random.default_rng([seed, step, 1]).choice([-1.0, 1.0], x.shape)
         return x, probes if divergence == "hutchinson" else None
 
+    def exact(field: Callable) -> Callable:
+        return sparse or traces.fastest_exact(field, batch_size)
+
     def loss(model: Flow, batch: tuple, *, adjoint: Any) -> tuple[Array, diffrax.Solution]:
+        trace = traces.hutchinson if divergence == "hutchinson" else exact(model.field)
         dynamics = _Dynamics(model.field, trace, kinetic, hamilton_jacobi)
         log_prob, penalty, solution = jax.vmap(lambda x, v: model._solve(dynamics, x, v, adjoint))(
             *batch
@@ -140,7 +133,7 @@ def build(
         return penalty - log_prob, solution
 
     def nll(model: Flow, x: Array) -> Array:
-        dynamics = _Dynamics(model.field, trace if divergence == "sparse" else _exact, 0.0, 0.0)
+        dynamics = _Dynamics(model.field, exact(model.field), 0.0, 0.0)
         log_prob, _, solution = jax.vmap(lambda x: model._solve(dynamics, x))(x)
         return jnp.where(diffrax.is_okay(solution.result), -log_prob, jnp.nan)
 

@@ -61,7 +61,10 @@ class MlpField(eqx.Module):
     def __call__(
         self, t: ArrayLike, y: Float[Array, "*state"], args: Any = None
     ) -> Float[Array, "*state"]:
-        return self.net(_with_time(t, y, self.net, self.timed))
+        return self.net(self.net_input(t, y))
+
+    def net_input(self, t: ArrayLike, y: Float[Array, "*state"]) -> Float[Array, " inputs"]:
+        return _with_time(t, y, self.net, self.timed)
 
 
 @final
