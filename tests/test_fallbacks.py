@@ -114,11 +114,9 @@ def test_a_refusal_for_the_tape_names_max_steps():
         plan(step, RATE, jnp.ones(128), budget="32MiB")
 
 
-@pytest.mark.parametrize(
-    ("strategy", "is_shared", "warns"),
-    [("checkpoint", True, True), ("checkpoint", False, False), ("stages", True, False)],
-)
-def test_a_gradient_in_shared_times_is_right_or_warned_of(strategy, is_shared, warns):
+def gradient_in_end_time(is_shared):
+    """Each of three samples adds t1 and y0 + t1, so it is 6."""
+
     def step(t1, y0, *, adjoint):
         def one(t1, y0):
             term = diffrax.ODETerm(lambda t, y, _: jnp.ones_like(y))
@@ -131,7 +129,27 @@ def test_a_gradient_in_shared_times_is_right_or_warned_of(strategy, is_shared, w
 
         return jax.grad(loss)(t1)
 
-    found = plan(step, X, jnp.ones(3), strategy=strategy)
-    assert ("a vmap shares times" in str(found)) == warns
-    # Each of three samples adds t1 and y0 + t1. If diffrax comes to agree, drop the warning.
-    assert (found.step(X, jnp.ones(3)) == pytest.approx(6)) != warns
+    return step, X, jnp.ones(3)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "is_shared"),
+    [("checkpoint", False), ("auto", True), (diffrax.DirectAdjoint(), True)],
+)
+def test_a_gradient_in_the_times_of_a_batch_is_right(strategy, is_shared):
+    step, *args = gradient_in_end_time(is_shared)
+    found = plan(step, *args, strategy=strategy)
+    assert "a vmap shares" not in str(found)
+    assert found.step(*args) == pytest.approx(6)
+
+
+def test_checkpoints_refuse_or_warn_of_a_gradient_in_shared_times():
+    step, *args = gradient_in_end_time(is_shared=True)
+    if jax.__version_info__ >= (0, 12):
+        with pytest.raises(ValueError, match=r'that a vmap shares\. Use strategy="auto"'):
+            plan(step, *args, strategy="checkpoint")
+    else:
+        found = plan(step, *args, strategy="checkpoint")
+        assert "a vmap shares times" in str(found)
+        # If diffrax comes to agree, drop the warning.
+        assert found.step(*args) != pytest.approx(6)

@@ -29,27 +29,29 @@ _MULTIPLIED = (
     "sample its own copy of the times."
 )
 # JAX has no exception types for these. tests/test_fallbacks.py notices if the words change.
-_NOT_DIFFERENTIABLE = (
-    "Reverse-mode differentiation does not work for lax.while_loop",
-    "can't apply forward-mode autodiff (jvp) to a custom_vjp function",
-)
+_FEATURE_BEHIND = {
+    "Reverse-mode differentiation does not work for lax.while_loop": _DIFFERENTIATED,
+    "can't apply forward-mode autodiff (jvp) to a custom_vjp function": _DIFFERENTIATED,
+    # What older versions multiply, jax 0.12 refuses.
+    "has a primal output that is shared across the batch": "a gradient in times that a vmap shares",
+}
 
 
 def _trace(program: Program, tier: Tier) -> Traced:
     """Raises `UnsupportedError` for what is known to be beyond the tier, and nothing else."""
-    unsupported = UnsupportedError(_DIFFERENTIATED, defeats_checkpoints=True)
     is_direct = tier[0].name == DIRECT.name
     try:
         traced = program.trace(adjoint=Marking(tier[0].adjoint(), tier))
     except (TypeError, ValueError) as error:
-        if is_direct or not str(error).startswith(_NOT_DIFFERENTIABLE):
+        features = [feature for words, feature in _FEATURE_BEHIND.items() if words in str(error)]
+        if is_direct or not features:
             raise
         # If the fault is in the user's own code, this raises it again.
         _trace(program, (DIRECT,))
-        raise unsupported from error
+        raise UnsupportedError(features[0], defeats_checkpoints=True) from error
     # Forward mode alone leaves this behind, and would fail only when compiled.
     if not is_direct and any(e.primitive.name == "custom_lin" for e in equations(traced.jaxpr)):
-        raise unsupported
+        raise UnsupportedError(_DIFFERENTIATED, defeats_checkpoints=True)
     return traced
 
 
