@@ -1,6 +1,7 @@
 """The CPU meter and allocator, against blocks that another thread frees late, as XLA's does."""
 
 import contextlib
+import gc
 import mmap
 import sys
 import threading
@@ -57,6 +58,17 @@ def test_the_warm_ups_workspace_does_not_hide_the_next(meter):
     release.start()
     meter.rebase(0)
     release.join()
+    with workspace():
+        assert meter.peak_bytes() == pytest.approx(SIZE, rel=0.2)
+
+
+def test_garbage_that_is_collected_during_training_does_not_hide_the_peak(meter):
+    gc.collect()
+    cycle = [workspace()]
+    cycle.append(cycle)
+    del cycle
+    meter.rebase(0)
+    gc.collect(0)
     with workspace():
         assert meter.peak_bytes() == pytest.approx(SIZE, rel=0.2)
 

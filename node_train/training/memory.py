@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import math
 import os
 import time
@@ -45,7 +46,9 @@ class PeakMeter:
         """Call this after compiling: the compiler's own memory is not the budget's concern."""
         if not self._libc:
             return
-        # A workspace that is still being freed would raise the base, and hide the next one.
+        # Memory that is about to be freed would raise the base, and hide as much of the peak: the
+        # compiler's recent garbage, and a workspace that XLA has not yet let go of.
+        gc.collect(1)
         before = math.inf
         while True:
             self._libc.malloc_trim(0)
