@@ -20,6 +20,8 @@ _UNITS = {"": 1, "b": 1} | {
     for suffix, base in (("b", 1000), ("ib", 1024))
 }
 _AUTO_SHARE = 0.9
+# So much of the margin's fixed part is meant for the scratch space of a library.
+_SCRATCH_IN_FLOOR_BYTES = 2**20
 PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 
 
@@ -63,10 +65,11 @@ def parse_budget(budget: Budget, free_bytes: Callable[[], int]) -> int:
     )
 
 
-def margin_bytes(predicted_bytes: int, platform: str) -> int:
+def margin_bytes(predicted_bytes: int, platform: str, scratch_bytes: int = 0) -> int:
     """Room for what the compiler does not count: library scratch space and fragmentation."""
     share, floor = (0.02, 3 * 2**20) if platform == "cpu" else (0.05, 2**23)
-    return math.ceil(share * predicted_bytes) + floor
+    uncovered_bytes = max(scratch_bytes - _SCRATCH_IN_FLOOR_BYTES, 0)
+    return math.ceil(share * predicted_bytes) + floor + uncovered_bytes
 
 
 def _preallocates() -> bool:

@@ -31,6 +31,7 @@ from .arguments import (
     split,
 )
 from .budget import Budget, free_bytes, margin_bytes, parse_budget
+from .scratch import library_scratch_bytes
 
 WORKING = "working memory"
 _LIVE_ARRAYS = 32
@@ -88,6 +89,7 @@ class Executable:
     shapes: Shapes
     _inputs: Layout
     _outputs: Layout
+    scratch_bytes: int = 0
 
     @property
     def predicted_bytes(self) -> int:
@@ -95,7 +97,8 @@ class Executable:
 
     @property
     def needed_bytes(self) -> int:
-        return self.predicted_bytes + margin_bytes(self.predicted_bytes, self.platform)
+        predicted = self.predicted_bytes
+        return predicted + margin_bytes(predicted, self.platform, self.scratch_bytes)
 
     @property
     def fresh_bytes(self) -> int:
@@ -282,9 +285,9 @@ class Program:
             "code": memory.generated_code_size_in_bytes,
         }
         shapes = shapes_of(self._arrays)
-        return Executable(
-            compiled, parts, self.platform, self._names, shapes, self._layout, traced.outputs
-        )
+        scratch = library_scratch_bytes(compiled.as_text()) if self.platform == "cpu" else 0
+        layouts = (self._layout, traced.outputs)
+        return Executable(compiled, parts, self.platform, self._names, shapes, *layouts, scratch)
 
     @property
     def donated_bytes(self) -> int:
