@@ -14,7 +14,7 @@ import optax
 
 import node_train as nt
 from node_train.planning import cards, pool, targets
-from node_train.strategies.choice import Pinned
+from node_train.strategies.candidate import Candidate
 from node_train.strategies.form import PLAIN, Form
 from node_train.strategies.replay import Stages
 from node_train.tasks import Integrator, simulated
@@ -191,7 +191,7 @@ def command_buffers(small, scratch):
     work = workloads.series(2 if small else 64)
     args, calls = (work.model, work.y0), {}
     for name, form in {"plain": PLAIN, "buffered": Form.COMMAND_BUFFERS}.items():
-        strategy = Pinned(Stages(128, 2, 384), form)
+        strategy = Candidate(Stages(128, 2, 384), form)
         plan = nt.plan(work.gradient, *args, strategy=strategy, progress=False)
         calls[name] = functools.partial(plan.step, *args)
     error = relative_error(calls["buffered"](), calls["plain"]())

@@ -20,7 +20,6 @@ from jax.experimental.ode import odeint
 import node_train as nt
 from node_train.planning.budget import margin_bytes
 from node_train.planning.program import Program
-from node_train.planning.race import Candidate
 
 from . import speed_plot, workloads
 from .measure import (
@@ -97,7 +96,7 @@ def contenders(name, work):
     def ours(label, budget):
         started = time.perf_counter()
         plan = nt.plan(work.gradient, *args, budget=budget, progress=False)
-        note = str(Candidate(plan._strategy, plan._form))
+        note = str(plan._candidate)
         call = functools.partial(step_alone, plan, *args)
         found[label] = call, plan.predicted_bytes, time.perf_counter() - started, note
         return plan
@@ -118,9 +117,11 @@ def contenders(name, work):
     if found[f"diffrax {enough}"][1] > AMPLE:
         del found[f"diffrax {enough}"]
     if name in workloads.WORKLOADS:
-        found[HELPED] = in_form(plan._form, with_count(work.gradient, enough), *args)
+        found[HELPED] = in_form(plan._candidate.form, with_count(work.gradient, enough), *args)
     each, _ = plan._solves[0].storage(plan.strategy).evaluations
-    found[FIELD] = in_form(plan._form, functools.partial(field_alone, work, each * steps), *args)
+    found[FIELD] = in_form(
+        plan._candidate.form, functools.partial(field_alone, work, each * steps), *args
+    )
 
     size = found["diffrax 4"][1]
     if name in TIGHT and plan.predicted_bytes > size:

@@ -21,6 +21,10 @@ from .planning.single import solve_within
 _MAX_STEPS = 4096
 
 
+def _is_traced(tree: PyTree) -> bool:
+    return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))
+
+
 def _is_in_order(ts: Any) -> bool:
     """False also where that cannot be known before the solve runs."""
     if np.shape(ts)[-1] == 2:
@@ -55,8 +59,7 @@ def solve(
         dt: A fixed step. Without it, steps adapt to `rtol` and `atol`.
         rtol: Relative tolerance.
         atol: Absolute tolerance.
-        batched: Whether `y0`, and `ts` if it has two axes, start with a batch axis. Use this and
-            not `vmap` with a budget, which has to know the batch.
+        batched: Whether `y0`, and `ts` if it has two axes, start with a batch axis.
         budget: Memory for this solve and its gradient. The adjoint is chosen to fit.
         adjoint: In place of a budget, the adjoint that `nt.plan` or `nt.fit` hands you.
         options: Any other argument of `diffeqsolve`, such as `solver` (default Tsit5), `saveat`,
@@ -67,8 +70,7 @@ def solve(
     if dt is not None and isinstance(dt, int | float) and not dt > 0:
         raise ValueError(f"dt must be positive, not {dt}. The order of ts gives the direction.")
     if not eqx.is_array(ts):
-        traced = any(isinstance(t, jax.core.Tracer) for t in jax.tree.leaves(ts))
-        ts = jnp.asarray(ts) if traced else np.asarray(ts)
+        ts = jnp.asarray(ts) if _is_traced(ts) else np.asarray(ts)
     if np.ndim(ts) not in ((1, 2) if batched else (1,)) or np.shape(ts)[-1] < 2:
         raise ValueError(f"ts must list at least two times, but has shape {np.shape(ts)}.")
     first_axes = {np.shape(x)[:1] for x in jax.tree.leaves(y0)}
@@ -78,13 +80,15 @@ def solve(
     defaults: dict[str, Any] = {"solver": diffrax.Tsit5(), "max_steps": _MAX_STEPS}
     if dt is None:
         defaults["stepsize_controller"] = diffrax.PIDController(rtol, atol)
-    elif not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((ts, dt))):
-        defaults["max_steps"] = math.ceil(float(np.ptp(np.asarray(ts), axis=-1).max() / dt)) + 1
-    controller = (defaults | options).get("stepsize_controller")
+    controller = (defaults | options).get("stepsize_controller", diffrax.ConstantStepSize())
     is_adaptive = isinstance(controller, diffrax.AbstractAdaptiveStepSizeController)
+    has_own_times = options.keys().isdisjoint({"t0", "t1", "dt0", "controller_state"})
+    # To any other controller, `dt` is only the first step.
+    has_known_steps = type(controller) is diffrax.ConstantStepSize and has_own_times
+    if dt is not None and has_known_steps and not _is_traced((ts, dt)):
+        defaults["max_steps"] = math.ceil(float(np.ptp(np.asarray(ts), axis=-1).max() / dt)) + 1
     terms = diffrax.ODETerm(field) if callable(field) else field
     y0 = jax.tree.map(jnp.asarray, y0)
-    has_own_times = options.keys().isdisjoint({"t0", "t1", "dt0", "controller_state"})
     needs_no_checks = options.get("throw") is False and has_own_times
     has_sound_ts = needs_no_checks and "saveat" not in options and _is_in_order(ts)
     # Below, a number that is known to be positive gets the sign that the times call for.
@@ -100,7 +104,7 @@ def solve(
             if has_sound_ts or has_sound_dt0:
                 sound = (ts if has_sound_ts else None, dt0 if has_sound_dt0 else None)
                 used = UncheckedAdjoint(adjoint, ts[0] < ts[-1], *sound)
-            with full_precision(is_adaptive):
+            with full_precision((defaults | options)["solver"], is_adaptive):
                 return diffrax.diffeqsolve(
                     terms, y0=y0, args=args, adjoint=used, **defaults | times | options
                 )

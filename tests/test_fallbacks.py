@@ -101,20 +101,26 @@ def test_the_users_own_loop_is_not_blamed_on_the_adjoint():
         plan(penalty(looping), strategy="stages")
 
 
-def test_a_refusal_for_the_tape_names_max_steps():
+def test_short_solves_fit_wherever_stock_diffrax_does_at_any_max_steps():
     def step(rate, x, *, adjoint):
-        options = {"batched": True, "max_steps": 100_000, "solver": diffrax.Heun()}
-        return jax.grad(
-            lambda a: nt.solve(
-                lambda t, y, _: -a * y, x, [0, 1], adjoint=adjoint, **options
-            ).ys.sum()
-        )(rate)
+        def loss(rate):
+            def gap(y, _):
+                options = {"max_steps": 10**6, "solver": diffrax.Heun(), "adjoint": adjoint}
+                return nt.solve(lambda t, y, _: -rate * y, y, [0, 0.05], **options).ys[-1], None
 
-    with pytest.raises(nt.BudgetError, match=r"tape of step times takes 48.8 MiB.*Lower max_steps"):
-        plan(step, RATE, jnp.ones(128), budget="32MiB")
+            return jax.lax.scan(gap, x, length=20)[0]
+
+        return jax.grad(loss)(rate)
+
+    # A tape for one of these solves would take 3.8 MiB, and the margin is 3.
+    found = plan(step, budget="3.25MiB")
+    assert "run again on the way back" in str(found) and "room for 16384 solver steps" in str(found)
+    assert found.step(RATE, X) == pytest.approx(-np.exp(-0.5), rel=1e-3)
+    with pytest.raises(nt.BudgetError, match=r"tape of step times takes.*Lower max_steps"):
+        plan(step, budget="3.25MiB", strategy=nt.adjoints.ReplayAdjoint("stages", 1, 1, 1))
 
 
-def gradient_in_end_time(is_shared):
+def gradient_in_end_time():
     """Each of three samples adds t1 and y0 + t1, so it is 6."""
 
     def step(t1, y0, *, adjoint):
@@ -124,32 +130,19 @@ def gradient_in_end_time(is_shared):
             return solution.ts[0] + solution.ys[0]
 
         def loss(t1):
-            times, axis = (t1, None) if is_shared else (jnp.full(len(y0), t1), 0)
-            return jax.vmap(one, (axis, 0))(times, y0).sum()
+            return jax.vmap(one, (None, 0))(t1, y0).sum()
 
         return jax.grad(loss)(t1)
 
     return step, X, jnp.ones(3)
 
 
-@pytest.mark.parametrize(
-    ("strategy", "is_shared"),
-    [("checkpoint", False), ("auto", True), (diffrax.DirectAdjoint(), True)],
-)
-def test_a_gradient_in_the_times_of_a_batch_is_right(strategy, is_shared):
-    step, *args = gradient_in_end_time(is_shared)
-    found = plan(step, *args, strategy=strategy)
-    assert "a vmap shares" not in str(found)
-    assert found.step(*args) == pytest.approx(6)
+@pytest.mark.parametrize("strategy", ["checkpoint", "auto", diffrax.DirectAdjoint()])
+def test_a_gradient_in_times_that_a_batch_shares_is_right(strategy):
+    step, *args = gradient_in_end_time()
+    assert plan(step, *args, strategy=strategy).step(*args) == pytest.approx(6)
 
 
-def test_checkpoints_refuse_or_warn_of_a_gradient_in_shared_times():
-    step, *args = gradient_in_end_time(is_shared=True)
-    if jax.__version_info__ >= (0, 12):
-        with pytest.raises(ValueError, match=r'that a vmap shares\. Use strategy="auto"'):
-            plan(step, *args, strategy="checkpoint")
-    else:
-        found = plan(step, *args, strategy="checkpoint")
-        assert "a vmap shares times" in str(found)
-        # If diffrax comes to agree, drop the warning.
-        assert found.step(*args) != pytest.approx(6)
+def test_stock_diffrax_is_refused_where_it_would_multiply_that_gradient():
+    with pytest.raises(ValueError, match=r'that a vmap shares\. Use strategy="checkpoint"'):
+        plan(*gradient_in_end_time(), strategy="diffrax")

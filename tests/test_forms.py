@@ -16,7 +16,7 @@ from helpers import decay_loss, decay_model, events, flat, relative_error, train
 import node_train as nt
 from node_train.planning import cache, forms, lowering, race
 from node_train.planning.program import Program
-from node_train.strategies.choice import Pinned
+from node_train.strategies.candidate import Candidate
 from node_train.strategies.form import PLAIN, Form
 
 has_kernels = pytest.mark.skipif(not forms._NEEDS_KERNELS, reason="this jax makes its own kernels")
@@ -140,7 +140,7 @@ def test_a_step_compiles_for_an_h100_with_its_loops_in_command_buffers():
     def step(y0, *, adjoint):
         return jax.grad(lambda y0: decay_loss(decay_model(), y0, adjoint=adjoint)[0].sum())(y0)
 
-    strategy = Pinned(nt.strategies.replay.Stages(4, 2, 12), Form.COMMAND_BUFFERS)
+    strategy = Candidate(nt.strategies.replay.Stages(4, 2, 12), Form.COMMAND_BUFFERS)
     found = nt.plan(step, jnp.ones((8, 2)), strategy=strategy, target="h100", budget="1GiB")
     assert "compiled with loops in command buffers" in str(found)
 
@@ -185,7 +185,7 @@ def test_on_a_card_command_buffers_are_timed_and_not_presumed():
 
 
 def test_the_baseline_is_compiled_as_jit_would():
-    assert nt.plan(convolved, *ARGS, strategy="diffrax", progress=False)._form == PLAIN
+    assert nt.plan(convolved, *ARGS, strategy="diffrax", progress=False)._candidate.form == PLAIN
 
 
 def test_a_resumed_run_keeps_its_form_whatever_is_likeliest_now(tmp_path, monkeypatch):
@@ -195,7 +195,7 @@ def test_a_resumed_run_keeps_its_form_whatever_is_likeliest_now(tmp_path, monkey
     monkeypatch.setattr(forms.Forms, "of", lambda *args: forms.Forms(usual(*args).possible))
     resumed = train(tmp_path, 4, snapshot_every=2, resume=True)
     assert events(tmp_path, "plan")[-1]["step"] == 2
-    assert resumed.plan._form == whole.plan._form != PLAIN
+    assert resumed.plan._candidate.form == whole.plan._candidate.form != PLAIN
     np.testing.assert_array_equal(flat(resumed.model), flat(whole.model))
 
 

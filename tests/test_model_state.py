@@ -107,7 +107,7 @@ def test_plain_arrays_carry_over_unless_the_update_is_skipped(options, mean, cou
     keys = {"model": model, "loss": averaging_loss, "optimizer": OPTIMIZER}
     result = train(steps=3, batches=[good, good * np.nan, good], **keys, **options)
     assert (result.model["mean"], result.model["count"]) == (mean, count)
-    assert ("the model has state" in str(result.plan)) == bool({"devices", "splits"} & set(options))
+    assert ("the model has state" in str(result.plan)) == ("splits" in options)
 
 
 class Net(nnx.Module):

@@ -11,7 +11,7 @@ import jax
 import pytest
 
 from node_train.planning.allocator import Allocator
-from node_train.training.memory import PeakMeter
+from node_train.planning.cpu_peak import PeakMeter
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 SIZE = 32 * 2**20

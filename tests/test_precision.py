@@ -1,4 +1,4 @@
-"""Adaptive solves ask for full float32 products unless the user has chosen a precision."""
+"""Adaptive and implicit solves ask for full float32 products unless the user has chosen a precision."""
 
 import diffrax
 import equinox as eqx
@@ -13,13 +13,13 @@ from node_train.adjoints.closure import equations
 ADJOINTS = [ReplayAdjoint("stages", 2, 2, 4), CheckpointAdjoint(2)]
 
 
-def precisions(adjoint, controller):
+def precisions(adjoint, controller, solver=diffrax.Bosh3()):
     """Of the matrix products in the gradient of a plain `diffeqsolve`, by a telltale width."""
 
     def loss(mlp):
         term = diffrax.ODETerm(lambda t, y, _: mlp(y))
         keys = {"stepsize_controller": controller, "adjoint": adjoint}
-        return diffrax.diffeqsolve(term, diffrax.Bosh3(), 0, 1, 0.1, jnp.ones(2), **keys).ys.sum()
+        return diffrax.diffeqsolve(term, solver, 0, 1, 0.1, jnp.ones(2), **keys).ys.sum()
 
     traced = eqx.filter_make_jaxpr(eqx.filter_grad(loss))(eqx.nn.MLP(2, 2, 13, 1, key=KEY))[0]
     products = [e for e in equations(traced.jaxpr) if e.primitive.name == "dot_general"]
@@ -34,3 +34,9 @@ def test_only_adaptive_solves_default_to_full_precision(adjoint):
     assert precisions(adjoint, diffrax.ConstantStepSize()) == {None}
     with jax.default_matmul_precision("tensorfloat32"):
         assert precisions(adjoint, adaptive) == {jax.lax.Precision.HIGH}
+
+
+def test_an_implicit_solver_gets_it_on_fixed_steps_too():
+    solver = diffrax.ImplicitEuler(diffrax.VeryChord(1e-3, 1e-3))
+    found = precisions(CheckpointAdjoint(2), diffrax.ConstantStepSize(), solver)
+    assert found == {jax.lax.Precision.HIGHEST}

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import pytest
 
 import node_train as nt
-from node_train.training.memory import PeakMeter
+from node_train.planning.cpu_peak import PeakMeter
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or jax.default_backend() != "cpu", reason="measures a Linux CPU"

@@ -85,11 +85,34 @@ def test_times_out_of_order_are_still_an_error_with_throw_off():
         nt.solve(decay, 1.0, [0, 1.5, 1, 2], args=1.0, throw=False).ys.block_until_ready()
 
 
-def test_an_outer_vmap_is_warned_of():
-    with pytest.warns(UserWarning, match="batched=True"):
-        jax.vmap(lambda y: nt.solve(decay, y, [0, 1], args=1.0, dt=0.5, budget="64MiB").ys)(
-            jnp.ones(3)
-        )
+def end_within_budget(rate, y0):
+    options = {"dt": 0.02, "solver": diffrax.Euler(), "budget": "6MiB"}
+    return nt.solve(decay, y0, [0, 1], args=rate, **options).ys[-1].mean()
+
+
+def test_a_budget_holds_under_outer_vmaps_and_a_jit_between_them():
+    def loss(rate, y0):
+        ends = jax.vmap(jax.jit(jax.vmap(end_within_budget, (None, 0))), (None, 0))(rate, y0)
+        return ends.mean()
+
+    # Stored whole, these solves would take 28 MiB.
+    y0 = jnp.ones((5, 7, 4096))
+    compiled = jax.jit(jax.grad(loss)).lower(0.5, y0).compile()
+    assert compiled(0.5, y0) == pytest.approx(-(0.99**49), rel=1e-4)
+    assert compiled.memory_analysis().temp_size_in_bytes + y0.nbytes < 6 * 2**20
+
+
+def test_a_vmap_of_gradients_that_would_pass_the_budget_is_refused():
+    gradients = jax.vmap(jax.grad(end_within_budget), (None, 0))
+    assert jax.eval_shape(gradients, 0.5, jnp.ones((2, 4096))).shape == (2,)
+    with pytest.raises(nt.BudgetError, match=r"35 gradients of this solve.*nt\.plan"):
+        jax.eval_shape(gradients, 0.5, jnp.ones((35, 4096)))
+
+
+def test_dt_is_only_the_first_step_of_an_adaptive_controller():
+    controller = diffrax.PIDController(1e-6, 1e-8)
+    solution = nt.solve(decay, 1.0, [0, 1], args=5.0, dt=0.5, stepsize_controller=controller)
+    assert solution.ys[-1] == pytest.approx(np.exp(-5), rel=1e-3)
 
 
 @pytest.mark.parametrize(

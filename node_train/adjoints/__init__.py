@@ -4,6 +4,7 @@ from .checkpoint import CheckpointAdjoint
 from .replay import ReplayAdjoint
 from .reversible import Reversible, ReversibleAdjoint
 from .segmented import SegmentedAdjoint
+from .split import SplitAdjoint
 
 __all__ = [
     "CheckpointAdjoint",
@@ -11,4 +12,5 @@ __all__ = [
     "Reversible",
     "ReversibleAdjoint",
     "SegmentedAdjoint",
+    "SplitAdjoint",
 ]

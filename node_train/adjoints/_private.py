@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import diffrax
+import equinox as eqx
 import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
@@ -29,6 +30,21 @@ def checkpointed_loop(cond: Callable, body: Callable, init: PyTree, **options: A
     return eqxi.while_loop(cond, body, init, kind="checkpointed", **options)
 
 
+def with_bounded_stages(solver: Any) -> Any:
+    """With a loop over the stages that has every derivative, inside any wrapper too."""
+
+    def has_stages(node: Any) -> bool:
+        # A wrapper passes for an instance of what it wraps.
+        return issubclass(type(node), diffrax.AbstractRungeKutta | diffrax.AbstractSRK)
+
+    def bounded(node: Any) -> Any:
+        if not has_stages(node) or node.scan_kind is not None:
+            return node
+        return eqx.tree_at(lambda s: s.scan_kind, node, "bounded", is_leaf=lambda x: x is None)
+
+    return jax.tree.map(bounded, solver, is_leaf=has_stages)
+
+
 def unwrapped(term: diffrax.AbstractTerm) -> diffrax.AbstractTerm:
     """The user's term, inside the one that `diffeqsolve` uses to make time run forward."""
     return getattr(term, "term", term)
@@ -49,6 +65,11 @@ def direction(terms: PyTree) -> Array:
 def snap_threshold(t1: Float[Array, "*clock"]) -> Float[Array, "*clock"]:
     """diffrax stretches a step that ends after this time to `t1`."""
     return jax.lax.fori_loop(0, 100, lambda _, t: eqxi.prevbefore(t), t1)
+
+
+def just_before(ts: Array) -> Array:
+    """Where diffrax ends a step at a jump."""
+    return eqxi.prevbefore(ts)
 
 
 def _is_save_state(node: Any) -> bool:
@@ -101,6 +122,22 @@ def results(state: Any) -> PyTree:
 def with_results(state: Any, new: PyTree) -> Any:
     names = ("save_state", "dense_infos", "solver_state")
     return type(state)(**vars(state) | dict(zip(names, new, strict=True)))
+
+
+def reported(state: Any, saveat: diffrax.SaveAt) -> dict[str, Any]:
+    """The fields of diffrax's final loop state from which `diffeqsolve` makes its solution."""
+    names = "num_steps num_accepted_steps num_rejected_steps result event_mask save_state dense_ts"
+    names += " dense_infos dense_save_index progress_meter_state"
+    asked = [
+        name for name in ("solver_state", "controller_state", "made_jump") if vars(saveat)[name]
+    ]
+    return {name: getattr(state, name) for name in (*names.split(), *asked)}
+
+
+def carried_values(state: Any) -> PyTree:
+    """The parts of diffrax's loop state that hold states or values of them, as against times."""
+    saved = [each.ys for each in jax.tree.leaves(state.save_state, is_leaf=_is_save_state)]
+    return state.y, saved, state.dense_infos, state.solver_state, state.event_dense_info
 
 
 def step_counts(state: Any) -> tuple[Array, Array]:

@@ -6,6 +6,7 @@ from typing import Any
 import diffrax
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
 from . import _private
@@ -46,6 +47,21 @@ class Call:
         """For passing the call on to another adjoint."""
         return vars(self) | changes
 
+    def restarted(self, dt0: Float[Array, ""] | None) -> "Call":
+        """With the first step worked out anew. JAX then drops the work of `diffeqsolve` on it."""
+        if self.passed_controller_state:
+            return self
+        problem = (self.terms, self.t0, self.t1, self.y0, dt0, self.args)
+        first_end, controller_state = self.stepsize_controller.init(
+            *problem, self.solver.func, self.solver.error_order(self.terms)
+        )
+        state = _private.with_fields(
+            self.init_state,
+            tnext=jnp.minimum(first_end, self.t1),
+            controller_state=controller_state,
+        )
+        return dataclasses.replace(self, dt0=dt0, init_state=state)
+
     @property
     def y0(self) -> PyTree[Array]:
         return self.init_state.y
@@ -58,6 +74,19 @@ class Call:
     @property
     def controller_state(self) -> PyTree:
         return self.init_state.controller_state
+
+    @property
+    def times(self) -> PyTree:
+        """All that says when steps are taken and outputs saved."""
+        listed = (self.stepsize_controller, [sub.ts for sub in self.subs])
+        return (
+            self.t0,
+            self.t1,
+            self.init_state.tprev,
+            self.first_end,
+            self.controller_state,
+            listed,
+        )
 
     @property
     def constant_step_count(self) -> Int[Array, ""]:

@@ -9,8 +9,10 @@ and keeps those out of the gradient.
 
 import dataclasses
 import functools
+import itertools
+import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, final
 
 import diffrax
 import jax
@@ -18,9 +20,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PyTree
 
 from . import _private
+from .batch import Vmaps
 from .call import Call
+from .listed_times import AbstractWrappedController, with_sound_time_derivatives
 from .precision import full_precision
+from .sample import Arrays, Function, finish_loop, trace_loop, whole
 from .shielded import Shielded
+from .trees import tangent
 
 TAPE_COLUMNS = 3
 
@@ -47,20 +53,8 @@ class _Decision(NamedTuple):
         return cls(*bits, start=start, end=end)
 
 
-class _Obedient(diffrax.AbstractAdaptiveStepSizeController):
+class _Obedient(AbstractWrappedController):
     """Accepts what the tape accepted. Its state is the wrapped state and this step's decision."""
-
-    controller: Any
-
-    rtol = property(lambda self: self.controller.rtol)  # pyright: ignore
-    atol = property(lambda self: self.controller.atol)  # pyright: ignore
-    norm = property(lambda self: self.controller.norm)  # pyright: ignore
-
-    def wrap(self, direction: Any) -> Any:
-        return _Obedient(self.controller.wrap(direction))  # pyright: ignore[reportCallIssue]
-
-    def init(self, *args: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
-        return self.controller.init(*args)
 
     def adapt_step_size(self, *args: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
         state, decision = args[-1]
@@ -76,9 +70,6 @@ def _as_recorded(old: _Decision, new: Any, went_on: Array) -> _Decision:
 
     def recorded(value: Array, taped: Array) -> Array:
         return jnp.where(old.recorded, taped, value)
-
-    def tangent(x: Array) -> Array:
-        return x - jax.lax.stop_gradient(x)
 
     # A rejected step is not really taken again, so the controller shortens it by another factor.
     length = new.tnext - new.tprev
@@ -126,7 +117,7 @@ def _taped_loop(
 
     wrapped = ["solver_state", *["controller_state"] * adaptive]
     bare = _private.with_fields(init, **{name: getattr(init, name)[0] for name in wrapped})
-    final, *_ = _private.checkpointed_loop(
+    last, *_ = _private.checkpointed_loop(
         lambda carry: carry[2],
         taped_body,
         (bare, 0, cond(init), jnp.zeros((max_steps, TAPE_COLUMNS), init.tprev.dtype)),
@@ -135,7 +126,7 @@ def _taped_loop(
         checkpoints=checkpoints,
     )
     return _private.with_fields(
-        final, **{name: (getattr(final, name), getattr(init, name)[1]) for name in wrapped}
+        last, **{name: (getattr(last, name), getattr(init, name)[1]) for name in wrapped}
     )
 
 
@@ -144,33 +135,72 @@ def tape_bytes(call: Call) -> int:
     return (call.max_steps or 0) * TAPE_COLUMNS * call.t0.dtype.itemsize
 
 
+def _with_own_copies(
+    function: Function, values: list[bool], times: list[bool], vmaps: Vmaps, arrays: Arrays
+) -> Arrays:
+    """The batch, in which each sample has its own `values`, and `times` if any is differentiated.
+
+    Equinox's loop would count the cotangent of a result that the samples share once for each.
+    """
+    moves_times = any(map(operator.and_, times, vmaps.varies))
+    own = [value or (time and moves_times) for value, time in zip(values, times, strict=True)]
+    own = [is_own and any(vmaps.varies) for is_own in own]
+    filled = vmaps.fill(arrays, lambda x: list(itertools.compress(x, own)))
+    mapped = tuple(list(map(operator.or_, level, own)) for level in vmaps.mapped)
+    arrays = [filled.pop(0) if is_own else x for x, is_own in zip(arrays, own, strict=True)]
+    return whole(function, Vmaps(vmaps.shape, mapped), arrays)
+
+
+def _shielded(call: Call, loop: Callable[[Call], Any]) -> Any:
+    """`loop(call)`, with a gradient that only the steps which count have a part in."""
+    with full_precision(call.solver, call.is_adaptive):
+        if call.max_steps == 0 or _private.is_unsafe_sde(call.terms):
+            return loop(call)
+        call = with_sound_time_derivatives(call)
+        state = call.init_state
+        state = _private.with_fields(state, solver_state=(state.solver_state, jnp.array(False)))
+        last, stats = loop(
+            dataclasses.replace(call, solver=Shielded.around(call), init_state=state)
+        )
+    return _private.with_fields(last, solver_state=last.solver_state[0]), stats
+
+
+def _untaped(call: Call) -> dict[str, Any]:
+    """Hiding the controller's constants from the compiler makes both passes compute times alike."""
+    hidden = jax.lax.optimization_barrier(call.controller_state)
+    return call.keywords(init_state=_private.with_fields(call.init_state, controller_state=hidden))
+
+
+@final
+class DirectAdjoint(diffrax.DirectAdjoint):
+    """diffrax's adjoint for forward mode and higher derivatives, with our care for the gradient."""
+
+    def loop(self, **keywords: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
+        call, loop = Call(**keywords), super().loop
+        call = dataclasses.replace(call, solver=_private.with_bounded_stages(call.solver))
+        return _shielded(call, lambda call: loop(**_untaped(call)))
+
+
 class CheckpointAdjoint(diffrax.RecursiveCheckpointAdjoint):
     """`RecursiveCheckpointAdjoint`, whose recomputed steps repeat the forward pass's decisions."""
 
     def loop(self, **keywords: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
         call = Call(**keywords)
-        with full_precision(call.is_adaptive):
-            return self._shielded(call)
+        sample = trace_loop(call, lambda: _shielded(call, self._one_sample))
+        marked = sample.among(_private.carried_values(call.init_state)), sample.among(call.times)
+        run = functools.partial(_with_own_copies, sample.functions[0], *marked)
+        return finish_loop(call, sample, run)
 
-    def _shielded(self, call: Call) -> Any:
-        if call.max_steps == 0 or _private.is_unsafe_sde(call.terms):
+    def _one_sample(self, call: Call) -> Any:
+        if not isinstance(call.solver, Shielded):
             return super().loop(**call.keywords())
-        state = call.init_state
-        state = _private.with_fields(state, solver_state=(state.solver_state, jnp.array(False)))
-        call = dataclasses.replace(call, solver=Shielded.around(call), init_state=state)
-
         if call.max_steps is None:
-            # With no bound there is no tape. Hiding the controller's constants from the
-            # compiler at least makes both passes compute fixed step times alike.
-            hidden = jax.lax.optimization_barrier(call.controller_state)
-            state = _private.with_fields(state, controller_state=hidden)
-            final, stats = super().loop(**call.keywords(init_state=state))
-        elif not call.is_adaptive and (self.checkpoints or 0) >= call.max_steps:
+            # With no bound there is no tape.
+            return super().loop(**_untaped(call))
+        if not call.is_adaptive and (self.checkpoints or 0) >= call.max_steps:
             # Every step starts from its own checkpoint, which holds its times.
-            final, stats = super().loop(**call.keywords())
-        else:
-            final, stats = self._taped(call)
-        return _private.with_fields(final, solver_state=final.solver_state[0]), stats
+            return super().loop(**call.keywords())
+        return self._taped(call)
 
     def _taped(self, call: Call) -> Any:
         loop = functools.partial(
@@ -185,5 +215,5 @@ class CheckpointAdjoint(diffrax.RecursiveCheckpointAdjoint):
                 call.init_state, controller_state=(call.controller_state, blank)
             ),
         )
-        final, stats = _private.diffrax_loop(self, loop, **keywords)
-        return _private.with_fields(final, controller_state=final.controller_state[0]), stats
+        last, stats = _private.diffrax_loop(self, loop, **keywords)
+        return _private.with_fields(last, controller_state=last.controller_state[0]), stats

@@ -1,12 +1,14 @@
 """Makes the arrays that a function closes over into its arguments."""
 
-from collections.abc import Callable, Iterator
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import equinox as eqx
 import jax
+import jax.core
 import jax.numpy as jnp
-from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
 from jaxtyping import Array, PyTree
 
 from .call import UnsupportedError
@@ -25,18 +27,49 @@ def _is_collective(equation: JaxprEqn) -> bool:
     return "axis_name" in equation.params or any(isinstance(axis, str) for axis in axes)
 
 
-def close(fn: Callable, *example: PyTree) -> tuple[Callable, list[Array]]:
-    """`fn` as a function of the arrays that it closes over and its arguments, and those arrays."""
-    closed = eqx.filter_closure_convert(fn, *example)
-    traced = jax.make_jaxpr(lambda: closed(*example) and None)()
-    if any(map(_is_collective, equations(traced.jaxpr))):
+def has_collectives(jaxpr: Jaxpr) -> bool:
+    """Whether it lets the samples of a named `vmap` see one another."""
+    return any(map(_is_collective, equations(jaxpr)))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Closed:
+    """A function of the arrays that it had closed over, and then of its own arguments."""
+
+    jaxpr: Jaxpr
+    structure: Any
+    static: PyTree
+
+    def __call__(self, arrays: list[Array], *args: PyTree) -> PyTree:
+        given = filter(eqx.is_array, jax.tree.leaves(args))
+        results = jax.core.eval_jaxpr(self.jaxpr, arrays, *given)
+        return eqx.combine(self.structure.unflatten(results), self.static)
+
+
+def close(fn: Callable, *example: PyTree) -> tuple[Closed, list[Array]]:
+    """`fn` as a `Closed` function, and the arrays that it closes over."""
+    # Not Equinox's closure conversion, whose result refuses to be called inside `shard_map`.
+    traced, like, static = eqx.filter_make_jaxpr(fn)(*example)
+    if has_collectives(traced.jaxpr):
         feature = "collectives over a named axis, such as batch norm's, inside the solve"
         raise UnsupportedError(feature, defeats_checkpoints=True)
     if traced.effects:
         raise UnsupportedError("side effects, such as printing, inside the solve")
-    arrays, static = eqx.partition(closed, eqx.is_array)
-    leaves, structure = jax.tree.flatten(arrays)
-    return (lambda leaves, *args: eqx.combine(structure.unflatten(leaves), static)(*args)), leaves
+    return Closed(traced.jaxpr, jax.tree.structure(like), static), list(traced.consts)
+
+
+def has_custom_vjp_apart_from(jaxpr: Jaxpr, marked: Sequence[bool]) -> bool:
+    """Whether a `custom_vjp` reads nothing that follows from the marked ones of the last inputs."""
+    follows = {v for v, flag in zip(jaxpr.invars[::-1], marked[::-1], strict=False) if flag}
+    for equation in jaxpr.eqns:
+        reads = [isinstance(v, Var) and v in follows for v in equation.invars]
+        if equation.primitive.name == "custom_vjp_call":
+            if not any(reads):
+                return True
+        elif any(has_custom_vjp_apart_from(j, reads) for j in jaxprs_in_params(equation.params)):
+            return True
+        follows.update(equation.outvars if any(reads) else ())
+    return False
 
 
 def strong(tree: PyTree) -> PyTree:

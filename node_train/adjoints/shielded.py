@@ -12,10 +12,12 @@ import equinox as eqx
 import jax
 import jax.core
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Bool, Float, PyTree
 
+from .batch import Vmaps, call_with_batch
 from .call import Call
-from .trees import is_narrow, select, widened
+from .closure import strong
+from .trees import is_narrow, select, widened, with_stand_ins
 
 
 def narrow_weights(terms: PyTree, solver: Any, t: Array, y: PyTree, args: PyTree) -> list[Array]:
@@ -31,6 +33,19 @@ def _substituted(fn: Callable[[], PyTree], old: list[Array], new: list[Array]) -
     consts = [replacements.get(id(x), x) for x in traced.consts]
     arrays = jax.core.eval_jaxpr(traced.jaxpr, consts)
     return eqx.combine(jax.tree.structure(like).unflatten(arrays), static)
+
+
+def _safe_start(moves: Bool[Array, ""], y0: PyTree) -> PyTree:
+    """A sample that takes no step may be padding, at which the field has no derivative."""
+
+    def run(vmaps: Vmaps, inputs: tuple) -> PyTree:
+        moves, y0 = vmaps.fill(inputs, lambda x: x)
+        return with_stand_ins(moves, y0) if vmaps.maps(lambda x: x[0]) and vmaps.samples else y0
+
+    def shared(mapped: tuple) -> list[bool]:
+        return [not (mapped[0] or is_mapped) for is_mapped in jax.tree.leaves(mapped[1])]
+
+    return call_with_batch(run, (moves, y0), jax.eval_shape(lambda: y0), shared=shared)
 
 
 @final
@@ -49,13 +64,16 @@ class Shielded(diffrax.AbstractWrappedSolver):
     wide: list[Array]
 
     term_structure: ClassVar = diffrax.AbstractTerm
+    # `DirectAdjoint` takes this for the solver inside, and would otherwise try to set it.
+    scan_kind: ClassVar = "bounded"
 
     @classmethod
     def around(cls, call: Call) -> "Shielded":
         solver, t0, y0 = call.solver, call.t0, call.y0
         narrow = narrow_weights(call.terms, solver, t0, y0, call.args)
-        start = jax.lax.stop_gradient((t0, call.t1, y0))
-        return cls(solver, *start, narrow, widened(narrow))
+        t0, t1, y0 = jax.lax.stop_gradient((t0, call.t1, strong(y0)))
+        moves = (t0 < t1) & (call.init_state.result == diffrax.RESULTS.successful)
+        return cls(solver, t0, t1, _safe_start(moves, y0), narrow, widened(narrow))
 
     @property
     def interpolation_cls(self) -> Callable:  # pyright: ignore

@@ -49,6 +49,17 @@ def strict_product(weight: Array, x: Array) -> Array:
     return jnp.where(weight == 0, 0, weight * x)
 
 
+def tangent(x: Array) -> Array:
+    """Zero, with the derivative of `x`."""
+    return x - jax.lax.stop_gradient(x)
+
+
+def with_stand_ins(is_real: Bool[Array, "*batch"], tree: PyTree) -> PyTree:
+    """`tree`, with the first real sample in the place of each that is not."""
+    first = jnp.unravel_index(is_real.argmax(), is_real.shape)
+    return select(is_real, tree, jax.tree.map(lambda x: jnp.broadcast_to(x[first], x.shape), tree))
+
+
 def zeros_like(tree: PyTree) -> PyTree:
     return jax.tree.map(jnp.zeros_like, tree)
 

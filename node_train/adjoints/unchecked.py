@@ -11,7 +11,6 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from . import _private
 from .call import Call
 
 
@@ -25,21 +24,14 @@ class UncheckedAdjoint(diffrax.AbstractAdjoint):
     dt0: Float[Array, ""] | None
 
     def loop(self, **keywords: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
-        call, changes = Call(**keywords), {}
+        call = Call(**keywords)
 
         def forwards(times: Array) -> Array:
             return jnp.where(self.runs_forward, times, -times).astype(call.t0.dtype)
 
+        saveat = call.saveat
         if self.ts is not None:
-            changes["saveat"] = eqx.tree_at(lambda s: s.subs.ts, call.saveat, forwards(self.ts))
+            saveat = eqx.tree_at(lambda s: s.subs.ts, saveat, forwards(self.ts))
         if self.dt0 is not None:
-            dt0, solver = forwards(self.dt0), call.solver
-            problem = (call.terms, call.t0, call.t1, call.y0, dt0, call.args)
-            first_end, state = call.stepsize_controller.init(
-                *problem, solver.func, solver.error_order(call.terms)
-            )
-            start = _private.with_fields(
-                call.init_state, tnext=jnp.minimum(first_end, call.t1), controller_state=state
-            )
-            changes |= {"dt0": dt0, "init_state": start}
-        return self.adjoint.loop(**call.keywords(**changes))
+            call = call.restarted(forwards(self.dt0))
+        return self.adjoint.loop(**call.keywords(saveat=saveat))

@@ -63,18 +63,24 @@ def checked_options(config: Config) -> FitOptions:
     names = [field.name for field in dataclasses.fields(FitOptions) if field.name != "config"]
     given = {name: config[name] for name in names}
     given["cores"] = usable_cores(config)
+    # Each of our own losses is a plain mean over samples, and draws nothing from a key.
+    if given["splits"] is None and _is_built_in(config):
+        given["splits"] = "auto"
     if isinstance(given["strategy"], dict):
         given["strategy"] = pinned_from_json(given["strategy"])
     return FitOptions(**given, config=config)
 
 
+def _is_built_in(config: Config) -> bool:
+    return str((config.get("task") or {}).get("_target_")).startswith("node_train.")
+
+
 def usable_cores(config: Config) -> int:
-    """How many may share a batch. Only our own tasks are known to treat samples independently."""
+    """How many may share a batch."""
     if config["cores"] is not None:
         require_count("cores", config["cores"])
         return config["cores"]
-    is_built_in = str((config.get("task") or {}).get("_target_")).startswith("node_train.")
-    if not is_built_in or config["devices"] is not None:
+    if not _is_built_in(config) or config["devices"] is not None:
         return 1
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 

@@ -36,6 +36,8 @@ from .scratch import library_scratch_bytes
 WORKING = "working memory"
 _LIVE_ARRAYS = 32
 _UNKNOWN_BYTES = 2**62
+# Resident memory wanders by this much from one call to the next.
+_MEASUREMENT_SLACK_BYTES = 2**20
 
 
 def default_device() -> Any:
@@ -89,7 +91,9 @@ class Executable:
     shapes: Shapes
     _inputs: Layout
     _outputs: Layout
-    scratch_bytes: int = 0
+    # Beyond the compiler's figure: an estimate from the program's text, and a measurement.
+    scratch_bytes: int
+    uncounted_bytes: int = 0
 
     @property
     def predicted_bytes(self) -> int:
@@ -97,8 +101,17 @@ class Executable:
 
     @property
     def needed_bytes(self) -> int:
-        predicted = self.predicted_bytes
-        return predicted + margin_bytes(predicted, self.platform, self.scratch_bytes)
+        return self._needed_bytes(_MEASUREMENT_SLACK_BYTES)
+
+    @property
+    def safe_budget_bytes(self) -> int:
+        """A budget that it still fits if its peak is measured again, and comes out higher."""
+        return self._needed_bytes(2 * _MEASUREMENT_SLACK_BYTES + self.uncounted_bytes // 10)
+
+    def _needed_bytes(self, slack_bytes: int) -> int:
+        predicted, uncounted = self.predicted_bytes, self.uncounted_bytes
+        estimated = margin_bytes(predicted, self.platform, self.scratch_bytes)
+        return predicted + max(estimated, uncounted + uncounted // 20 + slack_bytes)
 
     @property
     def fresh_bytes(self) -> int:
@@ -185,6 +198,8 @@ class Program:
         if originals and self.platform == "cpu" and not held:
             # JAX copies them for the call, into the same memory.
             self._held["NumPy originals"] = originals
+        # What a call allocates for those copies.
+        self.copied_bytes = device_bytes([x for x in self._arrays if isinstance(x, np.ndarray)])
         self.device_name = self.card.name if self.card else self.device.device_kind
         self.runnable = not self.card and all(map(eqx.is_array, self._arrays))
         self.compilations, self.compile_s = 0, 0.0
@@ -293,10 +308,13 @@ class Program:
     def donated_bytes(self) -> int:
         return device_bytes([self._arrays[n] for n in self._donated])
 
+    def arguments(self) -> list[Any]:
+        """The example arrays for one call, with copies of those that it may overwrite."""
+        return [x.copy() if n in self._donated else x for n, x in enumerate(self._arrays)]
+
     def run(self, executable: Executable) -> float:
         """Call it once on the example arguments, which stay usable, and return the seconds."""
-        arrays = [x.copy() if n in self._donated else x for n, x in enumerate(self._arrays)]
-        jax.block_until_ready(arrays)
+        arrays = jax.block_until_ready(self.arguments())
         started = time.perf_counter()
         jax.block_until_ready(executable.compiled(*arrays))
         return time.perf_counter() - started

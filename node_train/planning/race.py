@@ -2,12 +2,10 @@
 
 import math
 import time
-from typing import NamedTuple
 
 import psutil
 
-from ..strategies import AbstractStrategy
-from ..strategies.form import Form
+from ..strategies.candidate import Candidate
 from .budget import format_seconds
 from .program import Executable, Program
 
@@ -18,17 +16,6 @@ _TIMING_S = 0.3
 _MOST_CALLS = 30
 # The share of the cores that other work may take before timings are in doubt.
 _BUSY_SHARE = 0.25
-
-
-class Candidate(NamedTuple):
-    strategy: AbstractStrategy
-    form: Form
-
-    def to_json(self) -> dict:
-        return self.strategy.to_json() | self.form.to_json()
-
-    def __str__(self) -> str:
-        return f"{self.strategy} with {self.form}" if self.form else str(self.strategy)
 
 
 def _others_cpu_s() -> float:

@@ -1,6 +1,9 @@
 """Puts into words why a step does not fit, and what would help most."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from ..strategies import Solve
 from .budget import BudgetError, format_bytes
@@ -11,9 +14,18 @@ from .wording import STORED, TAPE, largest_first
 _STATES_IN_A_STEP = 64
 # Each saved state is held about three times: itself, its cotangent, and the loss's copy.
 _SAVED_SHARE = 1 / 6
+# A solver step holds several arrays of the size of its largest.
+_OUTSIDE_FACTOR = 4
+# These make and fill the tape, the checkpoints and the saved states.
+_STORING = (
+    *("broadcast_in_dim", "dynamic_update_slice", "empty", "empty2", "mark_solve", "maybe_set"),
+    *("scatter", "select_if_vmap", "select_n", "stop_gradient", "transpose"),
+)
 
 
-def _remedy(parts: dict[str, int], excess_bytes: int, solves: Sequence[Solve]) -> str:
+def _remedy(
+    parts: dict[str, int], excess_bytes: int, solves: Sequence[Solve], outside: str | None
+) -> str:
     total, largest = sum(parts.values()), max(parts, key=parts.__getitem__)
     jacobian = max((solve.dense_jacobian_bytes for solve in solves), default=0)
     if jacobian > 0.02 * total:
@@ -41,30 +53,59 @@ def _remedy(parts: dict[str, int], excess_bytes: int, solves: Sequence[Solve]) -
             "Most of it is what the step returns. Return less, or let the results overwrite the "
             "arguments with donate=."
         )
-    return _for_working_memory(parts[largest], solves)
+    return _for_working_memory(parts[largest], solves, outside)
 
 
-def _for_working_memory(working_bytes: int, solves: Sequence[Solve]) -> str:
+def _for_working_memory(working_bytes: int, solves: Sequence[Solve], outside: str | None) -> str:
     if not solves:
         return "Raise the budget, or save fewer times."
     solve = max(solves, key=lambda solve: solve.samples * solve.state_bytes)
     states = working_bytes / max(solve.samples * solve.state_bytes, 1)
-    if solve.saved_states > _SAVED_SHARE * states:
+    if solve.saved_states > max(2, _SAVED_SHARE * states):
         return f"Much of it is the {solve.saved_states} saved states. Save fewer times."
+    if outside:
+        return (
+            f"Most of it lies outside the solve, in arrays such as {outside}, so solving in parts "
+            "cannot help. Use a smaller batch, or compute the loss in pieces under jax.checkpoint. "
+            "If the loss is a plain mean over samples, nt.fit can cut it too: set splits."
+        )
     if solve.samples > 1:
         return (
-            f"It solves {solve.samples} samples at once. Use a smaller batch, or let nt.fit split "
-            "the batch or share it between devices."
+            f"It solves {solve.samples} samples at once. Use a smaller batch, or "
+            'strategy="auto", which solves a batch in parts.'
         )
+    unsplit = (
+        "The solve has one state, which cannot be cut into parts. If that holds independent "
+        "samples, solve them with batched=True or under vmap."
+    )
     if states > _STATES_IN_A_STEP:
         return (
-            f"The field's activations take as much as {states:.0f} states. Use a narrower field, "
-            "or share the state between devices (state_axis)."
+            f"{unsplit} The field's activations take as much as {states:.0f} states. Use a "
+            "narrower field, or share the state between devices (state_axis)."
         )
     return (
-        f"One solver step works on {states:.0f} copies of the state. Share the state between "
-        "devices (state_axis), or use a solver with fewer stages, such as Bosh3."
+        f"{unsplit} One solver step works on {states:.0f} copies of the state. Share the state "
+        "between devices (state_axis), or use a solver with fewer stages, such as Bosh3."
     )
+
+
+def _computed(jaxpr: Jaxpr, is_in_loop: bool = False) -> Iterator[tuple[bool, Any]]:
+    """Each array that an operation computes, and whether it does so in a solver's loop."""
+    for equation in jaxpr.eqns:
+        inner = list(jaxprs_in_params(equation.params))
+        for each in inner:
+            yield from _computed(each, is_in_loop or equation.primitive.name == "while")
+        if not inner and equation.primitive.name not in _STORING:
+            yield from ((is_in_loop, v.aval) for v in equation.outvars if hasattr(v.aval, "shape"))
+
+
+def largest_outside_solves(jaxpr: Jaxpr, solved_share: float) -> str | None:
+    """The largest array outside the solves, if it dwarfs those of so much of their batch."""
+    arrays = list(_computed(jaxpr))
+    inside = max((x.size for is_in_loop, x in arrays if is_in_loop), default=0)
+    outside = max((x for is_in_loop, x in arrays if not is_in_loop), key=lambda x: x.size)
+    is_larger = outside.size > _OUTSIDE_FACTOR * solved_share * inside
+    return f"{outside.dtype}{list(outside.shape)}" if is_larger else None
 
 
 def ran_out_while_planning(guess_bytes: int) -> BudgetError:
@@ -82,13 +123,16 @@ def refusal(
     free_bytes: int,
     solves: Sequence[Solve] = (),
     parts: dict[str, int] | None = None,
+    outside: str | None = None,
 ) -> BudgetError:
-    need, parts = executable.needed_bytes, parts or executable.parts
+    need, parts = executable.safe_budget_bytes, parts or executable.parts
     have = f"the budget is {format_bytes(budget_bytes)}"
     if free_bytes < budget_bytes:
         have = f"only {format_bytes(free_bytes)} of the budget is free on the device"
+    if need > executable.needed_bytes:
+        parts = parts | {"the libraries' scratch space": executable.uncounted_bytes}
     largest = ", ".join(f"{name} {format_bytes(size)}" for name, size in largest_first(parts)[:3])
-    remedy = _remedy(parts, need - min(budget_bytes, free_bytes), solves)
+    remedy = _remedy(parts, need - min(budget_bytes, free_bytes), solves, outside)
     return BudgetError(
         f"This needs at least {format_bytes(need)} ({need} bytes, margin included), but {have}. "
         f"Largest parts: {largest}. {remedy}",

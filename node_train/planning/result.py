@@ -6,8 +6,8 @@ from typing import Any
 
 import diffrax
 
-from ..strategies import AbstractStrategy, Solve
-from ..strategies.form import Form
+from ..strategies import Solve
+from ..strategies.candidate import Candidate
 from .program import WORKING, Executable
 from .wording import STORED, TAPE, describe
 
@@ -29,8 +29,7 @@ class Plan:
     compile_s: float
     notes: tuple[str, ...]
     _executable: Executable
-    _strategy: AbstractStrategy
-    _form: Form
+    _candidate: Candidate
     _solves: tuple[Solve, ...]
     _estimated: bool
     # What training keeps in the host's memory, where that is not the device's.
@@ -38,12 +37,12 @@ class Plan:
 
     @property
     def strategy(self) -> str:
-        return self._strategy.name
+        return self._candidate.strategy.name
 
     @property
     def checkpoints(self) -> int:
         """For how many solver steps something is stored."""
-        return self._strategy.stored_steps(self._solves)
+        return self._candidate.strategy.stored_steps(self._candidate.as_stored(self._solves))
 
     @property
     def max_steps(self) -> int | None:
@@ -57,7 +56,7 @@ class Plan:
     @property
     def recomputation(self) -> float | None:
         """Steps taken again for each solver step, derived from the schedule."""
-        return self._strategy.recomputation(self._solves)
+        return self._candidate.recomputation(self._solves)
 
     def _times(self, copies: int) -> "Plan":
         """With the figures of that many devices together."""
@@ -74,7 +73,7 @@ class Plan:
     @property
     def _recipe(self) -> dict[str, Any]:
         """Enough to compile the very same program again."""
-        return self._strategy.to_json() | self._form.to_json()
+        return self._candidate.to_json()
 
     def to_json(self) -> dict[str, Any]:
         names = (
@@ -95,10 +94,10 @@ class Plan:
 
 
 def itemise(
-    executable: Executable, strategy: AbstractStrategy, solves: Sequence[Solve]
+    executable: Executable, candidate: Candidate, solves: Sequence[Solve]
 ) -> dict[str, int]:
     """The compiler's temporaries, split by our estimate of what the strategy stores."""
     working = executable.parts[WORKING]
-    stored = min(strategy.store_bytes(solves), working)
-    tape = min(strategy.tape_bytes(solves), working - stored)
+    stored = min(candidate.store_bytes(solves), working)
+    tape = min(candidate.tape_bytes(solves), working - stored)
     return executable.parts | {WORKING: working - stored - tape, STORED: stored, TAPE: tape}

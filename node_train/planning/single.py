@@ -1,9 +1,8 @@
-"""Picks the strategy for one solve, from inside whatever is tracing it."""
+"""Keeps one solve to a budget, from inside whatever is tracing it and under any `vmap`."""
 
 import dataclasses
 import functools
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import diffrax
@@ -12,43 +11,54 @@ import jax
 import jax.core
 import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from ..adjoints import CheckpointAdjoint
+from ..adjoints.batch import Vmaps
+from ..adjoints.sample import Arrays, Function, Sample, whole
+from ..adjoints.split import in_parts
+from ..strategies.candidate import Candidate
 from ..strategies.checkpoint import Checkpoint
 from ..strategies.choice import Choice
 from ..strategies.form import PLAIN
 from ..strategies.replay import Stages
-from .budget import Budget, BudgetError
+from .budget import Budget, BudgetError, format_bytes
 from .planner import Planner
-from .program import Program, fingerprint
+from .program import Executable, Program, fingerprint
+from .refusal import refusal
+from .search import largest_fitting
+from .splitting import leanest
 
 Run = Callable[[diffrax.AbstractAdjoint], diffrax.Solution]
 
 # The caller compiles the solve, so its form is not ours to choose, and it cannot be timed.
 _ANY = Choice(((Stages(), Checkpoint()), (Checkpoint(),)), form=PLAIN)
-_LEAST = Choice.exactly(Checkpoint(1), PLAIN)
+_FORWARD = Choice(((Checkpoint(),),), is_resized=False, form=PLAIN)
 
 
 class _Answer(NamedTuple):
-    adjoint: diffrax.AbstractAdjoint
+    """For one call of the solve."""
+
+    # The fastest that fits, and then smaller ones for a `vmap` that may stand around it.
+    adjoints: list[diffrax.AbstractAdjoint]
     stored_steps: int
+    predicted_bytes: int
+    budget_bytes: int
+    # If only the gradient is too large, which nobody may ask for.
+    refusal: BudgetError | None = None
 
 
 @dataclasses.dataclass(unsafe_hash=True)
 class _Question:
     """Equal questions have the same answer."""
 
-    program: str
-    # A closed-over array can be differentiated only while it is being traced.
-    is_traced: tuple[bool, ...]
-    budget: Budget
-    answer: Callable[[], _Answer | BudgetError] | None = dataclasses.field(compare=False)
+    key: tuple
+    answer: Callable[[], Any] | None = dataclasses.field(compare=False)
 
 
 # Without jit, every call of a function would plan its solve again.
 @functools.lru_cache(maxsize=256)
-def _answer(question: _Question) -> _Answer | BudgetError:
+def _answer(question: _Question) -> Any:
     # The cache keeps the question, which must not keep the solve's arrays alive.
     answer, question.answer = question.answer, None
     assert answer is not None
@@ -58,37 +68,44 @@ def _answer(question: _Question) -> _Answer | BudgetError:
 def solve_within(run: Run, budget: Budget) -> diffrax.Solution:
     """`run(adjoint)`, with the fastest adjoint whose gradient fits in `budget`."""
     traced = _trace(run, CheckpointAdjoint(1))
+    # A closed-over array can be differentiated only while it is being traced.
     is_traced = tuple(isinstance(x, jax.core.Tracer) for x in traced.consts)
-    plan = functools.partial(_choose, run, traced, budget)
-    found = _answer(_Question(fingerprint(traced), is_traced, budget, plan))
-    adjoint, stored_steps = found if isinstance(found, _Answer) else (CheckpointAdjoint(1), 0)
+    key = (fingerprint(traced), is_traced, budget)
+    found: _Answer = _answer(_Question(key, functools.partial(_choose, run, traced, budget)))
+    ways = [functools.partial(_with_common_stats, run, adjoint) for adjoint in found.adjoints]
+    sample = Sample.trace(*ways)
+    solution = sample.on_batch(functools.partial(_on_batch, key, found, sample.functions))
+    stats = solution.stats | {"checkpoints": found.stored_steps}
+    return eqx.tree_at(lambda s: s.stats, solution, stats)
+
+
+def _with_common_stats(run: Run, adjoint: diffrax.AbstractAdjoint) -> diffrax.Solution:
+    """All adjoints have to give results of one structure, in which every number is an array."""
     solution = run(adjoint)
-    _warn_under_vmap(solution.ys)
-    if isinstance(found, BudgetError):
-        # Only the gradient is too large, and nobody may ask for it.
-        arrays, rest = eqx.partition(solution, eqx.is_inexact_array)
-        solution = eqx.combine(_refuse_gradient(found, arrays), rest)
-    stats = solution.stats | {"checkpoints": stored_steps}
+    counts = ("num_steps", "num_accepted_steps", "num_rejected_steps")
+    stats = {name: jnp.asarray(solution.stats[name]) for name in counts}
+    stats["max_steps"] = solution.stats["max_steps"]
     return eqx.tree_at(lambda s: s.stats, solution, stats)
 
 
 def _trace(run: Run, adjoint: diffrax.AbstractAdjoint) -> Any:
-    def outputs() -> list[Array]:
-        solution = run(adjoint)
-        states = (solution.ys, getattr(solution.interpolation, "infos", None))
-        differentiated = set(map(id, jax.tree.leaves(states)))
-        # A batch on fixed steps shares its times, and jax 0.12 refuses a cotangent for those.
-        arrays = jax.tree.leaves(eqx.filter(solution, eqx.is_inexact_array))
-        return [x if id(x) in differentiated else jax.lax.stop_gradient(x) for x in arrays]
-
-    return jax.make_jaxpr(outputs)()
+    return jax.make_jaxpr(lambda: jax.tree.leaves(eqx.filter(run(adjoint), eqx.is_inexact_array)))()
 
 
-def _choose(run: Run, traced: Any, budget: Budget) -> _Answer | BudgetError:
+def _with_gradient(forward: Callable, inputs: Sequence[Any]) -> Any:
+    outputs, pull = eqx.filter_vjp(forward, inputs)
+    return outputs, pull([jnp.sin(x) for x in outputs])
+
+
+def _shapes(arrays: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
+    types = map(jax.typeof, arrays)
+    return [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in types]
+
+
+def _choose(run: Run, traced: Any, budget: Budget) -> _Answer:
     # The field may close over values that are being traced. To compile the solve apart, those
     # become arguments, told from one another by identity.
     tracers = [x for x in traced.consts if isinstance(x, jax.core.Tracer)]
-    shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in tracers]
 
     def forward(inputs: list[Array], *, adjoint: diffrax.AbstractAdjoint) -> list[Array]:
         closed = _trace(run, adjoint)
@@ -96,49 +113,110 @@ def _choose(run: Run, traced: Any, budget: Budget) -> _Answer | BudgetError:
         return jax.core.eval_jaxpr(closed.jaxpr, [given.get(id(x), x) for x in closed.consts])
 
     def gradient(inputs: list[Array], *, adjoint: diffrax.AbstractAdjoint) -> Any:
-        outputs, pull = eqx.filter_vjp(lambda inputs: forward(inputs, adjoint=adjoint), inputs)
-        return outputs, pull([jnp.sin(x) for x in outputs])
+        return _with_gradient(functools.partial(forward, adjoint=adjoint), inputs)
 
     def plan(fn: Callable, choice: Choice) -> _Answer:
-        program = Program(fn, (shapes,))
+        program = Program(fn, (_shapes(tracers),))
         program.runnable = False
         found = Planner(program, choice, budget, progress=False, may_be_frugal=False).plan(None)
-        return _Answer(found.adjoint, min(found.checkpoints, found.max_steps or found.checkpoints))
+        best, solves = found._candidate, found._solves
+        smallest = best.best_within(0, solves)
+        sizes: list[Candidate] = [leanest(smallest, solves), smallest] if choice is _ANY else []
+        smaller = (size for size in sizes if size.store_bytes(solves) < best.store_bytes(solves))
+        adjoints = [candidate.adjoint() for candidate in dict.fromkeys([best, *smaller])]
+        stored_steps = min(found.checkpoints, found.max_steps or found.checkpoints)
+        return _Answer(adjoints, stored_steps, found.predicted_bytes, found.budget_bytes)
 
     if not tracers:
-        return plan(forward, _LEAST)
+        return plan(forward, _FORWARD)
     try:
         return plan(gradient, _ANY)
     except BudgetError as error:
         try:
-            plan(forward, _LEAST)
+            found = plan(forward, _FORWARD)
         except BudgetError:
             raise error from None
-        return error.with_traceback(None)
+        return found._replace(stored_steps=0, refusal=error.with_traceback(None))
 
 
-def _refuse_gradient(error: BudgetError, arrays: Any) -> Any:
-    identity = jax.custom_jvp(lambda arrays: arrays)
+def _on_batch(
+    key: tuple, found: _Answer, functions: list[Function], vmaps: Vmaps, arrays: Arrays
+) -> Arrays:
+    """Only now is it known whether the solve is differentiated, and for how many samples."""
+    if found.refusal and any(vmaps.varies):
+        raise found.refusal
+    if vmaps.samples <= 1:
+        results = whole(functions[0], vmaps, arrays)
+        if any(vmaps.varies):
+            _refuse_too_many_copies(found, 1, jax.lax.stop_gradient(arrays))
+        return results
+    key = (key, repr(vmaps))
+    search = functools.partial(_choose_parts, found, functions, vmaps, _shapes(arrays))
+    number, samples = _answer(_Question(key, search))
+    return _in_parts_or_whole(samples, functions[number], vmaps, arrays)
 
-    @identity.defjvp
-    def _(*_: Any) -> Any:
-        raise error
 
-    return identity(arrays)
+def _in_parts_or_whole(samples: int, function: Function, vmaps: Vmaps, arrays: Arrays) -> Arrays:
+    run = whole if samples >= vmaps.samples else functools.partial(in_parts, samples)
+    return run(function, vmaps, arrays)
 
 
-def _warn_under_vmap(tree: PyTree) -> None:
-    watched = custom_vmap(lambda anchor: anchor)
+def _choose_parts(
+    found: _Answer, functions: list[Function], vmaps: Vmaps, shapes: list[Any]
+) -> tuple[int, int]:
+    """Which of the functions to take, and on how many samples at a time."""
+
+    @functools.cache
+    def compiled(number: int, samples: int) -> Executable:
+        def step(arrays: Arrays) -> Any:
+            moving, fixed = eqx.partition(arrays, vmaps.varies)
+
+            def forward(moving: Arrays) -> Arrays:
+                given = eqx.combine(moving, fixed)
+                results = _in_parts_or_whole(samples, functions[number], vmaps, given)
+                return list(filter(eqx.is_inexact_array, results))
+
+            return _with_gradient(forward, moving) if any(vmaps.varies) else forward(moving)
+
+        program = Program(step, (shapes,))
+        return program.compile(program.trace())
+
+    limit, total = found.budget_bytes, vmaps.samples
+    is_hopeful = total * found.predicted_bytes < 2 * limit or len(functions) == 1
+    if is_hopeful and compiled(0, total).needed_bytes <= limit:
+        return 0, total
+    # The second takes each step at most once more, in far less memory, so its parts are larger.
+    for number in range(min(1, len(functions) - 1), len(functions)):
+        if (whole_bytes := compiled(number, total).needed_bytes) <= limit:
+            return number, total
+        if (least_bytes := compiled(number, 1).needed_bytes) <= limit:
+            sample_bytes = max((whole_bytes - least_bytes) // (total - 1), 1)
+            samples = largest_fitting(
+                within=lambda room, each=sample_bytes: min(max(int(room // each), 1), total - 1),
+                estimate=lambda samples, each=sample_bytes: samples * each,
+                measure=lambda samples, number=number: compiled(number, samples).needed_bytes,
+                start=(sample_bytes, least_bytes),
+                limit=limit,
+            )
+            return number, samples or 1
+    sizes = (compiled(len(functions) - 1, samples) for samples in (1, total))
+    raise refusal(min(sizes, key=lambda size: size.needed_bytes), limit, limit)
+
+
+def _refuse_too_many_copies(found: _Answer, copies: int, arrays: Arrays) -> None:
+    """A `vmap` around the gradient comes too late for the solve to be split."""
+    watched = custom_vmap(lambda arrays: arrays)
 
     @watched.def_vmap
-    def _(size: int, mapped: list[bool], anchor: Array) -> tuple[Array, bool]:
-        warnings.warn(
-            f"nt.solve planned for one sample, but a vmap runs {size} at once, so it may exceed "
-            "its budget. Pass the batch as y0 with batched=True, or plan the whole step with "
-            "nt.plan.",
-            stacklevel=2,
-        )
-        return anchor, mapped[0]
+    def _(size: int, mapped: list[list[bool]], arrays: Arrays) -> tuple[Arrays, list[bool]]:
+        if (need := size * copies * found.predicted_bytes) > found.budget_bytes:
+            raise BudgetError(
+                f"A vmap takes {size * copies} gradients of this solve at once, which need about "
+                f"{format_bytes(need)}, but its budget is {format_bytes(found.budget_bytes)}. Plan "
+                "the whole step with nt.plan, which can take them in parts.",
+                minimum_bytes=need,
+            )
+        _refuse_too_many_copies(found, size * copies, arrays)
+        return arrays, mapped[0]
 
-    corners = [jnp.abs(x.ravel()[:1]).sum().astype(jnp.float32) for x in jax.tree.leaves(tree)]
-    watched(jax.lax.stop_gradient(sum(corners, jnp.float32(0))))
+    watched(arrays)

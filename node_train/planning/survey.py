@@ -5,10 +5,11 @@ import time
 
 import numpy as np
 
+from ..adjoints import SplitAdjoint
 from ..adjoints.call import UnsupportedError
 from ..adjoints.closure import equations
 from ..strategies import AbstractStrategy, Solve
-from ..strategies.checkpoint import Checkpoint, Stock
+from ..strategies.checkpoint import Stock
 from ..strategies.choice import DIRECT, Choice
 from .counting import step_counts
 from .probe import Marking, solves_in
@@ -23,17 +24,13 @@ _GATHERED = (
     "Warning: throw=True gathers the whole solution on one device to check it. Pass throw=False, "
     "and look at the solution's result."
 )
-_MULTIPLIED = (
-    "Warning: a vmap shares times that are differentiated. If the loss reads both `ts` and `ys` of "
-    "the solution, diffrax multiplies the gradient through `ts` by the batch size. Give each "
-    "sample its own copy of the times."
-)
+_SHARED_TIMES = "a gradient in times that a vmap shares"
 # JAX has no exception types for these. tests/test_fallbacks.py notices if the words change.
 _FEATURE_BEHIND = {
     "Reverse-mode differentiation does not work for lax.while_loop": _DIFFERENTIATED,
     "can't apply forward-mode autodiff (jvp) to a custom_vjp function": _DIFFERENTIATED,
     # What older versions multiply, jax 0.12 refuses.
-    "has a primal output that is shared across the batch": "a gradient in times that a vmap shares",
+    "has a primal output that is shared across the batch": _SHARED_TIMES,
 }
 
 
@@ -48,7 +45,8 @@ def _trace(program: Program, tier: Tier) -> Traced:
             raise
         # If the fault is in the user's own code, this raises it again.
         _trace(program, (DIRECT,))
-        raise UnsupportedError(features[0], defeats_checkpoints=True) from error
+        defeats_checkpoints = features[0] == _DIFFERENTIATED
+        raise UnsupportedError(features[0], defeats_checkpoints=defeats_checkpoints) from error
     # Forward mode alone leaves this behind, and would fail only when compiled.
     if not is_direct and any(e.primitive.name == "custom_lin" for e in equations(traced.jaxpr)):
         raise UnsupportedError(_DIFFERENTIATED, defeats_checkpoints=True)
@@ -84,8 +82,9 @@ class Survey:
                 "adjoint=adjoint) or nt.solve(..., adjoint=adjoint)."
             )
         notes = [f"Only the {tier[0].name} strategy can handle {feature}."] if feature else []
-        if isinstance(tier[0], Checkpoint | Stock) and any(s.shares_timed_clock for s in solves):
-            notes.append(_MULTIPLIED)
+        if isinstance(tier[0], Stock) and any(s.shares_timed_clock for s in solves):
+            # diffrax multiplies what comes through the solution's `ts` by the batch size.
+            raise UnsupportedError(_SHARED_TIMES)
         # Under `shard_map`, a solve is traced at one device's size already.
         is_manual = any(e.primitive.name == "shard_map" for e in equations(traced.jaxpr))
         if program.shards > 1 and not is_manual:
@@ -103,12 +102,17 @@ class Survey:
     def fingerprint(self) -> str:
         return fingerprint(self.traced.closed)
 
-    def counted(self, limit_bytes: int) -> tuple[list[Solve], float | None]:
+    def counted(
+        self, limit_bytes: int, samples_at_once: int | None = None
+    ) -> tuple[list[Solve], float | None]:
         """The solves with their step counts on the example arguments, and the seconds they take.
 
         If counting does not fit, there are neither.
         """
         program, closed = self.program, self.traced.closed
+        if samples_at_once:
+            split = SplitAdjoint(self.tier[0].adjoint(), samples_at_once)
+            closed = program.trace(adjoint=Marking(split, self.tier)).closed
         counter = program.compile(program.trace_arrays(lambda *x: step_counts(closed, x)))
         if counter.needed_bytes > limit_bytes:
             return self.solves, None

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ..strategies.candidate import MEASURES
 from ..strategies.form import KEY, Form
-from ..strategies.frugal import MEASURES
 from .budget import format_bytes
 
 STORED, TAPE = "checkpoints", "tape of step times"
@@ -30,8 +30,9 @@ def describe(plan: Mapping[str, Any]) -> str:
     lines += [f"  {label:<32}{format_bytes(size):>11}" for label, size in rows]
     if plan.get("host_bytes"):
         lines.append(f"The host holds another {format_bytes(plan['host_bytes'])}, for snapshots.")
-    if measures := [text for key, text in MEASURES.items() if plan["adjoint"].get(key)]:
-        lines.append(f"To fit at all, {', and '.join(measures)}.")
+    adjoint = plan["adjoint"]
+    if measures := [text.format(adjoint[key]) for key, text in MEASURES.items() if key in adjoint]:
+        lines.append(f"To fit, {', and '.join(measures)}.")
     if form := Form.from_json(plan["adjoint"]):
         lines.append(f"It is compiled with {form}.")
     taken = plan["solver_steps"] or "not measured"

@@ -48,6 +48,8 @@ class AbstractStrategy(abc.ABC):
     reverses_rejected_steps: ClassVar[bool] = True
     # Whether the planner may recompute inside the field when no size of it fits.
     may_be_frugal: ClassVar[bool] = False
+    # Whether the planner may run its solves on parts of their batches.
+    may_be_split: ClassVar[bool] = True
     # Whether the planner may compile it in a faster `Form`. A baseline has to stay as it is.
     may_be_reformed: ClassVar[bool] = True
 
@@ -83,7 +85,10 @@ class AbstractStrategy(abc.ABC):
         return None
 
     def field_evaluations(self, solve: Solve, attempts: int, accepted: int) -> int | None:
-        """Calls of the field in one gradient, forward pass included. A batched call counts once."""
+        """Calls of the field in one gradient, forward pass included. A batched call counts once.
+
+        In a batch, `accepted` are the steps that some sample accepted.
+        """
         return None
 
     def tape_bytes(self, solves: Sequence[Solve]) -> int:

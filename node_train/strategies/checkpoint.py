@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import ClassVar, Self, final
+from typing import Any, ClassVar, Self, final
 
 import diffrax
 
@@ -18,8 +18,9 @@ from .solves import Solve, Storage
 _SCALAR_BYTES = 32
 
 
-def _evaluations(solver: diffrax.AbstractSolver) -> tuple[int, int] | None:
-    if isinstance(solver, diffrax.AbstractERK):
+def _evaluations(solver: Any) -> tuple[int, int] | None:
+    # A wrapper passes for an instance of what it wraps, but takes steps of its own.
+    if issubclass(type(solver), diffrax.AbstractERK):
         tableau = solver.tableau
         if isinstance(tableau, diffrax.ButcherTableau):
             return tableau.num_stages - int(tableau.fsal), int(tableau.fsal)
@@ -92,6 +93,7 @@ class Stock(_AbstractCheckpointed):
 
     name: ClassVar[str] = "diffrax"
     may_be_reformed: ClassVar[bool] = False
+    may_be_split: ClassVar[bool] = False
     checkpoints: int | None = None
 
     def adjoint(self) -> diffrax.RecursiveCheckpointAdjoint:

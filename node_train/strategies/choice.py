@@ -6,26 +6,24 @@ from typing import Any
 
 import diffrax
 
-from ..adjoints import CheckpointAdjoint, ReplayAdjoint, ReversibleAdjoint, SegmentedAdjoint
+from ..adjoints import (
+    CheckpointAdjoint,
+    ReplayAdjoint,
+    ReversibleAdjoint,
+    SegmentedAdjoint,
+    SplitAdjoint,
+)
+from ..adjoints.checkpoint import DirectAdjoint
 from .base import AbstractStrategy
+from .candidate import Candidate
 from .checkpoint import Checkpoint, Stock
-from .form import KEY, Form
-from .frugal import Frugal
+from .form import Form
 from .given import Given
 from .replay import Activations, Stages
 
+Asked = str | diffrax.AbstractAdjoint | AbstractStrategy | Candidate
 
-@dataclasses.dataclass(frozen=True)
-class Pinned:
-    """A strategy to be used as it is, without a search."""
-
-    strategy: AbstractStrategy
-    form: Form | None = None
-
-
-Asked = str | diffrax.AbstractAdjoint | AbstractStrategy | Pinned
-
-DIRECT = Given(diffrax.DirectAdjoint())
+DIRECT = Given(DirectAdjoint())
 # Each at its smallest.
 _NAMED: dict[str, AbstractStrategy] = {
     strategy.name: strategy
@@ -50,6 +48,8 @@ class Choice:
     is_resized: bool = True
     # None leaves it to the planner.
     form: Form | None = None
+    # If there is one, it is used as it is, apart from its form.
+    pinned: Candidate | None = None
 
     @property
     def is_timed(self) -> bool:
@@ -62,13 +62,13 @@ class Choice:
                 raise ValueError(f"checkpoints must be a whole number from 1, not {checkpoints!r}.")
             if strategy not in ("auto", "checkpoint"):
                 raise ValueError(f'checkpoints= goes with strategy="checkpoint", not {strategy!r}.')
-            return cls.exactly(Checkpoint(checkpoints))
-        if isinstance(strategy, Pinned):
-            return cls.exactly(strategy.strategy, strategy.form)
+            return cls(((Checkpoint(checkpoints),),), is_resized=False)
+        if isinstance(strategy, Candidate):
+            return cls.exactly(strategy)
         if isinstance(strategy, AbstractStrategy):
             return cls(((strategy,),))
         if isinstance(strategy, diffrax.AbstractAdjoint):
-            return cls.exactly(_holding(strategy))
+            return dataclasses.replace(cls.exactly(_holding(strategy)), form=None)
         if strategy == "auto":
             return cls(((Stages(), Activations(), Checkpoint()), (Checkpoint(),), (DIRECT,)))
         if isinstance(strategy, str) and strategy in _NAMED:
@@ -76,8 +76,8 @@ class Choice:
         raise ValueError(f"Unknown strategy {strategy!r}. Choose from auto, {', '.join(_NAMED)}.")
 
     @classmethod
-    def exactly(cls, strategy: AbstractStrategy, form: Form | None = None) -> "Choice":
-        return cls(((strategy,),), is_resized=False, form=form)
+    def exactly(cls, candidate: Candidate) -> "Choice":
+        return cls(((candidate.strategy,),), False, candidate.form, candidate)
 
     def _find(self, name: str) -> AbstractStrategy | None:
         return next((s for tier in self.tiers for s in tier if s.name == name), None)
@@ -88,30 +88,30 @@ class Choice:
             return self
         return dataclasses.replace(self, tiers=((found,),), form=Form.from_json(winner))
 
-    def restore(self, stored: Mapping[str, Any]) -> AbstractStrategy | None:
-        """The strategy that `to_json` wrote, if it is among these."""
-        found = self._find(stored["strategy"])
-        return _as_stored(found, stored) if found and self.is_resized else found
+    def restore(self, stored: Mapping[str, Any]) -> Candidate | None:
+        """The candidate that `to_json` wrote, if it is among these."""
+        if not (found := self._find(stored["strategy"])):
+            return None
+        restored = Candidate.from_json(found, stored)
+        return restored if self.is_resized else restored.with_(strategy=found)
 
 
-def pinned_from_json(stored: Mapping[str, Any]) -> Pinned:
-    """A built-in strategy, from the "adjoint" of a plan.json."""
+def pinned_from_json(stored: Mapping[str, Any]) -> Candidate:
+    """With a built-in strategy, from the "adjoint" of a plan.json."""
     if stored.get("strategy") not in _NAMED:
         raise ValueError(f"Unknown strategy {stored!r}. Choose from auto, {', '.join(_NAMED)}.")
-    return Pinned(_as_stored(_NAMED[stored["strategy"]], stored), Form.from_json(stored))
+    return Candidate.from_json(_NAMED[stored["strategy"]], stored)
 
 
-def _as_stored(strategy: AbstractStrategy, stored: Mapping[str, Any]) -> AbstractStrategy:
-    return Frugal.as_stored(strategy, {key: value for key, value in stored.items() if key != KEY})
-
-
-def _holding(adjoint: Any) -> AbstractStrategy:
+def _holding(adjoint: Any) -> Candidate:
     # Exact types, as a subclass may behave in its own way.
+    if type(adjoint) is SplitAdjoint:
+        return _holding(adjoint.adjoint).with_(samples_at_once=adjoint.samples)
+    if type(adjoint) is SegmentedAdjoint:
+        return _holding(adjoint.adjoint).with_(segmented=True)
     if type(adjoint) is ReplayAdjoint:
         kind = Stages if adjoint.keep == "stages" else Activations
-        return kind(adjoint.window, adjoint.checkpoints, adjoint.expected_steps)
-    if type(adjoint) is SegmentedAdjoint:
-        return Frugal(_holding(adjoint.adjoint), segmented=True)
+        return Candidate(kind(adjoint.window, adjoint.checkpoints, adjoint.expected_steps))
     counted = {CheckpointAdjoint: Checkpoint, diffrax.RecursiveCheckpointAdjoint: Stock}
     kind = counted.get(type(adjoint))
-    return kind(adjoint.checkpoints) if kind else Given(adjoint)
+    return Candidate(kind(adjoint.checkpoints) if kind else Given(adjoint))

@@ -67,7 +67,7 @@ class _AbstractReplay(AbstractStrategy):
 
     def field_evaluations(self, solve: Solve, attempts: int, accepted: int) -> int | None:
         each, first = solve.storage(self.name).evaluations or (0, 0)
-        steps = accepted if solve.samples == 1 else attempts
+        steps = accepted
         again = self.recomputed_steps(max(steps, 1), solve)
         restarts = math.ceil(max(steps - self.window, 0) / self.window)
         restarts += self.window < (solve.max_steps or 0)

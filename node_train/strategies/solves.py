@@ -102,6 +102,20 @@ class Solve:
             self, state_bytes=part(self.state_bytes), storages=tuple(storages)
         )
 
+    def in_parts(self, samples: int) -> "Solve":
+        """What is stored of it at one time, if it is solved again in parts on the way back."""
+        sizes = {"samples": min(self.samples, samples), "clocks": min(self.clocks, samples)}
+        return dataclasses.replace(self, **sizes, repeats=1)
+
+    def limited_to(self, max_steps: int) -> "Solve":
+        if self.sized_by_max_steps or max_steps >= (own := self.max_steps or 0):
+            return self
+        storages = tuple(
+            (name, storage._replace(tape_bytes=storage.tape_bytes * max_steps // own))
+            for name, storage in self.storages
+        )
+        return dataclasses.replace(self, max_steps=max_steps, storages=storages)
+
     @property
     def steps_vary(self) -> bool:
         """Whether the step count depends on the weights and the sample."""

@@ -79,8 +79,7 @@ class Start:
     def _possible_cores(self) -> int:
         options, devices = self.job.options, self.job.update.devices
         is_asked = (options.cores or 1) > 1 and options.devices is None
-        # Each core would keep statistics of its own samples alone.
-        if not is_asked or devices.count > 1 or devices.has_own_memory or self.state.model_state:
+        if not is_asked or devices.count > 1 or devices.has_own_memory:
             return 1
         samples = sample_count(self.batch) or 1
         most = min(options.cores or 1, jax.device_count(), samples // _LEAST_SAMPLES)
@@ -126,11 +125,11 @@ class Start:
         return winner.engine
 
     def _may_gain(self, one: _Started, count: int) -> bool:
-        run_plan, samples = one.engine.run_plan, sample_count(self.batch) or 1
+        run_plan = one.engine.run_plan
         plan = run_plan.plan
         has_room = _HEADROOM * plan.predicted_bytes + count * plan.margin_bytes < plan.budget_bytes
-        # Samples that share a step size controller would take other steps once parted.
-        are_apart = all(solve.copies >= samples or not solve.adaptive for solve in plan._solves)
+        # A solve of one state has no samples to share out.
+        are_apart = any(solve.samples >= count for solve in plan._solves)
         if not (
             has_room and are_apart and run_plan.updates_per_call == run_plan.update.splits == 1
         ):

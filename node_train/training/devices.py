@@ -1,21 +1,19 @@
 """Where a run's arrays live: on one device, or on a mesh that may span hosts."""
 
-from collections.abc import Callable
-
 import diffrax
 import jax
-import jax.core
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
+from ..adjoints.shared import SharedAdjoint
 from ..planning.program import default_device
 from .partition import Partition, PartitionedAdjoint
 
-AXIS = "samples"
+_AXIS = "samples"
 # Inputs are laid out as (updates in this call, samples, ...).
-_BY_SAMPLE = PartitionSpec(None, AXIS)
+_BY_SAMPLE = PartitionSpec(None, _AXIS)
 
 
 class Devices:
@@ -41,13 +39,12 @@ class Devices:
         if self.count == 1:
             self.local = [default_device()]
         self.first = self.local[0]
-        self._mesh = Mesh(available[: self.count], (AXIS,)) if self.count > 1 else None
+        self._mesh = Mesh(available[: self.count], (_AXIS,)) if self.count > 1 else None
         if state_axis is not None and self.hosts > 1:
             raise ValueError("state_axis works on one host. Leave hosts or state_axis unset.")
         self.partition = Partition(self._mesh, state_axis) if self._mesh and state_axis else None
-        # Into how many shares a batch's samples are cut, in all and on this host.
+        # Into how many shares a batch's samples are cut.
         self.shares = 1 if self.partition else self.count
-        self.local_shares = 1 if self.partition else len(self.local)
         # A card, as against a CPU, whose memory is the host's.
         self.has_own_memory = self.first.platform != "cpu"
 
@@ -63,8 +60,17 @@ class Devices:
         return self._put(tree, PartitionSpec())
 
     def share_out(self, tree: PyTree[np.ndarray]) -> PyTree:
-        """Spread this host's samples over its devices."""
-        return self._partitioned(tree, leading=2) if self.partition else self._put(tree, _BY_SAMPLE)
+        """Spread this host's samples over its devices. That is a layout, and changes no value."""
+        if self.partition:
+            return self._partitioned(tree, leading=2)
+        if self._mesh is None or self.hosts > 1:
+            return self._put(tree, _BY_SAMPLE)
+
+        def sharding(x: np.ndarray) -> NamedSharding:
+            is_even = x.ndim > 1 and x.shape[1] % self.count == 0
+            return NamedSharding(self._mesh, _BY_SAMPLE if is_even else PartitionSpec())  # pyright: ignore[reportArgumentType]
+
+        return jax.device_put(tree, jax.tree.map(sharding, tree))
 
     def _partitioned(self, tree: PyTree[np.ndarray], leading: int) -> PyTree:
         partition = self.partition
@@ -79,8 +85,10 @@ class Devices:
             return self.replicate(state), self._partitioned(samples, leading=1)
         return jax.device_put(self.local_copy(state), self.first), samples
 
-    def adjoint(self, adjoint: diffrax.AbstractAdjoint) -> diffrax.AbstractAdjoint:
-        return PartitionedAdjoint(adjoint, self.partition) if self.partition else adjoint
+    def adjoint(self, adjoint: diffrax.AbstractAdjoint, *, scores: bool) -> diffrax.AbstractAdjoint:
+        if self.partition:
+            return PartitionedAdjoint(adjoint, self.partition)
+        return SharedAdjoint(adjoint, self._mesh) if self._mesh and not scores else adjoint
 
     def local_copy(self, tree: PyTree) -> PyTree:
         """This host's view of replicated arrays, on its first device."""
@@ -88,36 +96,11 @@ class Devices:
             lambda x: x if isinstance(x, np.ndarray) else x.addressable_data(0), tree
         )
 
-    def each(self, fn: Callable, state: PyTree, inputs: PyTree) -> PyTree:
-        """`fn(state, inputs)` on every device's samples. The state and the results are replicated.
-
-        With `shard_map` each device runs its own adaptive loop. Sharded automatically, the devices
-        would synchronise at every solver step.
-        """
+    def on_all(self, tree: PyTree) -> PyTree:
+        """In a step: has every device end up with the whole of these results."""
         if self._mesh is None:
-            return fn(state, inputs)
-        if self.partition:
-            whole = NamedSharding(self._mesh, PartitionSpec())
-            return jax.lax.with_sharding_constraint(fn(state, inputs), whole)
-
-        def like(x: jax.Array, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct(shape, x.dtype, weak_type=jax.typeof(x).weak_type)
-
-        by_sample = NamedSharding(self._mesh, _BY_SAMPLE)
-        shares = (
-            jax.tree.map(lambda x: like(x, x.shape), state),
-            jax.tree.map(lambda x: like(x, by_sample.shard_shape(x.shape)), inputs),
-        )
-        # Traced outside `shard_map`, in which Equinox's checkpointed loop cannot be differentiated.
-        trace = jax.make_jaxpr(fn, axis_env=[(AXIS, self.count)], return_shape=True)
-        traced, results = trace(*shares)
-
-        def on_device(*args: PyTree) -> PyTree:
-            arrays = jax.core.eval_jaxpr(traced.jaxpr, traced.consts, *jax.tree.leaves(args))
-            return jax.tree.structure(results).unflatten(arrays)
-
-        specs = {"in_specs": (PartitionSpec(), _BY_SAMPLE), "out_specs": PartitionSpec()}
-        return jax.shard_map(on_device, mesh=self._mesh, check_vma=False, **specs)(state, inputs)
+            return tree
+        return jax.lax.with_sharding_constraint(tree, NamedSharding(self._mesh, PartitionSpec()))
 
     def any_host(self, flag: bool) -> bool:
         return (
@@ -125,7 +108,3 @@ class Devices:
             if self.hosts > 1
             else flag
         )
-
-    def reduce(self, collective: Callable, tree: PyTree) -> PyTree:
-        """Inside `each`, combine over devices with `jax.lax.pmean` or the like."""
-        return tree if self.shares == 1 else collective(tree, AXIS)

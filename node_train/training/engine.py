@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from ..planning.allocator import Allocator
+from ..planning.cpu_peak import PeakMeter
 from ..planning.exhaustion import may_run_out
 from ..planning.program import device_bytes
 from ..runs.log import Log
@@ -19,7 +20,6 @@ from .feed import Inputs
 from .figures import Stats
 from .job import Job
 from .lifeline import Lifeline, is_lost, take_over
-from .memory import PeakMeter
 from .plans import Plans
 from .run_plan import Request, RunPlan
 from .state import TrainState
@@ -124,7 +124,7 @@ class Engine:
 
     def _load_scoring_code(self, state: TrainState) -> None:
         """An update in one kernel calls no library, so scoring would be the first to load them."""
-        if Form.ONE_KERNEL in self.run_plan.plan._form:
+        if Form.ONE_KERNEL in self.run_plan.plan._candidate.form:
             for evaluator in self.run_plan.evaluators.values():
                 load = functools.partial(evaluator.load_code, state.of_model())
                 self.allocator.run(load, keep_nothing=True)

@@ -15,6 +15,7 @@ from ..planning.allocator import Allocator
 from ..planning.arguments import split
 from ..planning.exhaustion import may_run_out
 from ..planning.program import Executable, Program, device_bytes
+from ..planning.real_peak import HARMLESS_BYTES, with_real_peak
 from ..planning.refusal import ran_out_while_planning, refusal
 from ..strategies.form import PLAIN, Form
 from .feed import sample_count, signature, to_numpy
@@ -67,7 +68,7 @@ class Evaluator:
             raise ValueError("All arrays in an Evaluation's data must start with the sample axis.")
         keywords = {}
         if "adjoint" in inspect.signature(evaluation.measure).parameters:
-            keywords["adjoint"] = update.wrapped(CheckpointAdjoint())
+            keywords["adjoint"] = update.wrapped(CheckpointAdjoint(), scores=True)
 
         def measure(state: TrainState, batch: PyTree) -> dict[str, ArrayLike]:
             model = model_with_more_steps(update.anatomy.model(state), update.max_steps)
@@ -85,7 +86,11 @@ class Evaluator:
             program = Program(measure, (local, piece), held=parts, target=target)
             executable = None
             with may_run_out():
-                executable = program.compile(program.trace(), form=form)
+                executable = program.compile(traced := program.trace(), form=form)
+                is_tight = program.rough_bytes(traced) > budget_bytes
+                runs_bytes = max(budget_bytes, HARMLESS_BYTES if size == 1 else 0)
+                if is_tight and executable.needed_bytes <= runs_bytes:
+                    executable = with_real_peak(program, executable)
             if executable and executable.needed_bytes <= budget_bytes:
                 return cls(evaluation, executable, size, update, held, form)
             if size == 1 and form:

@@ -1,7 +1,9 @@
 """Turns a user's batches into the inputs of each call, placed on the device ahead of need."""
 
 import dataclasses
+import functools
 import itertools
+import math
 import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -18,12 +20,12 @@ Batches = Iterable[PyTree] | Callable[[int], PyTree]
 PREFETCHED = 2
 
 
-def to_numpy(batch: PyTree) -> PyTree[np.ndarray]:
+def to_numpy(batch: PyTree, *, copy: bool = False) -> PyTree[np.ndarray]:
     def convert(leaf: Any) -> np.ndarray:
         array = np.asarray(leaf)
         if array.dtype.kind in "OSUMm":
             raise ValueError(f"Batches must hold arrays of numbers, not {type(leaf).__name__}.")
-        return array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
+        return array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=copy)
 
     return jax.tree.map(convert, batch)
 
@@ -58,7 +60,7 @@ class Inputs:
     batches: PyTree
     # Each row's step number, 0 if the row is unused, and any stop signal that this host has had.
     # They share an array because each transfer costs time.
-    control: Int[Array, "rows devices 2"]
+    control: Int[Array, "rows senders 2"]
     signature: str = dataclasses.field(metadata={"static": True})
 
     @classmethod
@@ -71,12 +73,14 @@ class Inputs:
         signal: int = 0,
         known_signature: str | None = None,
     ) -> "Inputs":
-        samples, local = sample_count(batches[0]), devices.local_shares
-        if devices.shares > 1 and (samples is None or samples % local):
+        # On one host, a solve shares out whatever batch it finds.
+        samples, local = sample_count(batches[0]), len(devices.local) if devices.hosts > 1 else 1
+        if devices.hosts > 1 and (samples is None or samples % local):
             raise ValueError(
-                f"To be shared by {local} devices, all arrays in a batch must start with a sample "
-                f"axis whose length is a multiple of {local}, but a batch holds "
-                f"{signature(batches[0])}. Change batch_size or devices."
+                "On several hosts, all arrays in a batch must start with a sample axis whose "
+                f"length is a multiple of the host's {local} devices, but a batch holds "
+                f"{signature(batches[0])}. Change batch_size, and have the loss close over arrays "
+                "that the samples share."
             )
         control = np.zeros((rows, local, 2), np.int32)
         control[: len(batches), :, 0] = done + 1 + np.arange(len(batches))[:, None]
@@ -96,16 +100,20 @@ class Inputs:
 
     @property
     def stop_signal(self) -> Int[Array, ""]:
-        return self.control[0, 0, 1]
+        return self.control[0, :, 1].max()
 
     def batch(self, row: Any) -> PyTree:
         return jax.tree.map(lambda x: x[row], self.batches)
 
-    def samples_per_device(self, devices: Devices) -> int | None:
+    @property
+    def samples(self) -> int | None:
         """None if the batch's arrays share no first axis."""
         lengths = {x.shape[1:2] for x in jax.tree.leaves(self.batches)}
         shared = lengths.pop() if len(lengths) == 1 else ()
-        return shared[0] // devices.shares if shared else None
+        return shared[0] if shared else None
+
+    def samples_per_device(self, devices: Devices) -> int | None:
+        return self.samples and math.ceil(self.samples / devices.shares)
 
     def repeated(self, devices: Devices, rows: int) -> "Inputs":
         """An example with so many rows, for planning. Only a run on one host changes its rows."""
@@ -130,9 +138,11 @@ def host_batches(batches: Batches, done: int, refill: bool = False) -> Iterator[
     """The batches after `done` steps. With `refill`, an iterable's all have as many samples."""
     if isinstance(batches, dict | np.ndarray | jax.Array):
         raise ValueError("batches must be an iterable of batches. To repeat one, pass [batch].")
+    # A loader may fill its buffer again while a batch waits, and JAX may not have copied it.
+    own = functools.partial(to_numpy, copy=True)
     if not isinstance(batches, Iterable):
-        return (to_numpy(batches(step)) for step in itertools.count(done + 1))
-    stream = map(to_numpy, _epochs(batches))
+        return (own(batches(step)) for step in itertools.count(done + 1))
+    stream = map(own, _epochs(batches))
     return itertools.islice(_refilled(stream) if refill else stream, done, None)
 
 
@@ -169,7 +179,9 @@ class Prefetcher:
         self._wanted: queue.SimpleQueue = queue.SimpleQueue()
         for _ in range(PREFETCHED):
             self._wanted.put(True)
-        self._thread = threading.Thread(target=self._work, args=(items,), daemon=True)
+        # As a context, this setting holds only in the thread that entered it.
+        work = jax.enable_x64(jax.config.jax_enable_x64)(self._work)  # pyright: ignore[reportAttributeAccessIssue]
+        self._thread = threading.Thread(target=work, args=(items,), daemon=True)
         self._thread.start()
 
     def _work(self, items: Iterator[Any]) -> None:

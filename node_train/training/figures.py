@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
+from ..adjoints.replay import BATCH_STEPS
 from .output import Output, metric_means, solutions_in
 
 SOLVE_FAILED, NOT_FINITE = 2, 1
@@ -30,6 +31,10 @@ class Figures(NamedTuple):
         solutions = solutions_in(output)
         attempts = _joined([s.stats["num_steps"] for s in solutions])
         accepted = _joined([s.stats["num_accepted_steps"] for s in solutions])
+        # Replay counts the steps that some sample accepted, as the whole batch goes back over them.
+        stepped = _joined(
+            [s.stats.get(BATCH_STEPS, s.stats["num_accepted_steps"]) for s in solutions]
+        )
         at_limit = _joined([s.result == diffrax.RESULTS.max_steps_reached for s in solutions])
         cut_short = (at_limit & (3 * accepted > attempts)).any()
 
@@ -43,7 +48,7 @@ class Figures(NamedTuple):
         return cls(
             loss=jnp.asarray(jnp.mean(jnp.asarray(output.value)), float),
             means=_floats([attempts.mean(), accepted.mean(), *metric_means(output).values()]),
-            maxima=_floats([attempts.max(), accepted.max(), cut_short]),
+            maxima=_floats([attempts.max(), stepped.max(), cut_short]),
             fault=jnp.where(_joined(failed).any(), SOLVE_FAILED, 0),
             sample_faults=faults.astype(jnp.int8),
         )

@@ -108,10 +108,8 @@ def fit(
         if options.resume and source:
             stored = Stored.find(source, lambda message: log.event(0, "warning", message))
         done = stored.step if stored else 0
-        if (options.cores or 1) > 1 and not callable(batches):
-            raise ValueError("cores needs batches of one size, as a function of the step number.")
-        # A short batch could not be shared out evenly.
-        refills = stored.refills_batches if stored else devices.shares > 1
+        # Hosts whose last batches differ in length could not make one batch of them.
+        refills = stored.refills_batches if stored else devices.hosts > 1
         stream = host_batches(batches, done, refills)
         first = next(stream, None)
         settings = {"trainable": trainable, "devices": devices, "options": options}

@@ -18,7 +18,6 @@ from ..adjoints.call import Call
 from ..planning.arguments import Static
 from ..runs.structure import tensor_name
 from .anatomy import Role
-from .devices import AXIS
 from .output import Output, as_output, is_solution, metric_means
 
 _RETURN_IT = "Return nt.Output(value, solution, model=...) with the new state inside the model."
@@ -128,9 +127,7 @@ def _is_in_inference_mode(model: PyTree) -> bool:
     return bool(flags) and all(flags)
 
 
-def inspect_loss(
-    model: PyTree, loss: Callable, batch: PyTree, trainable: PyTree, devices: int
-) -> Findings:
+def inspect_loss(model: PyTree, loss: Callable, batch: PyTree, trainable: PyTree) -> Findings:
     leaves, structure = jax.tree.flatten(model)
     names = [tensor_name(path) for path, _ in jax.tree.leaves_with_path(model)]
     floats = [i for i, leaf in enumerate(leaves) if eqx.is_inexact_array(leaf)]
@@ -143,7 +140,7 @@ def inspect_loss(
         seen = (_dropped(output), _changed_leaves(before, output), tuple(metric_means(output)))
         return output.value, Static(seen)
 
-    trace = jax.make_jaxpr(observe, axis_env=[(AXIS, devices)], return_shape=True)
+    trace = jax.make_jaxpr(observe, return_shape=True)
     closed, (_, seen) = trace([leaves[i] for i in floats], batch)
     warnings, changed, metric_names = seen.value
     has_gradient = dict(zip(floats, _reaches_first_output(closed.jaxpr), strict=False))

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jaxtyping import PyTree
 
@@ -46,11 +47,16 @@ class Job:
             )
         if not any(map(eqx.is_inexact_array, jax.tree.leaves(model))):
             raise ValueError("The model has no floating-point arrays to train.")
-        parts = devices.local_shares * (options.splits or 1)
+        if devices.hosts > 1:
+            # The loss sees the samples of all hosts.
+            batch = jax.tree.map(
+                lambda x: np.concatenate([x] * devices.hosts) if x.ndim else x, batch
+            )
+        parts = options.fixed_splits or 1
         if (samples := sample_count(batch)) and samples % parts == 0:
             batch = jax.tree.map(lambda x: x[: samples // parts], batch)
         trainable = eqx.is_inexact_array if trainable is None else trainable
-        roles, metric_names, warnings = inspect_loss(model, loss, batch, trainable, devices.shares)
+        roles, metric_names, warnings = inspect_loss(model, loss, batch, trainable)
         if Role.TRAINED not in roles:
             raise ValueError(
                 "Every floating-point array is frozen or is state, so none is trained."

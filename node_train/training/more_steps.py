@@ -1,32 +1,12 @@
-"""Raises `max_steps` from outside the user's code."""
+"""Raises `max_steps` in the solver settings that a model holds."""
 
 import dataclasses
 from typing import Any
 
-import diffrax
 import jax
 from jaxtyping import PyTree
 
-from ..adjoints.call import Call
 from ..integrator import Integrator
-
-
-class _MoreSteps(diffrax.AbstractAdjoint):
-    adjoint: diffrax.AbstractAdjoint
-    max_steps: int
-
-    def loop(self, **keywords: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
-        call = Call(**keywords)
-        # Saved steps have their room allocated before an adjoint is asked.
-        if not call.max_steps or call.saves_steps:
-            return self.adjoint.loop(**keywords)
-        return self.adjoint.loop(**call.keywords(max_steps=max(call.max_steps, self.max_steps)))
-
-
-def with_more_steps(
-    adjoint: diffrax.AbstractAdjoint, max_steps: int | None
-) -> diffrax.AbstractAdjoint:
-    return _MoreSteps(adjoint, max_steps) if max_steps else adjoint
 
 
 def model_with_more_steps(model: PyTree, max_steps: int | None) -> PyTree:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from ..checks import require_count
 from ..strategies.choice import Asked, Choice
@@ -18,7 +18,7 @@ class FitOptions:
 
     strategy: Asked = "auto"
     checkpoints: int | None = None
-    splits: int | None = None
+    splits: int | Literal["auto"] | None = None
     updates_per_call: int | None = None
     devices: int | None = None
     cores: int | None = None
@@ -37,16 +37,22 @@ class FitOptions:
     config: Mapping[str, Any] | None = None
 
     @property
+    def fixed_splits(self) -> int | None:
+        return None if self.splits == "auto" else self.splits
+
+    @property
     def times_strategies(self) -> bool:
         """Whether how the step is computed is all left to the planner's timings."""
-        return self.strategy == "auto" and self.checkpoints is None and self.splits is None
+        return self.strategy == "auto" and self.checkpoints is None and not self.fixed_splits
 
     def __post_init__(self) -> None:
         Choice.of(self.strategy, self.checkpoints)
         require_count("seed", self.seed, least=0)
         for name in ("snapshot_every", "keep_snapshots", "validate_every", "max_failures"):
             require_count(name, getattr(self, name))
-        optional = "splits updates_per_call devices cores patience max_steps_ceiling"
+        optional = "updates_per_call devices cores patience max_steps_ceiling"
+        if self.fixed_splits is not None:
+            require_count("splits", self.fixed_splits)
         for name in optional.split():
             if getattr(self, name) is not None:
                 require_count(name, getattr(self, name))

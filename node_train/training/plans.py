@@ -12,19 +12,18 @@ from jaxtyping import PyTree
 from ..planning import BudgetError
 from ..planning.allocator import Allocator
 from ..planning.budget import Budget, format_bytes
+from ..planning.cpu_peak import PeakMeter
 from ..planning.exhaustion import smaller_budget
 from ..planning.program import Program, device_bytes
 from ..planning.step import MANY_SHAPES, MANY_SHAPES_ADVICE
 from ..runs.folder import write_json
 from ..runs.log import Log
 from ..strategies.choice import Choice
-from ..strategies.form import Form
 from .card_memory import CardMeter
 from .feed import PREFETCHED, Inputs
 from .figures import Stats
 from .job import Job
 from .lifeline import take_over
-from .memory import PeakMeter
 from .run_plan import PREFETCHED_PART, Request, RunPlan, plan_run
 from .state import TrainState
 
@@ -50,7 +49,7 @@ def first_request(
     return Request(
         budget_bytes=program.budget_bytes(budget),
         choice=Choice.of(options.strategy, options.checkpoints),
-        splits=options.splits,
+        splits=1 if options.splits is None else options.fixed_splits,
         steps=steps,
         may_share_calls=options.updates_per_call is None,
         target=target,
@@ -154,7 +153,7 @@ class Plans:
         options, strategy = self.job.options, self.job.options.strategy
         if not isinstance(strategy, str):
             strategy = self._request.choice.tiers[0][0].to_json()
-        chosen = [strategy, options.checkpoints, options.splits, options.updates_per_call]
+        chosen = [strategy, options.checkpoints, options.fixed_splits, options.updates_per_call]
         shared_axis = [options.state_axis] if self.job.update.devices.partition else []
         return [*chosen, self.job.update.devices.count, *shared_axis]
 
@@ -181,7 +180,7 @@ class Plans:
 
     def _plan_again(self, state: TrainState, inputs: Inputs) -> None:
         """Plan without timing, and without the steps left, as a resumed run would too."""
-        samples = inputs.samples_per_device(self.job.update.devices) or 1
+        samples = inputs.samples or 1
         splits = self._request.splits
         changes = {"steps": None, "splits": splits if samples % (splits or 1) == 0 else None}
         choice = self._request.choice
@@ -196,9 +195,10 @@ class Plans:
 
     def _plan_shape(self, state: TrainState, inputs: Inputs) -> None:
         recipe = self._recipes.pop(inputs.signature, None)
-        if recipe and (strategy := self._request.choice.restore(recipe["adjoint"])):
-            choice = Choice.exactly(strategy, Form.from_json(recipe["adjoint"]))
-            same = {"choice": choice, "splits": recipe["splits"]}
+        # A run may have been stored with a loss that was cut although nobody asked for that.
+        is_allowed = recipe and (recipe["splits"] == 1 or self.job.options.splits is not None)
+        if recipe and is_allowed and (candidate := self._request.choice.restore(recipe["adjoint"])):
+            same = {"choice": Choice.exactly(candidate), "splits": recipe["splits"]}
             try:
                 self._plan(state, inputs, may_share_calls=False, **same)
             except BudgetError:

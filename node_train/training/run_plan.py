@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +14,6 @@ from ..planning import BudgetError, Plan
 from ..planning.exhaustion import may_run_out
 from ..planning.planner import Planner
 from ..planning.program import Executable, Program, device_bytes
-from ..planning.wording import RUINOUS
 from ..strategies.choice import Choice
 from ..strategies.form import PLAIN
 from .evaluation import Evaluator
@@ -36,6 +36,7 @@ class Request:
 
     budget_bytes: int
     choice: Choice
+    # Into how many parts the loss is cut. None asks for as few as fit.
     splits: int | None
     max_steps: int | None = None
     # How many updates are to come.
@@ -69,12 +70,12 @@ class RunPlan:
 
     def cost(self, attempts: int, accepted: int) -> tuple[int | None, float | None]:
         """Field evaluations and recomputed steps for each solver step, if solves take so many."""
-        strategy, solves = self.plan._strategy, self.plan._solves
+        candidate, solves = self.plan._candidate, self.plan._solves
         solve = dataclasses.replace(solves[0], attempts=attempts, accepted=accepted)
         # With several solves, the counts do not say which took how many steps.
         is_alone = len(solves) == 1 and solve.repeats == 1
-        count = strategy.field_evaluations(solve, attempts, accepted) if is_alone else None
-        return count and count * self.update.splits, strategy.recomputation([solve])
+        count = candidate.field_evaluations(solve, attempts, accepted) if is_alone else None
+        return count and count * self.update.splits, candidate.recomputation([solve])
 
     def to_json(self) -> dict[str, Any]:
         return self.plan.to_json() | {
@@ -161,7 +162,7 @@ def _plan_device(
     except BudgetError as error:
         refusals.append(error)
     if found and _is_bound_by_dispatch(found, state, inputs, request):
-        same = Choice.exactly(found.plan._strategy, found.plan._form)
+        same = Choice.exactly(found.plan._candidate)
         shared = dataclasses.replace(request, choice=same, splits=found.update.splits)
         many = inputs.repeated(job.update.devices, UPDATES_PER_CALL)
         with contextlib.suppress(BudgetError):
@@ -174,13 +175,12 @@ def _plan_device(
         # At the end the best model comes back from the host, beside the last.
         held["best model"] = _model_bytes(state) * ("validation" in job.evaluations)
     # Pieces no larger than a training batch seldom add to the peak.
-    piece = (inputs.samples_per_device(job.update.devices) or 1) // (
-        found.update.splits if found else 1
-    )
+    samples = inputs.samples_per_device(job.update.devices) or 1
+    piece = math.ceil(samples / (found.update.splits if found else 1))
     piece = min(piece, request.largest_scored_piece or piece)
     update = dataclasses.replace(job.update, max_steps=request.max_steps)
     known = earlier.evaluators if earlier and earlier.update.max_steps == request.max_steps else {}
-    form = found.plan._form if found else PLAIN
+    form = found.plan._candidate.form if found else PLAIN
     evaluators, started = {}, time.perf_counter()
     for name, evaluation in job.evaluations.items():
         try:
@@ -218,15 +218,15 @@ def _split_counts(samples: int, wanted: int | None) -> list[int]:
     counts = [n for n in range(1, samples + 1) if samples % n == 0]
     if wanted is not None and wanted not in counts:
         raise ValueError(
-            f"splits={wanted} must divide each device's batch, and all arrays in a batch must "
+            f"splits={wanted} must divide the batch, and all arrays in a batch must "
             f"start with the sample axis. It can be one of {counts}."
         )
     return counts if wanted is None else [wanted]
 
 
 def _plan_update(job: Job, state: TrainState, inputs: Inputs, request: Request) -> RunPlan:
-    """The update with the fewest splits that fit without ruinous recomputation."""
-    samples = inputs.samples_per_device(job.update.devices) or 1
+    """The update with the fewest splits of the loss that fit."""
+    samples = inputs.samples or 1
     counts, held = _split_counts(samples, request.splits), held_bytes(job, state, inputs, request)
     donates = _donates(job, state, inputs, request)
     donation: dict[str, Any] = {"donate": [0], "keep": state.frozen} if donates else {}
@@ -236,22 +236,13 @@ def _plan_update(job: Job, state: TrainState, inputs: Inputs, request: Request) 
         program = Program(
             update.train, (state, inputs), held=held, target=request.target, **donation
         )
-        shrink = 2.0
         try:
-            planner = Planner(
-                program,
-                request.choice,
-                request.budget_bytes,
-                job.shows_progress,
-                # Splitting costs less time than recomputing inside the field.
-                may_be_frugal=len(counts) == 1,
-            )
+            planner = Planner(program, request.choice, request.budget_bytes, job.shows_progress)
             best = update, planner.plan(request.steps)
+            break
         except BudgetError as error:
             refusals.append(error)
-            shrink = max(shrink, error.minimum_bytes / request.budget_bytes)
-        if best and (not request.choice.is_resized or (best[1].recomputation or 0) <= RUINOUS):
-            break
+            shrink = max(2.0, error.minimum_bytes / request.budget_bytes)
         counts = [n for n in counts[1:] if n >= shrink * counts[0] or n == samples]
     if best is None:
         raise min(refusals, key=lambda error: error.minimum_bytes)
@@ -262,7 +253,9 @@ def _plan_update(job: Job, state: TrainState, inputs: Inputs, request: Request) 
             return None
         program = Program(update.forward, (state, inputs), held=held)
         with may_run_out():
-            executable = program.compile(program.trace(adjoint=plan.adjoint), form=plan._form)
+            executable = program.compile(
+                program.trace(adjoint=plan.adjoint), form=plan._candidate.form
+            )
             return executable if executable.needed_bytes <= request.budget_bytes else None
         return None
 
@@ -272,20 +265,28 @@ def _plan_update(job: Job, state: TrainState, inputs: Inputs, request: Request) 
         losses = []
         with may_run_out():
             losses = [float(loss(state, inputs)) for loss in (whole, forward) if loss]
-        notes.append(_split_note(update.splits, samples // update.splits, plan, losses))
-    if state.model_state and (update.splits > 1 or update.devices.shares > 1):
+        notes.append(
+            _split_note(
+                update.splits, samples // update.splits, plan, losses, update.devices.shares
+            )
+        )
+    if state.model_state and update.splits > 1:
         notes.append(
             "Warning: the model has state, and each part of the batch sees only its own samples. "
-            "Splits update the state in turn, and devices average it."
+            "The parts update the state in turn."
         )
     host_bytes = _host_bytes(state, donates) if _has_own_memory(job, request) else 0
     plan = dataclasses.replace(plan, notes=tuple(notes), host_bytes=host_bytes)
     return RunPlan(update, plan, inputs.rows, forward, {}, time.perf_counter() - started, donates)
 
 
-def _split_note(splits: int, part_samples: int, plan: Plan, losses: list[float]) -> str:
+def _split_note(
+    splits: int, part_samples: int, plan: Plan, losses: list[float], shares: int
+) -> str:
     note = f"The batch is split into {splits} parts, whose gradients are averaged. "
-    if part_samples > 1 and any(s.adaptive and s.copies < part_samples for s in plan._solves):
+    if part_samples > 1 and any(
+        s.adaptive and s.copies * shares < part_samples for s in plan._solves
+    ):
         return note + (
             "Warning: samples share a step size controller, so splitting changes their steps and "
             "the update is the same only to the solver's tolerance."

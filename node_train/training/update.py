@@ -12,13 +12,13 @@ import jax.random as jr
 import optax
 from jaxtyping import Array, Float, Int, PyTree
 
+from ..adjoints.step_limit import StepLimitAdjoint
 from ..adjoints.trees import accumulate, cast_like, widened
 from .anatomy import Anatomy, Role
-from .devices import AXIS, Devices
+from .devices import Devices
 from .feed import Inputs, sample_count
 from .figures import NOT_FINITE, Figures
 from .inspection import call_loss
-from .more_steps import with_more_steps
 from .output import metric_means
 from .state import TrainState
 
@@ -41,9 +41,13 @@ class Update:
     splits: int = 1
     max_steps: int | None = None
 
-    def wrapped(self, adjoint: diffrax.AbstractAdjoint) -> diffrax.AbstractAdjoint:
+    def wrapped(
+        self, adjoint: diffrax.AbstractAdjoint, *, scores: bool = False
+    ) -> diffrax.AbstractAdjoint:
         """The adjoint as the user's code gets it."""
-        return self.devices.adjoint(with_more_steps(adjoint, self.max_steps))
+        if self.max_steps:
+            adjoint = StepLimitAdjoint(adjoint, least=self.max_steps)
+        return self.devices.adjoint(adjoint, scores=scores)
 
     def _part_loss(
         self, parameters: list[Array], state: TrainState, batch: PyTree, key: Array, adjoint: Any
@@ -60,20 +64,12 @@ class Update:
     def _whole(
         self, part: Callable, state: TrainState, batch: PyTree, key: Array
     ) -> tuple[PyTree, Aside]:
-        """The mean of `part(parameters, state, batch, key)` over the splits and the devices."""
-        if self.splits == 1:
-            mean, (model_state, figures) = part(state.parameters, state, batch, key)
-        else:
-            mean, (model_state, figures) = self._over_splits(part, state, batch, key)
-        if self.devices.shares > 1:
-            mean, model_state = jax.lax.pmean(mean, AXIS), list(map(_agreed, model_state))
-            figures = jax.lax.all_gather(figures, AXIS).over_parts()
-        return mean, (model_state, figures)
+        """The mean of `part(parameters, state, batch, key)` over the splits.
 
-    def _over_splits(
-        self, part: Callable, state: TrainState, batch: PyTree, key: Array
-    ) -> tuple[PyTree, Aside]:
-        """The parts run in turn, and each sees the model's state as the last one left it."""
+        They run in turn, and each sees the model's state as the last one left it.
+        """
+        if self.splits == 1:
+            return part(state.parameters, state, batch, key)
         parts = jax.tree.map(
             lambda x: x.reshape(self.splits, len(x) // self.splits, *x.shape[1:]), batch
         )
@@ -93,8 +89,7 @@ class Update:
         return cast_like(total, like), (model_state, figures.over_parts())
 
     def _key(self, step: Array) -> Array:
-        key = jr.fold_in(jr.key(self.seed), step)
-        return jr.fold_in(key, jax.lax.axis_index(AXIS)) if self.devices.shares > 1 else key
+        return jr.fold_in(jr.key(self.seed), step)
 
     def _objective(self, state: TrainState, batch: PyTree, key: Array, part: Callable) -> Callable:
         """The loss as a function of the trained arrays, for an optimiser's line search.
@@ -141,6 +136,7 @@ class Update:
 
         checks = [jnp.isfinite(x).all() for x in (figures.loss, *grads)]
         checks += jax.tree.leaves(jax.tree.map(_is_sound, after.of_model(), before.of_model()))
+        checks += _stay_finite(optimiser_state, state.optimiser_state)
         fault = jnp.maximum(figures.fault, jnp.where(jnp.stack(checks).all(), 0, NOT_FINITE))
         kept = jax.tree.map(
             lambda new, old: jnp.where(fault == 0, jnp.asarray(new, old.dtype), old), after, before
@@ -152,37 +148,29 @@ class Update:
     ) -> tuple[TrainState, Float[Array, "updates stats"], Int[Array, "updates samples"]]:
         """Make one update for each batch. The frozen arrays are left out of the new state."""
 
-        def on_device(state: TrainState, inputs: Inputs) -> tuple:
-            signal = self.devices.reduce(jax.lax.pmax, inputs.stop_signal)
+        def one(i: Any, now: TrainState) -> tuple:
+            now = now._replace(frozen=state.frozen)
+            now, figures = self._update(now, inputs.batch(i), inputs.steps[i], adjoint)
+            return now, figures.row(inputs.stop_signal), figures.sample_faults
 
-            def one(i: Any, now: TrainState) -> tuple:
-                now = now._replace(frozen=state.frozen)
-                now, figures = self._update(now, inputs.batch(i), inputs.steps[i], adjoint)
-                return now, figures.row(signal), figures.sample_faults
+        if inputs.rows == 1:
+            after, row, faults = one(0, state)
+            return self.devices.on_all((after, row[None], faults[None]))
 
-            if inputs.rows == 1:
-                after, row, faults = one(0, state)
-                return after, row[None], faults[None]
+        def body(i: Array, carry: tuple) -> tuple:
+            after, row, faults = one(i, carry[0])
+            return after, carry[1].at[i].set(row), carry[2].at[i].set(faults)
 
-            def body(i: Array, carry: tuple) -> tuple:
-                after, row, faults = one(i, carry[0])
-                return after, carry[1].at[i].set(row), carry[2].at[i].set(faults)
-
-            samples = (sample_count(inputs.batch(0)) or 1) * self.devices.shares
-            rows = jnp.zeros((inputs.rows, Figures.row_length(len(self.metric_names))), float)
-            start = (state._replace(frozen=[]), rows, jnp.zeros((inputs.rows, samples), jnp.int8))
-            return jax.lax.fori_loop(0, jnp.sum(inputs.steps > 0), body, start)
-
-        return self.devices.each(on_device, state, inputs)
+        rows = jnp.zeros((inputs.rows, Figures.row_length(len(self.metric_names))), float)
+        faults = jnp.zeros((inputs.rows, inputs.samples or 1), jnp.int8)
+        start = (state._replace(frozen=[]), rows, faults)
+        return self.devices.on_all(jax.lax.fori_loop(0, jnp.sum(inputs.steps > 0), body, start))
 
     def forward(self, state: TrainState, inputs: Inputs, *, adjoint: Any) -> Float[Array, ""]:
         """The loss on the first batch, with no gradient."""
-
-        def on_device(state: TrainState, inputs: Inputs) -> Array:
-            part = functools.partial(self._part_loss, adjoint=adjoint)
-            return self._whole(part, state, inputs.batch(0), self._key(inputs.steps[0]))[0]
-
-        return self.devices.each(on_device, state, inputs)
+        part = functools.partial(self._part_loss, adjoint=adjoint)
+        value, _ = self._whole(part, state, inputs.batch(0), self._key(inputs.steps[0]))
+        return self.devices.on_all(value)
 
 
 def _is_sound(new: Array, old: Array) -> Array | None:
@@ -192,10 +180,11 @@ def _is_sound(new: Array, old: Array) -> Array | None:
     return None
 
 
-def _agreed(x: Array) -> Array:
-    """One value of some state for all devices: the mean of statistics, the largest of counts."""
-    if jnp.issubdtype(x.dtype, jnp.inexact):
-        return jax.lax.pmean(x, AXIS)
-    if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
-        return jr.wrap_key_data(jax.lax.all_gather(jr.key_data(x), AXIS)[0], impl=jr.key_impl(x))
-    return jax.lax.all_gather(x, AXIS).max(0)
+def _stay_finite(optimiser_state: PyTree, before: list[Array]) -> list[Array]:
+    """A finite gradient can overflow a moment, and every later update would then be zero."""
+    return [
+        (jnp.isfinite(new) | ~jnp.isfinite(old)).all()
+        for (path, new), old in zip(jax.tree.leaves_with_path(optimiser_state), before, strict=True)
+        # A line search reports a trial that failed as an infinite error.
+        if jnp.issubdtype(old.dtype, jnp.inexact) and jax.tree_util.GetAttrKey("info") not in path
+    ]

@@ -4,6 +4,13 @@ The loops in `forward` and `backward` know a solver only as a `Stepper`, of whic
 is the one that exists. docs/internals.md explains the method.
 """
 
-from .adjoint import ReplayAdjoint, evaluations, record_bytes, tape_bytes, timed_bytes
+from .adjoint import BATCH_STEPS, ReplayAdjoint, evaluations, record_bytes, tape_bytes, timed_bytes
 
-__all__ = ["ReplayAdjoint", "evaluations", "record_bytes", "tape_bytes", "timed_bytes"]
+__all__ = [
+    "BATCH_STEPS",
+    "ReplayAdjoint",
+    "evaluations",
+    "record_bytes",
+    "tape_bytes",
+    "timed_bytes",
+]

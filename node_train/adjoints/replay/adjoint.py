@@ -9,6 +9,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
+from ..batch import Vmaps, call_with_batch
 from ..call import Call, UnsupportedError
 from ..trees import cotangents, size_bytes
 from .backward import Results, Trail, backward
@@ -19,12 +20,13 @@ from .memory import Layout
 from .problem import Inputs, Problem, extract, has_jumps, looped_subs, saves_state, scheme_of
 from .runge_kutta import Keep, RungeKutta
 from .stepper import Stepper
-from .vmaps import Vmaps, call_with_batch
 
 # Stages are written out in line where the state, and one step's activations, are this small.
 _UNROLL_STATE_BYTES = 16 * 2**10
 _UNROLL_ACTIVATION_BYTES = 2**20
 _ONE_SAMPLE = Vmaps((), ())
+# In a solution's `stats`: the steps that some sample of its batch accepted.
+BATCH_STEPS = "num_batch_steps"
 
 
 class ReplayAdjoint(diffrax.AbstractAdjoint):
@@ -52,7 +54,8 @@ class ReplayAdjoint(diffrax.AbstractAdjoint):
         layout = Layout(min(self.window, problem.max_steps), self.checkpoints, self.expected_steps)
         like = jax.eval_shape(lambda: _ending(start(_stepper(problem, _ONE_SAMPLE, inputs))))
         ending = call_with_batch(functools.partial(_run, problem, self.keep, layout), inputs, like)
-        return finish(self, call, problem.scheme, inputs.clock, *ending), {}
+        stats = {BATCH_STEPS: ending[1].batch_steps}
+        return finish(self, call, problem.scheme, inputs.clock, *ending), stats
 
 
 def record_bytes(call: Call, keep: Keep) -> int:
@@ -119,6 +122,10 @@ def _varies(vmaps: Vmaps, inputs: Inputs, perturbed: Any) -> Varies:
 
 
 def _run(problem: Problem, keep: Keep, layout: Layout, vmaps: Vmaps, inputs: Inputs) -> Any:
+    if problem.has_shared_custom_vjp and vmaps.shape and any(vmaps.varies.params):
+        raise UnsupportedError(
+            "a custom_vjp that acts on the weights alone, inside a batched solve"
+        )
     state_bytes = size_bytes(jax.eval_shape(lambda: vmaps.fill(inputs, lambda x: x.y0)))
     if (
         state_bytes <= _UNROLL_STATE_BYTES

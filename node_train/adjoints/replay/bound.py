@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
+from ..batch import Vmaps
 from ..outputs import Outputs
-from ..trees import Time, select, zeros_like
+from ..trees import Time, select, with_stand_ins, zeros_like
 from .problem import Clock, Inputs, Output, Problem
 from .step_outputs import LastStep, StepEnds
-from .vmaps import Vmaps
 
 
 class Point(NamedTuple):
@@ -68,6 +68,13 @@ class Bound:
             check = vmaps.lift(problem.check, lambda x: x.event_params, 0, 0, 0)
             self.check = functools.partial(check, inputs.event_params)
 
+        # A sample that takes no step may be padding, at which the field has no derivative.
+        self.safe_y0 = self.y0
+        if self.may_idle and vmaps.samples and (self.check or vmaps.maps(lambda x: x.clock[:2])):
+            moves = self.clock.t0 < self.clock.t1
+            moves &= ~self.first_check.happened if self.first_check else True
+            self.safe_y0 = with_stand_ins(moves, self.y0)
+
         def lift(fn: Callable, *axes: int | None) -> Callable:
             lifted = vmaps.lift(fn, lambda x: x.params, *axes)
             return lambda params, *xs: lifted(eqx.combine(params, frozen), *xs)
@@ -110,7 +117,7 @@ class Bound:
     def first_point(self) -> Point:
         t = self.clock.t0
         like = self.controls and jax.eval_shape(self.increment, self.params, t, t)[0]
-        return Point(t, self.y0, zeros_like(like))
+        return Point(t, self.safe_y0, zeros_like(like))
 
     def linearise(self, point: Point) -> tuple[PyTree, Callable]:
         """The slope, and the map from its cotangent to those of the params and the point."""
@@ -127,4 +134,4 @@ class Bound:
 
         Their cotangents are zero, but where they are now the field's derivative may be NaN.
         """
-        return select(moves, (t, y), (self.clock.t0, self.y0)) if self.may_idle else (t, y)
+        return select(moves, (t, y), (self.clock.t0, self.safe_y0)) if self.may_idle else (t, y)

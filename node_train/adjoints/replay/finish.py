@@ -26,12 +26,14 @@ class Counts(NamedTuple):
     accepted: Int[Array, "*clock"]
     cursors: list[Int[Array, "*clock"]]
     event_mask: list[Bool[Array, "*clock"]] | None
+    batch_steps: Int[Array, "*clock"]
 
     @classmethod
     def of(cls, end: Position) -> "Counts":
         status, cursors = end.status, [each.cursor for each in end.saved]
         mask = status.check and status.check.mask
-        return cls(status.result, status.attempts, status.accepted, cursors, mask)
+        batch_steps = jnp.broadcast_to(end.batch_steps, status.attempts.shape)
+        return cls(status.result, status.attempts, status.accepted, cursors, mask, batch_steps)
 
 
 @jax.custom_jvp

@@ -39,6 +39,8 @@ class Position(NamedTuple):
     carry: PyTree[Array]
     status: Status
     saved: list[Saved]
+    # The attempts that some sample accepted.
+    batch_steps: Int[Array, ""]
 
 
 def _judge(bound: Bound, now: Position, trial: Trial, snap: Time) -> tuple[Array, Status]:
@@ -108,7 +110,8 @@ def _attempt(
         for outputs, so_far in zip(bound.outputs, now.saved, strict=True)
     ]
     y, carry = select(accepted, (trial.y, trial.carry), (now.y, now.carry))
-    return Position(y, carry, status, saved), accepted, window
+    batch_steps = now.batch_steps + any_in_batch(accepted).astype(jnp.int32)
+    return Position(y, carry, status, saved, batch_steps), accepted, window
 
 
 def _is_going(now: Position) -> Bool[Array, ""]:
@@ -133,7 +136,8 @@ def start(stepper: Stepper) -> Position:
         rates=first_rates(clock, bound.varies.clock) if bound.moves_steps else None,
     )
     saved = [outputs.blank(bound.params, clock.t0, bound.y0) for outputs in bound.outputs]
-    return Position(bound.y0, stepper.first_carry(clock.t0, bound.y0), status, saved)
+    carry = stepper.first_carry(clock.t0, bound.y0)
+    return Position(bound.y0, carry, status, saved, jnp.int32(0))
 
 
 def solve(stepper: Stepper) -> Position:

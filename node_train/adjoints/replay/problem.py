@@ -11,7 +11,8 @@ from jaxtyping import Array, Float, PyTree
 
 from .. import _private
 from ..call import Call, UnsupportedError
-from ..closure import close, strong
+from ..closure import close, has_custom_vjp_apart_from, strong
+from ..listed_times import with_sound_time_derivatives
 from ..precision import full_precision
 from ..trees import cast_like, zeros_like
 from . import brownian, events
@@ -88,6 +89,8 @@ class Problem:
     adaptive: bool
     jumps: bool
     max_steps: int
+    # Whether a `custom_vjp` does not read the state, and so would see a whole batch's cotangent.
+    has_shared_custom_vjp: bool
 
 
 def _require_support(call: Call) -> None:
@@ -152,15 +155,19 @@ def scheme_of(call: Call) -> Scheme:
 def extract(call: Call) -> tuple[Problem, Inputs]:
     """Raises `UnsupportedError` for a solve that replay cannot take."""
     scheme = scheme_of(call)
+    jumps, call = has_jumps(call), with_sound_time_derivatives(call)
     terms, args, controller = call.terms, call.args, call.stepsize_controller
     t, y, controller_state = strong((call.t0, call.y0, call.controller_state))
     subs, adaptive, controlled = looped_subs(call), _is_adaptive(call), scheme.controlled
     order = call.solver.error_order(terms)
     params: list[Array] = []
+    shared_custom_vjps: list[bool] = []
 
     def with_params(fn: Callable, *example: PyTree) -> Callable:
         """`fn` as a function of `params` too, which gains the arrays that it closes over."""
         closed, arrays = close(lambda *xs: (fn(*xs),), *example)
+        states = [x is y for x in example for _ in jax.tree.leaves(x)]
+        shared_custom_vjps.append(has_custom_vjp_apart_from(closed.jaxpr, states))
         share = slice(len(params), len(params) + len(arrays))
         params.extend(arrays)
         return lambda params, *xs: closed(params[share], *xs)[0]
@@ -194,7 +201,7 @@ def extract(call: Call) -> tuple[Problem, Inputs]:
         return strong((accepted, start, end, state, result))
 
     check, event_params, first_check = None, [], None
-    with full_precision(adaptive):
+    with full_precision(call.solver, adaptive):
         field = with_params(slope, t, y, example)
         if call.event is not None:
             first_check = events.first_check(call)
@@ -204,6 +211,7 @@ def extract(call: Call) -> tuple[Problem, Inputs]:
     control, controller_params = close(
         control, t, t, (y, y, y) if adaptive else None, controller_state
     )
+    outputs = [output(sub) for sub in subs]
     problem = Problem(
         scheme=scheme,
         field=field,
@@ -211,10 +219,11 @@ def extract(call: Call) -> tuple[Problem, Inputs]:
         control=control,
         check=check,
         finds_root=_finds_root(call),
-        outputs=[output(sub) for sub in subs],
+        outputs=outputs,
         adaptive=adaptive,
-        jumps=has_jumps(call),
+        jumps=jumps,
         max_steps=call.max_steps or 0,
+        has_shared_custom_vjp=any(shared_custom_vjps),
     )
     clock = Clock(t, call.t1, call.first_end, controller_state, [sub.ts for sub in subs])
     # The loop only asks whether to stop. A root finder gives the event's time its derivative.

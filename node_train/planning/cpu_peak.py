@@ -1,4 +1,4 @@
-"""Measures the peak memory that training really uses on a CPU."""
+"""Measures the peak memory that a process really uses on a CPU."""
 
 import contextlib
 import ctypes
@@ -62,6 +62,10 @@ class PeakMeter:
     def _peak_since_rebase_bytes(self) -> int:
         # Virtual CPU devices share a process, so only their mean can be measured.
         return self._live_bytes + (self._read(b"VmHWM") - self._base_bytes) // len(self._devices)
+
+    def growth_bytes(self) -> int:
+        """The peak since `rebase`, without what was live then. Zero where it cannot be measured."""
+        return self._peak_since_rebase_bytes() - self._live_bytes if self._base_bytes else 0
 
     @contextlib.contextmanager
     def warming_up(self) -> Iterator[None]:

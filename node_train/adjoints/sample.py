@@ -1,0 +1,136 @@
+"""One sample's solve as a function of arrays, to be run later on a whole batch in any way."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import diffrax
+import equinox as eqx
+import jax
+import jax.core
+import jax.numpy as jnp
+from jax.custom_batching import custom_vmap
+from jaxtyping import Array, PyTree
+
+from . import _private
+from .batch import Vmaps, call_with_batch
+from .call import Call
+from .closure import has_collectives, strong
+from .precision import full_precision
+
+Arrays = list[Array]
+Function = Callable[[Arrays], Arrays]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Sample:
+    """Ways to compute one result, each as a function of all the arrays that they close over."""
+
+    functions: list[Function]
+    arrays: Arrays
+    _jaxpr: Any
+    _like: PyTree
+    _static: PyTree
+
+    @classmethod
+    def trace(cls, *ways: Callable[[], PyTree]) -> "Sample":
+        traces = [eqx.filter_make_jaxpr(way)() for way in ways]
+        arrays = {id(x): x for closed, *_ in traces for x in closed.consts}
+        places = {key: place for place, key in enumerate(arrays)}
+        functions = [
+            functools.partial(_evaluate, closed.jaxpr, [places[id(x)] for x in closed.consts])
+            for closed, *_ in traces
+        ]
+        closed, like, static = traces[0]
+        return cls(list(functions), list(arrays.values()), closed.jaxpr, like, static)
+
+    def among(self, tree: PyTree) -> list[bool]:
+        """For each of the arrays, whether it is a floating-point leaf of `tree`."""
+        leaves = {id(x) for x in jax.tree.leaves(tree) if eqx.is_inexact_array(x)}
+        return [id(x) in leaves for x in self.arrays]
+
+    def on_batch(self, run: Callable[[Vmaps, Arrays], Arrays]) -> PyTree:
+        """The result, as `run` computes it for all the samples of the enclosing `vmap`s."""
+        function, (outputs, structure) = self.functions[0], jax.tree.flatten(self._like)
+        like = jax.eval_shape(lambda: self.arrays)
+        shared = functools.partial(_shared, function, like, len(outputs))
+        if has_collectives(self._jaxpr):
+            # The samples are not independent, so they stay with the `vmap` that names them.
+            results = function(self.arrays)
+        else:
+            effects = self._jaxpr.effects
+            results = call_with_batch(run, self.arrays, outputs, effects=effects, shared=shared)
+        return eqx.combine(structure.unflatten(results), self._static)
+
+
+def _evaluate(jaxpr: Any, places: Sequence[int], arrays: Arrays) -> Arrays:
+    return strong(jax.core.eval_jaxpr(jaxpr, [arrays[place] for place in places]))
+
+
+def _shared(function: Function, like: list[Any], count: int, mapped: list[bool]) -> list[bool]:
+    """For each result, whether `vmap` finds it not to depend on the mapped arrays."""
+    is_shared = [True] * count
+    watch = custom_vmap(lambda results: results)
+
+    @watch.def_vmap
+    def _(size: int, is_mapped: list[list[bool]], results: Arrays) -> tuple[Arrays, list[bool]]:
+        is_shared[:] = [not flag for flag in is_mapped[0]]
+        return results, is_mapped[0]
+
+    pairs = list(zip(like, mapped, strict=True))
+    batch = [jax.ShapeDtypeStruct((2, *x.shape), x.dtype) if has else x for x, has in pairs]
+    axes = [0 if has else None for has in mapped]
+    jax.eval_shape(jax.vmap(lambda arrays: watch(function(arrays)), (axes,)), batch)
+    return is_shared
+
+
+def whole(function: Function, vmaps: Vmaps, arrays: Arrays) -> Arrays:
+    """All the samples at once, as the `vmap`s themselves would run them."""
+    return vmaps.lift(function, lambda mapped: mapped)(arrays)
+
+
+def mapped_axes(vmaps: Vmaps, level: int) -> dict[int, int]:
+    """For each array that this `vmap` maps, by its place, where it has that axis."""
+    flags = zip(*vmaps.mapped, strict=True)
+    return {i: sum(mapped[:level]) for i, mapped in enumerate(flags) if mapped[level]}
+
+
+def padded(x: Array, axis: int, length: int) -> Array:
+    """Made longer with copies of a real sample, whose results are to be dropped."""
+    missing = length - x.shape[axis]
+    last = jax.lax.slice_in_dim(x, x.shape[axis] - 1, None, axis=axis)
+    return jnp.concatenate([x, jnp.repeat(last, missing, axis)], axis) if missing else x
+
+
+def trace_loop(call: Call, loop: Callable[[], tuple[Any, dict]]) -> Sample:
+    """`loop()` is an adjoint's. What the solution will not hold is dropped from its result."""
+
+    def reported() -> tuple[dict, dict]:
+        state, stats = loop()
+        return _private.reported(state, call.saveat), stats
+
+    return Sample.trace(reported)
+
+
+def finish_loop(call: Call, sample: Sample, run: Callable[[Vmaps, Arrays], Arrays]) -> Any:
+    """What an adjoint returns, for the `sample` that `trace_loop` gave."""
+    fields, stats = sample.on_batch(run)
+    return _private.with_fields(call.init_state, **fields), stats
+
+
+def wrap_loop(adjoint: diffrax.AbstractAdjoint, call: Call, run: Callable[..., Arrays]) -> Any:
+    """`adjoint.loop`, with `run(function, vmaps, arrays)` deciding how its batch is run."""
+
+    def loop() -> tuple[Any, dict]:
+        # Starting a solve may call the field, which must not happen on the whole batch either.
+        with full_precision(call.solver, call.is_adaptive):
+            own = call.restarted(None) if call.dt0 is None and call.is_adaptive else call
+            state = own.init_state
+            if not call.passed_solver_state:
+                fresh = call.solver.init(call.terms, call.t0, own.first_end, call.y0, call.args)
+                state = _private.with_fields(state, solver_state=fresh)
+        return adjoint.loop(**own.keywords(init_state=state))
+
+    sample = trace_loop(call, loop)
+    return finish_loop(call, sample, functools.partial(run, sample.functions[0]))

@@ -1,0 +1,103 @@
+"""All that decides how a step is compiled: a strategy at one size, and ways to shrink it."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import diffrax
+
+from ..adjoints import SegmentedAdjoint, SplitAdjoint
+from ..adjoints.step_limit import StepLimitAdjoint
+from .base import AbstractStrategy
+from .form import KEY, PLAIN, Form
+from .solves import Solve
+
+# XLA's usual schedulers start each segment's recomputation early, which undoes the saving.
+_MEMORY_FIRST: dict[str, dict[str, Any]] = {
+    "cpu": {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"},
+    "gpu": {"xla_gpu_enable_latency_hiding_scheduler": False},
+}
+# Each field of a candidate that saves memory, and what a plan says of it.
+MEASURES = {
+    "samples_at_once": "solves take up to {} samples at a time and run again on the way back",
+    "step_limit": "the tape has room for {} solver steps and a longer solve fails",
+    "segmented": "the field is recomputed in segments",
+    "memory_first": "the compiler orders operations to save memory",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Candidate:
+    strategy: AbstractStrategy
+    form: Form = PLAIN
+    # None leaves each solve's batch whole, and keeps its records until the backward pass.
+    samples_at_once: int | None = None
+    step_limit: int | None = None
+    segmented: bool = False
+    memory_first: bool = False
+
+    def with_(self, **changes: Any) -> "Candidate":
+        return dataclasses.replace(self, **changes)
+
+    def adjoint(self) -> diffrax.AbstractAdjoint:
+        adjoint = self.strategy.adjoint()
+        if self.segmented:
+            adjoint = SegmentedAdjoint(adjoint)
+        if self.step_limit:
+            adjoint = StepLimitAdjoint(adjoint, most=self.step_limit)
+        return SplitAdjoint(adjoint, self.samples_at_once) if self.samples_at_once else adjoint
+
+    def compiler_options(self, platform: str) -> dict[str, Any]:
+        own = _MEMORY_FIRST.get(platform, {}) if self.memory_first else {}
+        return self.strategy.compiler_options(platform) | own
+
+    def as_stored(self, solves: Sequence[Solve]) -> list[Solve]:
+        """The solves as the strategy has to store them."""
+        if self.step_limit:
+            solves = [solve.limited_to(self.step_limit) for solve in solves]
+        if self.samples_at_once:
+            solves = [solve.in_parts(self.samples_at_once) for solve in solves]
+        return list(solves)
+
+    def store_bytes(self, solves: Sequence[Solve]) -> int:
+        return self.strategy.store_bytes(self.as_stored(solves))
+
+    def tape_bytes(self, solves: Sequence[Solve]) -> int:
+        return self.strategy.tape_bytes(self.as_stored(solves))
+
+    def best_within(self, room_bytes: float, solves: Sequence[Solve]) -> "Candidate":
+        return self.with_(strategy=self.strategy.best_within(room_bytes, self.as_stored(solves)))
+
+    def recomputation(self, solves: Sequence[Solve]) -> float | None:
+        again = self.strategy.recomputation(self.as_stored(solves))
+        return None if again is None else again + bool(self.samples_at_once)
+
+    def field_evaluations(self, solve: Solve, attempts: int, accepted: int) -> int | None:
+        """None where segments evaluate part of the field, or parts each take their own steps."""
+        if self.segmented or (self.samples_at_once and solve.clocks > 1):
+            return None
+        count = self.strategy.field_evaluations(*self.as_stored([solve]), attempts, accepted)
+        if not (count and self.samples_at_once):
+            return count
+        each, first = solve.storage(self.strategy.name).evaluations or (0, 0)
+        return math.ceil(solve.samples / self.samples_at_once) * (count + each * attempts + first)
+
+    @property
+    def measures(self) -> dict[str, Any]:
+        return {key: value for key in MEASURES if (value := getattr(self, key))}
+
+    def to_json(self) -> dict[str, Any]:
+        return self.strategy.to_json() | self.measures | self.form.to_json()
+
+    @classmethod
+    def from_json(cls, strategy: AbstractStrategy, stored: Mapping[str, Any]) -> "Candidate":
+        """`strategy`, at the size and with all else that `to_json` wrote."""
+        sizes = {key: value for key, value in stored.items() if key not in (KEY, *MEASURES)}
+        measures = {key: stored[key] for key in MEASURES if key in stored}
+        return cls(strategy.from_json(sizes), Form.from_json(stored), **measures)
+
+    def __str__(self) -> str:
+        words = [key if value is True else f"{key} {value}" for key, value in self.measures.items()]
+        text = ", ".join([str(self.strategy), *(word.replace("_", " ") for word in words)])
+        return f"{text} with {self.form}" if self.form else text
