@@ -106,20 +106,19 @@ def test_a_wrapped_solver_is_planned():
     assert plan(step, jnp.array(0.5)).step(jnp.array(0.5)) == pytest.approx(np.exp(0.5), rel=1e-3)
 
 
-def test_second_derivatives_inside_the_loss_are_planned():
-    def step(rate, y0, *, adjoint):
-        def loss(rate):
-            def end(y0):
-                field = lambda t, y, _: rate * y  # noqa: E731
-                return jnp.sum(nt.solve(field, y0, [0, 1], adjoint=adjoint, **EULER).ys[-1] ** 2)
+def test_second_derivatives_inside_the_loss_are_trained():
+    def loss(rate, batch, *, adjoint):
+        def end(y0):
+            solution = nt.solve(lambda t, y, _: rate * y, y0, [0, 1], adjoint=adjoint, **EULER)
+            return jnp.sum(solution.ys[-1] ** 2), solution
 
-            return jnp.trace(jax.hessian(end)(y0))
+        hessians, solution = jax.vmap(jax.hessian(end, has_aux=True))(batch)
+        return jnp.trace(hessians, axis1=1, axis2=2), solution
 
-        return jax.grad(loss)(rate)
-
-    args = (jnp.array(0.5), jnp.ones(2))
+    keys = {"loss": loss, "optimizer": optax.sgd(1.0), "strategy": "auto"}
+    result = train(steps=1, model=jnp.array(0.5), batches=[np.ones((3, 2))], **keys)
     # The trace is 4 (1 + rate / 4)**8.
-    assert plan(step, *args).step(*args) == pytest.approx(8 * 1.125**7, rel=1e-5)
+    assert 0.5 - result.model == pytest.approx(8 * 1.125**7, rel=1e-5)
 
 
 def rate_loss(rate, y0, *, adjoint):

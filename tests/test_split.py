@@ -74,7 +74,7 @@ def test_a_gradient_penalty_for_each_sample_is_split():
         return jnp.sum(jax.vmap(slope)(STARTS) ** 2)
 
     found = jax.jit(jax.grad(lambda rate: penalty(rate, SplitAdjoint(DirectAdjoint(), 3))))(0.5)
-    assert found == pytest.approx(jax.grad(penalty)(0.5, None), rel=1e-5)
+    assert found == pytest.approx(float(jax.grad(penalty)(0.5, None)), rel=1e-5)
 
 
 def test_times_that_the_samples_share_stay_shared_and_constant():

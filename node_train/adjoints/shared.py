@@ -12,12 +12,30 @@ import diffrax
 import equinox as eqx
 import jax
 import jax.core
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, PyTree
 
 from .batch import Vmaps, noting_moving
 from .call import Call
 from .sample import Arrays, Function, mapped_axes, padded, whole, wrap_loop
+
+
+def without_mesh(tree: PyTree) -> PyTree:
+    """The same arrays, with types that name no mesh. Where they lie does not change.
+
+    What is traced from a type that names a mesh cannot be run inside `shard_map` later.
+    """
+    return jax.tree.map(_forget_mesh.bind, tree)
+
+
+_forget_mesh = Primitive("without_mesh")
+_forget_mesh.def_impl(lambda x: x)
+_forget_mesh.def_abstract_eval(lambda x: jax.core.ShapedArray(x.shape, x.dtype, x.weak_type))
+ad.deflinear2(_forget_mesh, lambda bar, _: [bar])
+batching.defvectorized(_forget_mesh)
+mlir.register_lowering(_forget_mesh, lambda _, x: [x])
 
 
 def _pretraced(fn: Callable, *like: PyTree) -> tuple[Callable, PyTree]:
@@ -54,7 +72,11 @@ def _shared_call(
     varies: list[bool],
 ) -> Arrays:
     """`function` on each device's share of the `axes` of some arrays, and its gradient."""
-    on_each = functools.partial(jax.shard_map, mesh=mesh, check_vma=False)
+
+    def on_each(fn: Callable, **specs: Any) -> Callable:
+        return lambda *args: without_mesh(
+            jax.shard_map(fn, mesh=mesh, check_vma=False, **specs)(*args)
+        )
 
     def spec(axis: int | None) -> PartitionSpec:
         return PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, *mesh.axis_names)
@@ -106,7 +128,7 @@ def _shared_call(
 
     call = jax.custom_vjp(solve)
     forward = on_each(local_forward, in_specs=(specs,), out_specs=(spec(out_axis), spec(0)))
-    call.defvjp(lambda arrays: forward(arrays), backward)
+    call.defvjp(forward, backward)
     return [x if i in moving else jax.lax.stop_gradient(x) for i, x in enumerate(call(arrays))]
 
 

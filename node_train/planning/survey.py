@@ -9,7 +9,7 @@ from ..adjoints import SplitAdjoint
 from ..adjoints.call import UnsupportedError
 from ..adjoints.closure import equations
 from ..strategies import AbstractStrategy, Solve
-from ..strategies.checkpoint import Stock
+from ..strategies.checkpoint import Checkpoint, Stock
 from ..strategies.choice import DIRECT, Choice
 from .counting import step_counts
 from .probe import Marking, solves_in
@@ -24,11 +24,14 @@ _GATHERED = (
     "Warning: throw=True gathers the whole solution on one device to check it. Pass throw=False, "
     "and look at the solution's result."
 )
+_SHARED_RESULT = "second derivatives of a solve, or a result that a vmap leaves unmapped"
 _SHARED_TIMES = "a gradient in times that a vmap shares"
 # JAX has no exception types for these. tests/test_fallbacks.py notices if the words change.
 _FEATURE_BEHIND = {
     "Reverse-mode differentiation does not work for lax.while_loop": _DIFFERENTIATED,
     "can't apply forward-mode autodiff (jvp) to a custom_vjp function": _DIFFERENTIATED,
+    # From `jax.hessian`, or from a `vmap` whose `out_axes` expects times that the batch shares.
+    "got axis spec None but output was batched": _SHARED_RESULT,
     # What older versions multiply, jax 0.12 refuses.
     "has a primal output that is shared across the batch": _SHARED_TIMES,
 }
@@ -45,7 +48,9 @@ def _trace(program: Program, tier: Tier) -> Traced:
             raise
         # If the fault is in the user's own code, this raises it again.
         _trace(program, (DIRECT,))
-        defeats_checkpoints = features[0] == _DIFFERENTIATED
+        defeats_checkpoints = features[0] == _DIFFERENTIATED or (
+            features[0] == _SHARED_RESULT and isinstance(tier[0], Checkpoint | Stock)
+        )
         raise UnsupportedError(features[0], defeats_checkpoints=defeats_checkpoints) from error
     # Forward mode alone leaves this behind, and would fail only when compiled.
     if not is_direct and any(e.primitive.name == "custom_lin" for e in equations(traced.jaxpr)):

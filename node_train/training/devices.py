@@ -1,5 +1,7 @@
 """Where a run's arrays live: on one device, or on a mesh that may span hosts."""
 
+from collections.abc import Callable
+
 import diffrax
 import jax
 import numpy as np
@@ -7,7 +9,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
-from ..adjoints.shared import SharedAdjoint
+from ..adjoints.shared import SharedAdjoint, without_mesh
 from ..planning.program import default_device
 from .partition import Partition, PartitionedAdjoint
 
@@ -96,11 +98,12 @@ class Devices:
             lambda x: x if isinstance(x, np.ndarray) else x.addressable_data(0), tree
         )
 
-    def on_all(self, tree: PyTree) -> PyTree:
-        """In a step: has every device end up with the whole of these results."""
+    def step(self, fn: Callable, *args: PyTree) -> PyTree:
+        """`fn(*args)` on JAX's partitioner, with the whole of each result on every device."""
         if self._mesh is None:
-            return tree
-        return jax.lax.with_sharding_constraint(tree, NamedSharding(self._mesh, PartitionSpec()))
+            return fn(*args)
+        results = fn(*(args if self.partition else without_mesh(args)))
+        return jax.lax.with_sharding_constraint(results, NamedSharding(self._mesh, PartitionSpec()))
 
     def any_host(self, flag: bool) -> bool:
         return (

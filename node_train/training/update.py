@@ -147,7 +147,9 @@ class Update:
         self, state: TrainState, inputs: Inputs, *, adjoint: diffrax.AbstractAdjoint
     ) -> tuple[TrainState, Float[Array, "updates stats"], Int[Array, "updates samples"]]:
         """Make one update for each batch. The frozen arrays are left out of the new state."""
+        return self.devices.step(functools.partial(self._train, adjoint), state, inputs)
 
+    def _train(self, adjoint: Any, state: TrainState, inputs: Inputs) -> tuple:
         def one(i: Any, now: TrainState) -> tuple:
             now = now._replace(frozen=state.frozen)
             now, figures = self._update(now, inputs.batch(i), inputs.steps[i], adjoint)
@@ -155,7 +157,7 @@ class Update:
 
         if inputs.rows == 1:
             after, row, faults = one(0, state)
-            return self.devices.on_all((after, row[None], faults[None]))
+            return after, row[None], faults[None]
 
         def body(i: Array, carry: tuple) -> tuple:
             after, row, faults = one(i, carry[0])
@@ -164,13 +166,16 @@ class Update:
         rows = jnp.zeros((inputs.rows, Figures.row_length(len(self.metric_names))), float)
         faults = jnp.zeros((inputs.rows, inputs.samples or 1), jnp.int8)
         start = (state._replace(frozen=[]), rows, faults)
-        return self.devices.on_all(jax.lax.fori_loop(0, jnp.sum(inputs.steps > 0), body, start))
+        return jax.lax.fori_loop(0, jnp.sum(inputs.steps > 0), body, start)
 
     def forward(self, state: TrainState, inputs: Inputs, *, adjoint: Any) -> Float[Array, ""]:
         """The loss on the first batch, with no gradient."""
         part = functools.partial(self._part_loss, adjoint=adjoint)
-        value, _ = self._whole(part, state, inputs.batch(0), self._key(inputs.steps[0]))
-        return self.devices.on_all(value)
+
+        def value(state: TrainState, inputs: Inputs) -> Array:
+            return self._whole(part, state, inputs.batch(0), self._key(inputs.steps[0]))[0]
+
+        return self.devices.step(value, state, inputs)
 
 
 def _is_sound(new: Array, old: Array) -> Array | None:
