@@ -24,7 +24,7 @@ test-wide: .venv/installed-dev
 
 test-newest: .venv-newest/installed-dev
 	.venv-newest/bin/pytest -n 2 --dist worksteal -m 'not wide' $(ARGS) \
-		$(patsubst %,tests/test_%.py,adjoints corners random_solves plan probe fallbacks fit forms scratch) \
+		$(patsubst %,tests/test_%.py,adjoints corners random_solves plan probe fallbacks fit forms scratch split) \
 		tests/test_cli.py::test_every_experiment_compiles_for_an_h100_within_its_budget
 
 lint: .venv/installed-dev
@@ -38,6 +38,7 @@ bench: $(INSTALLED)
 ifeq ($(ARGS),)
 	$(BIN)/python -m benchmarks.commands
 	$(BIN)/python -m benchmarks.more_memory
+	$(BIN)/python -m benchmarks.splitting
 endif
 
 # What gpu-check needs beyond a usual JAX machine. Both are pure Python, and run from the wheel.

@@ -22,7 +22,7 @@ freeze: null # names of parts that are not trained, such as [lift,field.layers.0
 
 strategy: auto
 checkpoints: null
-splits: null
+splits: null # parts that the loss is cut into; "auto" for as few as fit
 updates_per_call: null
 
 resume: false

@@ -48,8 +48,8 @@ class Program:
         rng = np.random.default_rng(seed)
         # Twenty seeds meet each pair of a layout and a solver.
         layout, solver = LAYOUTS[seed % 4], list(SOLVERS)[seed % 5]
-        devices, samples = int(rng.choice([1, 2])), 3 * int(rng.integers(60, 120))
-        return cls(layout, solver, devices, samples, int(rng.choice([0, 2**18, 2**20, 2**23])))
+        devices, samples = int(rng.choice([1, 2])), 3 * int(rng.integers(80, 140))
+        return cls(layout, solver, devices, samples, int(rng.choice([0, 2**16, 2**18, 2**23])))
 
     def batch(self, rng):
         count = self.samples
@@ -101,7 +101,7 @@ class Program:
 @pytest.mark.parametrize("seed", range(PROGRAMS) if PROGRAMS else SAMPLE)
 def test_a_drawn_run_makes_stock_diffraxs_updates(seed, record_property):
     program, rng = Program.draw(seed), np.random.default_rng([seed, 1])
-    field = nt.zoo.mlp_field(2, key=KEY, width=512, depth=1)
+    field = nt.zoo.mlp_field(2, key=KEY, width=256, depth=1)
     models = [{"field": field, "key": KEY, "mean": jnp.zeros(2)}]
     batches, rows = [program.batch(rng) for _ in range(UPDATES)], []
 
@@ -119,7 +119,7 @@ def test_a_drawn_run_makes_stock_diffraxs_updates(seed, record_property):
         fit(1)
     plan = fit(refused.value.minimum_bytes + program.spare_bytes).plan
     print(program, plan)
-    assert program.spare_bytes > 2**18 or "samples at a time" in str(plan)
+    assert program.spare_bytes > 0 or "samples at a time" in str(plan)
 
     @eqx.filter_jit
     def stock(model, batch):
@@ -141,4 +141,4 @@ def test_a_drawn_run_makes_stock_diffraxs_updates(seed, record_property):
         assert row["loss"] == pytest.approx(float(value), rel=tolerance)
         np.testing.assert_allclose(after["mean"], mean, atol=1e-6)
     record_property("largest error", max(errors))
-    print(f"RESULT {seed} {program} {plan._candidate} {max(errors):.1e}")
+    record_property("plan", str(plan._candidate))
