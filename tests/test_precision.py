@@ -1,4 +1,4 @@
-"""Adaptive and implicit solves ask for full float32 products unless the user has chosen a precision."""
+"""Adaptive and implicit solves ask for full float32 products unless the user has chosen."""
 
 import diffrax
 import equinox as eqx

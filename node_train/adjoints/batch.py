@@ -155,7 +155,7 @@ def _differentiate(primals: list, tangents: list, **params: Any) -> tuple[list, 
     moving: set[int] = set()
 
     def run(changed: dict[int, Array]) -> list[Array]:
-        inputs = (changed.get(i, x) for i, x in enumerate(primals))
+        inputs = (dict(enumerate(primals)) | changed).values()
         return noting_moving(_run(*inputs, **params, varying=list(varying)), moving)
 
     out, out_tangents = jax.jvp(run, ({i: primals[i] for i in varying},), (varying,))

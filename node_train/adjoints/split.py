@@ -89,10 +89,8 @@ def _for_later_vmaps(
     def differentiate(primals: tuple, tangents: tuple) -> tuple[Arrays, list]:
         inputs = [*primals[0], *(tangents[0][i] for i in places)]
         found = later(push, inputs, jax.eval_shape(push, inputs), transpose=transpose)
-        found, results = (
-            dict(zip(sorted(moving), found, strict=True)),
-            later(function, *primals, like),
-        )
+        found = dict(zip(sorted(moving), found, strict=True))
+        results = later(function, primals[0], like)
         zeros = [SymbolicZero(jax.typeof(x).to_tangent_aval()) for x in results]
         return results, [found.get(i, zero) for i, zero in enumerate(zeros)]
 

@@ -54,8 +54,8 @@ class CompiledCandidates:
         executable = self._executables[repr(candidate)]
         if not executable or not self._uncounted_bytes or repr(candidate) in self._measured:
             return executable
-        known = zip(*sorted(self._uncounted_bytes.items()), strict=True)
-        guess = np.interp(candidate.samples_at_once or self._samples, *known)
+        samples, sizes = zip(*sorted(self._uncounted_bytes.items()), strict=True)
+        guess = np.interp(candidate.samples_at_once or self._samples, samples, sizes)
         return dataclasses.replace(executable, uncounted_bytes=int(guess))
 
     def measure(self, candidate: Candidate) -> None:

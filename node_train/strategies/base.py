@@ -14,8 +14,10 @@ from .solves import Solve, Storage
 class Search(Protocol):
     """The planner, as a strategy sees it when proposing candidates."""
 
-    solves: Sequence[Solve]
     on_cpu: bool
+
+    @property
+    def solves(self) -> Sequence[Solve]: ...
 
     def room_bytes(self) -> int:
         """About how much is free for storing things in."""

@@ -77,7 +77,7 @@ class Candidate:
         """None where segments evaluate part of the field, or parts each take their own steps."""
         if self.segmented or (self.samples_at_once and solve.clocks > 1):
             return None
-        count = self.strategy.field_evaluations(*self.as_stored([solve]), attempts, accepted)
+        count = self.strategy.field_evaluations(self.as_stored([solve])[0], attempts, accepted)
         if not (count and self.samples_at_once):
             return count
         each, first = solve.storage(self.strategy.name).evaluations or (0, 0)

@@ -193,7 +193,7 @@ def extract(call: Call) -> tuple[Problem, Inputs]:
             return Output(None, sub.steps)
         return Output(with_params(lambda t, y: sub.fn(t, y, args), t, y), sub.steps)
 
-    def control(t0: Array, t1: Array, ys: PyTree, state: PyTree) -> tuple:
+    def adapt(t0: Array, t1: Array, ys: PyTree, state: PyTree) -> tuple:
         y0, y1, error = ys or (None, None, None)
         accepted, start, end, _, state, result = controller.adapt_step_size(
             t0, t1, y0, y1, args, error, order, state
@@ -209,7 +209,7 @@ def extract(call: Call) -> tuple[Problem, Inputs]:
                 lambda *xs: events.check(call, *xs), t, y, first_check.values
             )
     control, controller_params = close(
-        control, t, t, (y, y, y) if adaptive else None, controller_state
+        adapt, t, t, (y, y, y) if adaptive else None, controller_state
     )
     outputs = [output(sub) for sub in subs]
     problem = Problem(

@@ -11,13 +11,13 @@ import jax
 from node_train.planning import BudgetError, wording
 from node_train.planning.allocator import Allocator
 from node_train.planning.budget import Budget, format_bytes, free_bytes, margin_bytes, parse_budget
+from node_train.planning.cpu_peak import PeakMeter
 from node_train.planning.program import WORKING
 from node_train.runs.folder import write_json
 from node_train.runs.log import Log
 from node_train.tasks.series.squares.grid import Grid
 from node_train.tasks.series.squares.simulator import STEPS_AT_ONCE, Simulator
 from node_train.tasks.series.squares.system import System
-from node_train.training.memory import PeakMeter
 
 METHOD = "levenberg_marquardt"
 GRIDS_KEPT = 3
