@@ -8,40 +8,83 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import ROOT, events, losses
+from helpers import ROOT, events, lines, losses
 
 import node_train as nt
 from node_train.cli import main
 from node_train.runs import structure
 
-STORED = ROOT / "tests/stored/commands-1"
+STORED = ROOT / "tests/stored"
 # The command that made each run, and what the release predicted with it.
-RUNS = json.loads((STORED / "expected.json").read_text())
+RUNS = {
+    f"{release.parent.name}/{name}": run
+    for release in sorted(STORED.glob("commands-*/expected.json"))
+    for name, run in json.loads(release.read_text()).items()
+}
+BY_LEAST_SQUARES = [
+    f"commands-2/{kind}{end}" for kind in ("black_box", "known") for end in ("", "_interrupted")
+]
+BY_GRADIENTS = [run for run in RUNS if run not in BY_LEAST_SQUARES]
 
 
-def prediction(name):
+def mostly_wide(runs, *quick):
+    """Of the second release's runs, `make test` has time only for those named in `quick`."""
+    slow = [x for x in runs if x.startswith("commands-2") and Path(x).name not in quick]
+    return [pytest.param(x, marks=[pytest.mark.wide] * (x in slow)) for x in runs]
+
+
+@pytest.fixture
+def name(run, tmp_path, monkeypatch):
+    """Of the run's folder, in a copy of what its release stored."""
+    monkeypatch.chdir(shutil.copytree((STORED / run).parent, tmp_path / "stored"))
+    return Path(run).name
+
+
+def prediction(run):
+    name, words = Path(run).name, RUNS[run]["command"].split()
     if name == "flow":
         return [nt.load(name).log_prob(jnp.array([0.5, -1.0]))]
     if name == "classifier":
         return nt.load(name)(jnp.arange(64.0).reshape(1, 8, 8) % 16)
-    main(["predict", f"run_dir={name}", "data.path=series.csv", "output=out.csv"])
+    if name == "devices":
+        return nt.load(name)(0.5, jnp.ones(2))
+    data = next(word for word in words if word.startswith("data.path="))
+    main(["predict", f"run_dir={name}", data, "output=out.csv"])
     return pd.read_csv("out.csv")["a"][:12]
 
 
-@pytest.mark.parametrize("name", RUNS)
-def test_a_released_run_predicts_reports_and_resumes_with_its_command(name, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "stored"))
-    np.testing.assert_allclose(prediction(name), RUNS[name]["prediction"], rtol=1e-4, atol=1e-5)
+@pytest.mark.parametrize("run", mostly_wide(RUNS, "black_box", "devices"))
+def test_a_released_run_predicts_and_reports(run, name):
+    np.testing.assert_allclose(prediction(run), RUNS[run]["prediction"], rtol=1e-4, atol=1e-5)
     main(["report", f"run_dir={name}"])
     assert "Median step" in Path(name, "report.html").read_text()
 
+
+@pytest.mark.parametrize("run", mostly_wide(BY_GRADIENTS, "devices"))
+def test_a_released_run_resumes_with_its_command(run, name):
     # As if the run had been killed before its last snapshot.
     Path(name, "snapshots/step-000000006.safetensors").unlink()
-    main([*RUNS[name]["command"].split(), "resume=true"])
+    main([*RUNS[run]["command"].split(), "resume=true"])
     assert events(name, "plan")[-1]["step"] == 3
-    np.testing.assert_allclose(losses(name), losses(STORED / name), rtol=1e-3)
-    np.testing.assert_allclose(prediction(name), RUNS[name]["prediction"], rtol=2e-3, atol=1e-4)
+    np.testing.assert_allclose(losses(name), losses(STORED / run), rtol=1e-3)
+    np.testing.assert_allclose(prediction(run), RUNS[run]["prediction"], rtol=2e-3, atol=1e-4)
     assert events(name, "changed") == []
+
+
+@pytest.mark.parametrize("run", mostly_wide(BY_LEAST_SQUARES, "known_interrupted"))
+def test_a_released_least_squares_fit_resumes_with_its_command(run, name):
+    whole, before = run.removesuffix("_interrupted"), lines(f"{name}/steps.jsonl")
+    # The whole search takes long, and the next rounds show that it found its place.
+    is_cut = name == "black_box_interrupted"
+    main([*RUNS[run]["command"].split(), "resume=true", *["steps=50"] * is_cut])
+    after, expected = lines(f"{name}/steps.jsonl"), lines(STORED / whole / "steps.jsonl")
+    stored_step = int(max((STORED / run).glob("snapshots/*")).stem.removeprefix("step-"))
+    assert after[:stored_step] == before[:stored_step]
+    if is_cut:
+        assert after[stored_step]["stage"] == expected[stored_step]["stage"]
+        assert after[stored_step]["loss"] == pytest.approx(expected[stored_step]["loss"], rel=1e-3)
+    else:
+        np.testing.assert_allclose(prediction(run), RUNS[whole]["prediction"], rtol=2e-3, atol=1e-4)
 
 
 def test_a_mean_that_another_cpu_rounds_otherwise_is_no_change_of_the_model():
