@@ -5,6 +5,7 @@ defaults:
 
 run_dir: null
 output: null
+trust: null # your own code that the model may name, such as [my_equations]
 data:
   path: null
   time: null

@@ -25,7 +25,9 @@ class Outcome:
 
 def run(verb: str, config: Config) -> None:
     # As `python script.py` would, so that a `_target_` can name a module in the user's folder.
-    if os.getcwd() not in sys.path:
+    # Someone else's run may be the current folder, so merely opening a run imports nothing there.
+    runs_users_code = verb not in ("predict", "report") or config.get("trust")
+    if runs_users_code and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     # Tracing makes millions of objects, which Python would otherwise search for cycles.
     gc.set_threshold(100_000)

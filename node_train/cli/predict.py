@@ -1,6 +1,7 @@
 """`node-train predict`: has a trained model fill a table, and writes that as CSV."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +23,10 @@ def run(config: dict[str, Any]) -> None:
     # Predicting takes little, so it should not claim most of a card.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     data = {key: value for key, value in config["data"].items() if value is not None}
-    predict(run_dir, data, Path(str(config["output"])))
+    predict(run_dir, data, Path(str(config["output"])), config["trust"] or ())
 
 
-def predict(run_dir: Path, data: dict[str, Any], output: Path) -> None:
+def predict(run_dir: Path, data: dict[str, Any], output: Path, trust: Sequence[str] = ()) -> None:
     """Writes the run's prediction for the file `data["path"]` as CSV."""
     if data.get("path") is None:
         raise ValueError("Name the file to simulate: data.path=FILE.")
@@ -34,7 +35,7 @@ def predict(run_dir: Path, data: dict[str, Any], output: Path) -> None:
         raise ValueError(f"output={output} is a folder. Name a CSV file.")
     if output.exists() and given.exists() and output.samefile(given):
         raise ValueError(f"output={output} is the data file itself. Choose another name.")
-    model = load(run_dir)
+    model = load(run_dir, trust=trust)
     if not isinstance(model, Predictor):
         raise ValueError(
             f"{run_dir} does not hold a series model, or another with a `predict` method. Use "

@@ -3,9 +3,10 @@
 import hashlib
 import json
 import os
+import re
 import tempfile
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,12 @@ import safetensors
 import safetensors.numpy
 from jaxtyping import PyTree
 
-from . import structure
+from . import checksums, structure
 from .folder import FORMAT_VERSION, require_known_version, write_atomically
+from .trust import is_known_safe, is_trusted
 
 MODEL_FILE = "model.safetensors"
+_USE_LIKE = "Build the model as for training, and call nt.load(run_dir, like=model)."
 Tensors = dict[str, np.ndarray]
 
 
@@ -133,8 +136,14 @@ def write_model(run_dir: Path, model: PyTree, step: int) -> None:
         for path, x in jax.tree.leaves_with_path(model)
         if eqx.is_array(x) and _is_key(x)
     ]
-    facts = {"step": step, "structure": structure.describe(model), "random_keys": keys}
+    described = structure.describe(model)
+    code = {path: checksums.of_code(structure.find(path)) for path in _users_code(described)}
+    facts = {"step": step, "structure": described, "random_keys": keys, "code": code}
     write(run_dir / MODEL_FILE, model, facts)
+
+
+def _users_code(described: Any) -> list[str]:
+    return sorted(path for path in structure.named_code(described) if not is_known_safe(path))
 
 
 def read_model(run_dir: Path) -> tuple[Tensors, dict[str, Any]]:
@@ -143,12 +152,23 @@ def read_model(run_dir: Path) -> tuple[Tensors, dict[str, Any]]:
     return read(path)
 
 
-def load(run_dir: str | os.PathLike, *, like: PyTree = None) -> PyTree:
+def load(run_dir: str | os.PathLike, *, like: PyTree = None, trust: Sequence[str] = ()) -> PyTree:
     """The model that a run trained: the best on validation, or else the latest.
 
-    A model with parts that cannot be imported by name, such as a class defined in a function,
-    needs `like`: a model built in the same way, whose arrays are replaced.
+    Args:
+        run_dir: The run's folder.
+        like: A model built in the same way, whose arrays are replaced. Nothing is imported then.
+            A model with parts that have no importable name, such as a local class, needs it.
+        trust: The code that the file may name, beyond the layers, solvers and activations of
+            node_train and its libraries. Each entry is "module:name", or a module or package,
+            which stands for all that it defines. It is imported, and the model may call it.
+
+    Raises:
+        ValueError: If the model names other code, or code that has changed since training.
     """
+    trust = [trust] if isinstance(trust, str) else list(trust)
+    if not all(isinstance(entry, str) and entry for entry in trust):
+        raise ValueError(f'trust must list names, such as ["my_module"], not {trust!r}.')
     tensors, facts = read_model(Path(run_dir))
     if like is not None:
         return fill(like, tensors)
@@ -161,12 +181,33 @@ def load(run_dir: str | os.PathLike, *, like: PyTree = None) -> PyTree:
     arrays = {name: jnp.asarray(x) for name, x in tensors.items()}
     arrays |= {name: jax.random.wrap_key_data(arrays[name]) for name in facts["random_keys"]}
     try:
+        _require_trusted_and_unchanged(facts, trust)
         return structure.rebuild(facts["structure"], arrays)
     except structure.UndescribedError as error:
         raise ValueError(
-            f"The model contains {error}, which cannot be imported here. Build the model as for "
-            "training, and call nt.load(run_dir, like=model)."
+            f"The model contains {error}, which cannot be imported here. {_USE_LIKE}"
         ) from None
+
+
+def _require_trusted_and_unchanged(facts: Mapping[str, Any], trust: Sequence[str]) -> None:
+    paths = _users_code(facts["structure"])
+    if refused := [path for path in paths if not is_trusted(path, trust)]:
+        # The message offers a line to paste, so the file must not get to write more of it.
+        if not all(re.fullmatch(r"[\w.]+:\w+", path) for path in refused):
+            raise DamagedError(f"The model names {refused!r}, which are not all import paths.")
+        wanted = [*trust, *refused]
+        raise ValueError(
+            f"The model names {', '.join(refused)}. Loading it would import that code, and using "
+            f"it would run it. If you know the code and trust it, pass trust={wanted} to nt.load, "
+            f"or 'trust=[{','.join(wanted)}]' to node-train predict. Or else: {_USE_LIKE}"
+        )
+    for path in paths:
+        stored = facts.get("code", {}).get(path)
+        if not checksums.is_unchanged(structure.find(path), path.partition(":")[2], stored):
+            raise ValueError(
+                f"{path} may not be what the model was trained with: the name, its code or a "
+                f"value that it reads can have changed since. Restore it. Or else: {_USE_LIKE}"
+            )
 
 
 def _snapshots(run_dir: Path) -> list[Path]:

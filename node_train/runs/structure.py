@@ -82,8 +82,22 @@ def _encode(node: Any) -> Any:
     return {"unknown": getattr(node, "__qualname__", type(node).__name__)}
 
 
-def _find(path: str, base: type = object) -> Any:
-    module, name = _MOVED.get(path, path).split(":")
+def named_code(node: Any) -> set[str]:
+    """The import path, as it is today, of each class and function in a description."""
+    if isinstance(node, list):
+        return set().union(*map(named_code, node))
+    if not isinstance(node, dict):
+        return set()
+    paths = [str(node[key]) for key in ("module", "namedtuple", "function") if key in node]
+    # The names of fields are the user's, and may be any of those three.
+    inner = [
+        list(x.values()) if isinstance(x, dict) and k == "fields" else x for k, x in node.items()
+    ]
+    return {_MOVED.get(path, path) for path in paths} | named_code(inner)
+
+
+def find(path: str, base: type = object) -> Any:
+    module, _, name = _MOVED.get(path, path).partition(":")
     try:
         found = getattr(importlib.import_module(module), name)
     except (ImportError, AttributeError):
@@ -101,14 +115,14 @@ def _defaults(kind: type) -> dict[str, Any]:
 
 def _with_defaults(old: dict[str, Any]) -> dict[str, Any]:
     try:
-        defaults = _defaults(_find(old["module"], eqx.Module))
+        defaults = _defaults(find(old["module"], eqx.Module))
     except UndescribedError:
         return old
     return old | {"fields": {k: _encode(v) for k, v in defaults.items()} | old["fields"]}
 
 
 def rebuild(node: Any, tensors: Mapping[str, Any]) -> PyTree:
-    """Imports what the description names, but calls none of it."""
+    """Imports all that the description names, so check its `named_code` first."""
     again = functools.partial(rebuild, tensors=tensors)
     match node:
         case {"tensor": name}:
@@ -123,15 +137,18 @@ def rebuild(node: Any, tensors: Mapping[str, Any]) -> PyTree:
             values = again(items)
             return eqx.nn.State.tree_unflatten(tuple(values), tuple(values.values()))
         case {"namedtuple": path, "items": items}:
-            return tuple.__new__(_find(path, tuple), map(again, items))
+            return tuple.__new__(find(path, tuple), map(again, items))
         case {"module": path, "fields": fields}:
-            kind = _find(path, eqx.Module)
+            kind = find(path, eqx.Module)
+            # Any other name could stand in for a method.
+            if extra := set(fields) - {field.name for field in dataclasses.fields(kind)}:
+                raise UndescribedError(f"{path} with a field {min(extra)!r}")
             module = object.__new__(kind)
             for name, value in (_defaults(kind) | {k: again(v) for k, v in fields.items()}).items():
                 object.__setattr__(module, name, value)
             return module
         case {"function": path}:
-            return _find(path)
+            return find(path)
         case {"unknown": name} if name in _markers():
             return _markers()[name]
         case {"unknown": name}:
