@@ -91,3 +91,32 @@ def test_what_a_batch_left_behind_is_given_back_before_a_step_that_fills_the_bud
         monkeypatch.setattr(full, "_libc", libc)
         monkeypatch.setattr(full, "_growth_bytes", lambda: kept["bytes"])
         assert full.run(lambda: kept["bytes"]) == 0
+
+
+def mallopt_calls(budget_bytes, monkeypatch):
+    calls = []
+    with allocator(budget_bytes) as found:
+        libc = types.SimpleNamespace(mallopt=lambda *x: calls.append(x[1]), malloc_trim=abs)
+        monkeypatch.setattr(found, "_libc", libc)
+        for is_warm_up in (True, False):
+            found.run(lambda: None, keep_nothing=is_warm_up)
+    return calls
+
+
+@pytest.mark.parametrize("workspaces", [10, 100])
+def test_with_memory_to_spare_mallocs_settings_are_not_touched(workspaces, monkeypatch):
+    assert mallopt_calls(workspaces * SIZE, monkeypatch) == []
+
+
+@pytest.mark.parametrize(
+    ("settings", "thresholds"),
+    [
+        ({}, [2**25, 2**26]),
+        ({"MALLOC_MMAP_THRESHOLD_": "65536"}, [2**16, 2**17]),
+        ({"GLIBC_TUNABLES": "glibc.malloc.trim_threshold=0x100000:other=1"}, [2**17, 2**20]),
+    ],
+)
+def test_a_tight_budget_puts_back_the_environments_thresholds(settings, thresholds, monkeypatch):
+    for name, value in settings.items():
+        monkeypatch.setenv(name, value)
+    assert mallopt_calls(SIZE, monkeypatch)[-2:] == thresholds

@@ -10,6 +10,7 @@ import ctypes
 import gc
 import mmap
 import os
+import re
 import time
 import weakref
 from collections.abc import Callable
@@ -25,17 +26,37 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # glibc maps larger blocks afresh. It starts at the first size, and raises it as far as the second.
 _LEAST_KEPT_BYTES, USUAL_KEPT_BYTES = 2**17, 2**25
 _RELEASE_S, _POLL_S = 0.1, 2e-4
+# With its own settings malloc may never give a workspace back, so the wait for that is short.
+_BRIEF_RELEASE_S = 0.02
 # Resident memory wanders by this much, which the margin covers.
 _NOISE_BYTES = 2**20
 # A trim takes milliseconds, so this much is left. The libraries need the rest of the margin.
 _UNTRIMMED_BYTES = 2**18
 # JAX queues at most 32 calls, and has at most as many threads to run them.
 _MOST_WORKSPACES = 64
+# It seldom keeps more than a few, so a budget with room for so many has memory to spare.
+_SPARE_WORKSPACES = 8
 
 
-def _keep_freed_blocks_below(libc: Any, size_bytes: int) -> None:
-    libc.mallopt(_M_MMAP_THRESHOLD, size_bytes)
-    libc.mallopt(_M_TRIM_THRESHOLD, 2 * size_bytes)
+def _set_thresholds(libc: Any, mmap_bytes: int, trim_bytes: int) -> None:
+    libc.mallopt(_M_MMAP_THRESHOLD, mmap_bytes)
+    libc.mallopt(_M_TRIM_THRESHOLD, trim_bytes)
+
+
+def _usual_thresholds() -> tuple[int, int]:
+    """glibc cannot be asked, so these are the environment's, or those that it would rise to."""
+
+    def given(name: str) -> int | None:
+        tunable = re.search(rf"glibc\.malloc\.{name}=(\w+)", os.environ.get("GLIBC_TUNABLES", ""))
+        text = tunable[1] if tunable else os.environ.get(f"MALLOC_{name.upper()}_", "")
+        return int(text, 0) if re.fullmatch(r"0|[1-9]\d*|0x[\da-fA-F]+", text) else None
+
+    found = given("mmap_threshold"), given("trim_threshold")
+    if found == (None, None):
+        return USUAL_KEPT_BYTES, 2 * USUAL_KEPT_BYTES
+    # Setting either stops the other from rising.
+    mmap_bytes, trim_bytes = (_LEAST_KEPT_BYTES if x is None else x for x in found)
+    return mmap_bytes, trim_bytes
 
 
 class Allocator:
@@ -66,7 +87,7 @@ class Allocator:
             self._base_bytes, self._trimmed_to_bytes = self._resident_bytes(), 0
 
     def run(self, call: Callable[[], Result], *, keep_nothing: bool = False) -> Result:
-        """`call()`. With `keep_nothing`, the peak is what the call needs, whatever the budget."""
+        """`call()`. With `keep_nothing`, freed memory is given back before and after it."""
         spare_bytes = self._budget_bytes - self._needed_bytes
         is_ample = spare_bytes > _MOST_WORKSPACES * self._fresh_bytes
         if not self._libc or (is_ample and not keep_nothing):
@@ -80,7 +101,10 @@ class Allocator:
             return jax.block_until_ready(call())
 
         allowed_bytes = 0 if keep_nothing else spare_bytes
-        self._keep_little(allowed_bytes)
+        # malloc's settings cannot be put back exactly, so they change only if the budget needs it.
+        has_spare = before + _SPARE_WORKSPACES * self._fresh_bytes <= spare_bytes
+        if not has_spare:
+            self._keep_little(allowed_bytes)
         started = time.perf_counter()
         # What a trim could not free last time is somebody's data.
         if before > max(allowed_bytes, self._trimmed_to_bytes + _UNTRIMMED_BYTES):
@@ -91,7 +115,8 @@ class Allocator:
         self.waited_s += time.perf_counter() - started
         result = jax.block_until_ready(call())
         output_bytes = sum(getattr(x, "nbytes", 0) for x in jax.tree.leaves(result))
-        self._wait_for(max(allowed_bytes, before + output_bytes + _NOISE_BYTES))
+        growth_bytes = max(allowed_bytes, before + output_bytes + _NOISE_BYTES)
+        self._wait_for(growth_bytes, _BRIEF_RELEASE_S if has_spare else _RELEASE_S)
         return result
 
     def close(self) -> None:
@@ -104,14 +129,14 @@ class Allocator:
         # Not the least at once: libraries take scratch space for every matrix product.
         size_bytes = min(self._fresh_bytes // 8, max(spare_bytes // 16, _NOISE_BYTES))
         size_bytes = min(max(size_bytes, _LEAST_KEPT_BYTES), USUAL_KEPT_BYTES)
-        _keep_freed_blocks_below(self._libc, size_bytes)
+        _set_thresholds(self._libc, size_bytes, 2 * size_bytes)
         self._restore = self._restore or weakref.finalize(
-            self, _keep_freed_blocks_below, self._libc, USUAL_KEPT_BYTES
+            self, _set_thresholds, self._libc, *_usual_thresholds()
         )
 
-    def _wait_for(self, growth_bytes: int) -> None:
+    def _wait_for(self, growth_bytes: int, longest_s: float) -> None:
         started = time.perf_counter()
-        while self._growth_bytes() > growth_bytes and time.perf_counter() - started < _RELEASE_S:
+        while self._growth_bytes() > growth_bytes and time.perf_counter() - started < longest_s:
             time.sleep(_POLL_S)
             if self._growth_bytes() > growth_bytes:
                 self._libc.malloc_trim(0)

@@ -26,7 +26,7 @@ class PeakMeter:
         self._devices = devices
         self._libc: Any = None
         self._status = self._peak_bytes = self._base_bytes = self._live_bytes = 0
-        # The peak of the calls in which malloc was made to keep nothing.
+        # The peak of the calls between which freed memory was given back.
         self.warm_up_peak_bytes: int | None = None
         with contextlib.suppress(OSError):  # Not Linux with glibc.
             libc = ctypes.CDLL("libc.so.6")
