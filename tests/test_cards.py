@@ -11,9 +11,10 @@ import pytest
 from helpers import QUICK, decay_batch, decay_loss, decay_model, events, train
 
 import node_train as nt
-from node_train.cli import main
+from node_train.cli import experiment, main, start
 from node_train.cli.start import keep_cpu_backend
 from node_train.planning import budget, cards, pool, program
+from node_train.tasks.task import Finished
 
 GIB = 2**30
 FRACTION = "XLA_CLIENT_MEM_FRACTION"
@@ -21,19 +22,21 @@ FRACTION = "XLA_CLIENT_MEM_FRACTION"
 
 @pytest.fixture(autouse=True)
 def own_environment(monkeypatch):
-    ours = ("XLA_CLIENT", "XLA_PYTHON_CLIENT", "CUDA_VISIBLE")
+    ours = ("XLA_CLIENT", "XLA_PYTHON_CLIENT", "CUDA_VISIBLE", "CUDA_DEVICE_ORDER")
     for name in [name for name in os.environ if name.startswith(ours)]:
         monkeypatch.delenv(name)
+    monkeypatch.setenv("XLA_FLAGS", os.environ["XLA_FLAGS"])  # So that it is put back.
     yield
     os.environ.pop(FRACTION, None)
+    os.environ.pop(pool._OUR_FRACTION, None)
 
 
 @pytest.fixture
 def driver(tmp_path, monkeypatch):
     """Puts an nvidia-smi on the path, with an 80 GiB card for each amount of free memory."""
 
-    def install(*free_mib):
-        rows = [f"{i}, GPU-{i}abc, Made-up H100, 81920, {free}" for i, free in enumerate(free_mib)]
+    def install(*free_mib, names=("H100", "H100")):
+        rows = [f"{i}, GPU-{i}abc, Made-up {names[i]}, 81920, {x}" for i, x in enumerate(free_mib)]
         script = tmp_path / "bin/nvidia-smi"
         script.parent.mkdir(exist_ok=True)
         script.write_text("#!/bin/sh\n" + "".join(f"echo '{row}'\n" for row in rows))
@@ -64,7 +67,6 @@ def test_a_share_is_of_what_is_free_on_a_shared_card(driver, before_jax_starts, 
     driver(81000, 21 * 1024)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-1")
     assert nt.reserve("50%") == 10 * GIB
-    del os.environ[FRACTION]
     nt.reserve("70GiB")
     assert pool_bytes() == pytest.approx(20 * GIB)
 
@@ -155,3 +157,114 @@ def test_commands_keep_a_cpu_backend_for_callbacks_under_jax_platforms_cuda():
         assert jax.config.jax_platforms == "cuda,cpu"
     finally:
         jax.config.update("jax_platforms", before)
+
+
+def test_a_later_reservation_replaces_ours_but_not_the_users(driver, before_jax_starts):
+    driver(81000)
+    nt.reserve("1GiB")
+    assert nt.reserve("8GiB") == 8 * GIB < pool_bytes()
+    assert "nt.reserve" in pool.limit_advice()
+    os.environ[FRACTION] = "0.5"
+    assert nt.reserve("1GiB") == "1GiB" and pool_bytes() == 40 * GIB
+
+
+def test_an_inherited_reservation_gives_way_to_the_users_setting(
+    driver, before_jax_starts, monkeypatch
+):
+    driver(81000)
+    nt.reserve("1GiB")
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.5")
+    assert nt.reserve("1GiB") == "1GiB" and FRACTION not in os.environ
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("--other=1", "--other=1 --xla_gpu_redzone_padding_bytes=65536"),
+        ("--xla_gpu_redzone_padding_bytes=8", "--xla_gpu_redzone_padding_bytes=8"),
+    ],
+)
+def test_the_autotuners_padding_suits_a_small_pool(before, after, driver, before_jax_starts):
+    driver(81000)
+    os.environ["XLA_FLAGS"] = before
+    nt.reserve("32MiB")
+    nt.reserve("64MiB")
+    assert os.environ["XLA_FLAGS"] == after
+
+
+@pytest.mark.parametrize(
+    ("settings", "free_mib"),
+    [
+        ({}, []),
+        ({"CUDA_VISIBLE_DEVICES": "1"}, []),
+        ({"CUDA_VISIBLE_DEVICES": "GPU-1"}, [2000]),
+        ({"CUDA_VISIBLE_DEVICES": "1,0", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}, [2000, 1000]),
+    ],
+)
+def test_different_cards_are_known_only_if_their_order_is(settings, free_mib, driver, monkeypatch):
+    driver(1000, 2000, names=("T4", "H100"))
+    for name, value in settings.items():
+        monkeypatch.setenv(name, value)
+    assert [card.free_bytes // 2**20 for card in cards.visible_cards()] == free_mib
+
+
+@pytest.mark.parametrize(("coordinator", "caches", "pool_gib"), [(None, 1, 40), ("auto", 0, 20)])
+def test_hosts_keep_no_compiled_programs_and_size_for_any_of_their_cards(
+    coordinator, caches, pool_gib, driver, before_jax_starts, monkeypatch
+):
+    driver(41 * 1024, 21 * 1024)
+    turned_on = []
+    monkeypatch.setattr(start, "keep_compiled_programs", lambda: turned_on.append(True))
+    monkeypatch.setattr(start, "_join_hosts", lambda hosts: None)
+    config = {"float64": False, "matmul_precision": None, "devices": None, "cores": 1}
+    start.start_jax(config | {"budget": "70GiB", "hosts": {"coordinator": coordinator}})
+    assert len(turned_on) == caches and pool_bytes() == pytest.approx(pool_gib * GIB)
+
+
+@pytest.mark.parametrize(
+    ("method", "free_mib", "platforms"),
+    [("least_squares", 81000, "cpu"), ("auto", 81000, "cuda,cpu"), ("auto", 500, "cpu")],
+)
+def test_least_squares_takes_neither_a_card_nor_its_budget(
+    method, free_mib, platforms, driver, before_jax_starts, monkeypatch, tmp_path
+):
+    seen, before = {}, jax.config.jax_platforms
+
+    def fitter(*, budget, **_):
+        seen["budget"] = budget
+        return Finished({"metrics": {}, "median_step_s": None, "unsaved": {}}, lambda _: None)
+
+    def built(config):
+        seen.update(device=jax.config.jax_default_device, platforms=jax.config.jax_platforms)
+        return fitter
+
+    cpu = jax.devices("cpu")[0]
+    driver(free_mib)
+    monkeypatch.setattr(experiment, "_built", built)
+    monkeypatch.setattr(start, "may_use_cuda", lambda: True)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    try:
+        jax.config.update("jax_platforms", "cuda,cpu")
+        keys = ["experiment=series", f"task.method={method}", "budget=50%"]
+        main(["train", *keys, f"run_dir={tmp_path / 'run'}"])
+    finally:
+        jax.config.update("jax_platforms", before)
+    assert seen == {"budget": "50%", "device": cpu, "platforms": platforms}
+
+
+V1_STAT = "cache 7\nhierarchical_memory_limit 1000\ntotal_rss 300\n"
+
+
+@pytest.mark.parametrize(
+    ("groups", "files"),
+    [
+        ("5:cpu:/\n4:memory:/slurm/job_1\n", {"memory/slurm/job_1/memory.stat": V1_STAT}),
+        ("4:hugetlb,memory:/docker/abc\n0::/\n", {"memory/memory.stat": V1_STAT}),
+        ("0::/job/step\n", {"job/memory.max": "1000\n", "job/memory.stat": "anon 300\n"}),
+    ],
+)
+def test_a_control_groups_limit_bounds_the_free_memory(groups, files, tmp_path):
+    for name, content in (files | {"groups": groups}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content)
+    assert budget._container_room_bytes(tmp_path, tmp_path / "groups") == 700

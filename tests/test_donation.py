@@ -1,5 +1,7 @@
 """On a card, training overwrites its state. Here the CPU is told that it is one."""
 
+import gc
+
 import diffrax
 import equinox as eqx
 import jax
@@ -11,9 +13,10 @@ from helpers import KEY, decay_batch, decay_loss, events, flat, losses, train
 
 import node_train as nt
 from node_train.planning.program import Executable
-from node_train.training import devices, lifeline, run_plan
+from node_train.training import devices, lifeline, plans, run_plan
 from node_train.training.feed import Inputs
 from node_train.training.more_steps import with_more_steps
+from node_train.training.state import TrainState
 
 MODEL = nt.zoo.mlp_field(2, key=KEY, width=8, depth=2)
 FIRST_WEIGHTS = flat(MODEL)
@@ -120,3 +123,54 @@ def test_an_update_that_ran_into_max_steps_is_made_again(as_card):
 
     change = -0.1 * flat(eqx.filter_jit(eqx.filter_grad(roomy))(MODEL))
     np.testing.assert_allclose(flat(found.model) - FIRST_WEIGHTS, change, atol=1e-4)
+
+
+def test_a_resume_holds_no_more_on_the_device_than_a_fresh_run(tmp_path, as_card, monkeypatch):
+    def measure(model, y0):
+        return {"loss": decay_loss(model, y0, adjoint=None)[0]}
+
+    def copies():
+        gc.collect()
+        return len({x.unsafe_buffer_pointer() for x in jax.live_arrays() if x.shape == (8, 8)})
+
+    def counting(self, tree):
+        counts.append(copies())
+        placed = replicate(self, tree)
+        counts.append(copies())
+        return placed
+
+    keys = {"model": MODEL, "validation": nt.Evaluation(measure, decay_batch(99))}
+    as_card()
+    train(tmp_path, 2, **keys)
+    counts, before, replicate = [], copies(), devices.Devices.replicate
+    monkeypatch.setattr(devices.Devices, "replicate", counting)
+    train(tmp_path, 2, resume=True, **keys)
+    # The weights and Adam's two moments, with neither the fresh state nor the best model.
+    assert [count - before for count in counts[:2]] == [0, 3]
+
+
+def test_a_lost_state_is_computed_from_the_batches_as_they_were(as_card, monkeypatch):
+    """The host's batches are kept, and a loader may have filled its array again since."""
+    buffer = np.zeros((8, 2), np.float32)
+
+    def batches(step):
+        buffer[:] = decay_batch(step)
+        return buffer
+
+    expected = train(steps=7, model=MODEL, batches=lambda step: batches(step).copy())
+    as_card()
+    monkeypatch.setattr(plans.Plans, "shrink", lambda *_: None)
+    failed = fail_after_consuming(monkeypatch, 5, "RESOURCE_EXHAUSTED")
+    found = train(steps=7, model=MODEL, batches=batches)
+    assert failed
+    np.testing.assert_allclose(flat(found.model), flat(expected.model), atol=1e-6)
+
+
+def test_only_time_or_large_batches_make_the_host_copy_the_state_again(monkeypatch):
+    monkeypatch.setattr(lifeline, "_COPY_SHARE", 1e-12)
+    kept, state = lifeline.Lifeline(), TrainState([jnp.ones(2)], [], [], [])
+    for batch_bytes, expected in [(8, 500), (2**29, 1)]:
+        for _ in range(500):
+            kept.before_call(state)
+            kept.after_call(lifeline.Repeat(list, batch_bytes))
+        assert len(kept.calls) == expected

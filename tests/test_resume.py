@@ -1,20 +1,27 @@
+import contextlib
 import errno
 import json
 import os
+import resource
 import shutil
 import signal
+import threading
+import time
 
 import jax
 import numpy as np
 import optax
 import pytest
-from helpers import ROOT, decay_batch, decay_loss, decay_model, events, flat, losses, train
+from helpers import QUICK, ROOT, decay_batch, decay_loss, decay_model, events, flat, losses, train
 
 import node_train as nt
+from node_train.cli import main
 from node_train.report import write_report
-from node_train.runs import structure
+from node_train.runs import snapshots, structure
 from node_train.runs.folder import claimed
+from node_train.runs.log import Log
 from node_train.tasks import Integrator
+from node_train.training.signals import StopSignals
 
 
 def noisy_loss(model, y0, *, adjoint, key):
@@ -76,7 +83,7 @@ def test_a_signal_saves_and_the_run_continues_exactly(whole, tmp_path, number, r
 
 
 def test_a_full_disk_spares_the_last_snapshot_and_training_goes_on(copy, monkeypatch):
-    sync, before = os.fsync, {path: path.read_bytes() for path in copy.rglob("*.safetensors")}
+    sync, before = os.fsync, {path: path.read_bytes() for path in copy.glob("snapshots/*")}
 
     def full(descriptor):
         if list(copy.glob("snapshots/*.partial")):
@@ -84,8 +91,10 @@ def test_a_full_disk_spares_the_last_snapshot_and_training_goes_on(copy, monkeyp
         sync(descriptor)
 
     monkeypatch.setattr(os, "fsync", full)
-    assert train(copy, 14, resume=True, **RUN).summary["steps"] == 14
-    assert {path: path.read_bytes() for path in copy.rglob("*.safetensors*")} == before
+    result = train(copy, 14, resume=True, **RUN)
+    assert result.summary["steps"] == 14 and list(result.summary["unsaved"]) == ["snapshots"]
+    assert {path: path.read_bytes() for path in copy.glob("snapshots/*")} == before
+    np.testing.assert_array_equal(flat(nt.load(copy)), flat(result.model))
     assert "No space left" in events(copy, "warning")[0]["message"]
 
 
@@ -148,3 +157,139 @@ def test_a_field_that_a_class_has_gained_takes_its_default():
     assert structure.rebuild(old, {}) == Integrator(max_steps=9)
     assert not list(structure.differences(old, structure.describe(Integrator(max_steps=9))))
     assert list(structure.differences(old, structure.describe(Integrator(rtol=0.1, max_steps=9))))
+
+
+@contextlib.contextmanager
+def disk():
+    """Gives a function that lets no file grow past so many bytes, or with None as far as usual."""
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def limit(size):
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual if size is None else (size, usual[1]))
+
+    try:
+        yield limit
+    finally:
+        limit(None)
+
+
+def test_a_disk_that_stays_full_does_not_cost_the_model(whole, tmp_path, capsys):
+    with disk() as limit:
+        result = train(tmp_path, 10, on_step=lambda row, _: row["step"] == 5 and limit(0), **RUN)
+    np.testing.assert_array_equal(flat(result.model), flat(nt.load(whole)))
+    assert {"model.safetensors", "summary.json", "steps.jsonl"} < set(result.summary["unsaved"])
+    assert "does not hold the resulting model" in capsys.readouterr().err
+    train(tmp_path, 10, resume=True, **RUN)
+    assert_same(tmp_path, whole)
+
+
+def test_the_logs_are_whole_once_there_is_room_again(tmp_path, capsys):
+    with disk() as limit, contextlib.closing(Log(tmp_path, 9, False, False)) as log:
+        log.open(0)
+        for step in range(1, 10):
+            limit(100 if step < 7 else None)  # Cuts the second line short.
+            log.step({"step": step, "loss": step, "warmup": True, "skipped": False})
+            log.event(step, "plan", plan={"notes": 200 * "x"})
+            log.flush()
+        assert log.write_summary({"steps": 9})["unsaved"] == {}
+    assert losses(tmp_path) == [event["step"] for event in events(tmp_path, "plan")]
+    assert losses(tmp_path) == list(range(1, 10))
+
+
+def test_a_command_that_cannot_write_its_model_fails(tmp_path, monkeypatch, capsys):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(snapshots, "write_model", full)
+    with pytest.raises(SystemExit, match=r"model\.safetensors \(No space left"):
+        main(["train", *QUICK, "strategy=stages", "steps=1", f"run_dir={tmp_path / 'run'}"])
+    assert "Saved" not in capsys.readouterr().out
+
+
+def test_a_model_without_snapshots_is_not_replaced_by_a_fresh_one(whole, copy):
+    shutil.rmtree(copy / "snapshots")
+    with pytest.raises(ValueError, match=r"no snapshot.*init_from"):
+        train(copy, 20, resume=True, **RUN)
+    assert_same(copy, whole)
+
+
+def test_a_model_is_not_replaced_by_one_from_an_earlier_snapshot(whole, copy):
+    for step in (8, 10):
+        (copy / f"snapshots/step-{step:09d}.safetensors").unlink()
+    with pytest.raises(ValueError, match="Set steps to 10 or more"):
+        train(copy, 9, resume=True, **RUN)
+    stopped = train(copy, 10, resume=True, on_step=lambda row, model: True, **RUN)
+    assert list(stopped.summary["unsaved"]) == ["model.safetensors"]
+    np.testing.assert_array_equal(flat(nt.load(copy)), flat(nt.load(whole)))
+
+
+def test_the_best_model_is_judged_by_the_validation_of_the_resumed_run(whole, copy):
+    def best_step(steps, offset=None, sign=1):
+        def measure(model, y0):
+            return {"loss": offset + sign * decay_loss(model, y0, adjoint=None)[0]}
+
+        validation = None if offset is None else nt.Evaluation(measure, decay_batch(99))
+        result = train(copy, steps, resume=True, validation=validation, **RUN)
+        np.testing.assert_array_equal(flat(nt.load(copy)), flat(result.model))
+        return result.summary["best_step"]
+
+    # By this measure training does harm, so the model that the run had finished with stays.
+    assert best_step(12, offset=0, sign=-1) == 10
+    # This one's scores are all higher than the stored one, although they fall.
+    assert best_step(14, offset=5) == 14
+    assert best_step(16) is None
+
+
+@contextlib.contextmanager
+def handling(number, handler):
+    previous = signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        signal.signal(number, previous)
+
+
+def requeue(number, frame):
+    raise SystemExit("requeued")
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR2])
+def test_a_signal_saves_while_the_loader_is_stalled(tmp_path, number):
+    released, seen = threading.Event(), []
+
+    def batches(step):
+        if step == 4:
+            while len(seen) < 3:
+                time.sleep(0.01)
+            time.sleep(0.1)
+            os.kill(os.getpid(), number)
+            assert released.wait(20), "The run went on waiting."
+        return decay_batch(step)
+
+    def saved_then_requeue(*arguments):
+        released.set()
+        assert (tmp_path / "snapshots/step-000000003.safetensors").exists()
+        requeue(*arguments)
+
+    with handling(number, saved_then_requeue), pytest.raises(SystemExit, match="requeued"):
+        train(tmp_path, 9, batches=batches, on_step=lambda row, model: seen.append(row))
+    assert json.loads((tmp_path / "summary.json").read_text())["status"] == "interrupted"
+
+
+def test_both_signals_of_a_preemption_wait_and_only_a_repeated_one_acts_at_once():
+    with handling(signal.SIGUSR2, requeue), StopSignals() as signals:
+        for number in (signal.SIGTERM, signal.SIGUSR2):
+            signal.raise_signal(number)
+        assert signals.received == signal.SIGTERM
+        with pytest.raises(SystemExit, match="requeued"):
+            signal.raise_signal(signal.SIGUSR2)
+
+
+def test_a_user_signal_without_a_handler_is_held_only_under_slurm(monkeypatch):
+    monkeypatch.delenv("SLURM_JOB_ID", raising=False)
+    with handling(signal.SIGUSR1, signal.SIG_DFL):
+        with StopSignals():
+            assert signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL
+        monkeypatch.setenv("SLURM_JOB_ID", "1")
+        with StopSignals():
+            assert callable(signal.getsignal(signal.SIGUSR1))

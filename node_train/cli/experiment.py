@@ -99,26 +99,46 @@ def _escaped(node: Any) -> Any:
 
 def build_task(config: Config) -> Task:
     """For planning and timing the gradient, whatever method `train` would choose."""
-    if config["task"].get("method") in ("auto", "least_squares") and _is_series(config):
+    if may_use_least_squares(config):
         print(
             "Note: this is of task.method=gradient. Where `train` uses least squares instead, it "
             "sizes that to the budget itself.",
             file=sys.stderr,
         )
-        config = config | {"task": config["task"] | {"method": None}}
+        config = config | {"task": config["task"] | {"method": "gradient"}}
     return _on_host(config, _built(config))
 
 
-def build_for_training(config: Config) -> Task | Fitter:
+def series_method(config: Config) -> str | None:
+    """`task.method` once the other keys have had their say. With "auto", the model decides."""
     method = config["task"].get("method") if _is_series(config) else None
-    asked = [key for key, default in _OF_GRADIENTS.items() if flattened(config).get(key) != default]
-    if asked and method == "least_squares":
+    if not (asked := _gradient_keys(config)):
+        return method
+    if method == "least_squares":
         raise ValueError(f"{asked[0]} applies only to task.method=gradient. Drop one of the two.")
-    if asked and method == "auto":
-        print(f"Note: {asked[0]} is set, so this uses task.method=gradient.", file=sys.stderr)
-        config = config | {"task": config["task"] | {"method": "gradient"}}
-    task = _built(config)
-    return task if method and not isinstance(task, Task) else _on_host(config, task)
+    return "gradient" if method == "auto" else method
+
+
+def _gradient_keys(config: Config) -> list[str]:
+    return [key for key, default in _OF_GRADIENTS.items() if flattened(config).get(key) != default]
+
+
+def build_for_training(config: Config) -> Task | Fitter:
+    method = series_method(config)
+    if method and method != config["task"]["method"]:
+        note = f"Note: {_gradient_keys(config)[0]} is set, so this uses task.method=gradient."
+        print(note, file=sys.stderr)
+        config = config | {"task": config["task"] | {"method": method}}
+    if method not in ("auto", "least_squares"):
+        return _on_host(config, _built(config))
+    # JAX takes its pool from a card at the first operation there, and least squares needs none.
+    with jax.default_device(jax.local_devices(backend="cpu")[0]):
+        task = _built(config)
+    return _on_host(config, task) if isinstance(task, Task) else task
+
+
+def may_use_least_squares(config: Config) -> bool:
+    return _is_series(config) and config["task"].get("method") in ("auto", "least_squares")
 
 
 def _is_series(config: Config) -> bool:

@@ -12,21 +12,30 @@ from ..planning import reserve
 from ..planning.budget import Budget
 from ..planning.cache import keep_compiled_programs
 from ..planning.cards import visible_cards
+from ..planning.pool import may_use_cuda
 from .experiment import Config, usable_cores
 
 
-def start_jax(config: Config) -> Budget:
+def start_jax(config: Config, *, cpu_only: bool = False) -> Budget:
     """Call this before JAX has made any array. Returns the budget to plan for."""
     jax.config.update("jax_enable_x64", config["float64"])
     jax.config.update("jax_default_matmul_precision", config["matmul_precision"])
-    keep_compiled_programs()
+    has_hosts = config["hosts"]["coordinator"] is not None
+    # Only host 0 writes the cache. Finding a program there, it would leave the others waiting for
+    # its share of the autotuning.
+    if not has_hosts:
+        keep_compiled_programs()
+    if cpu_only and may_use_cuda():
+        jax.config.update("jax_platforms", "cpu")
     budget = config["budget"]
+    # Which of its host's cards a process gets is settled only when the hosts have met.
+    devices = max(len(visible_cards()), 1) if has_hosts else config["devices"] or 1
     # A sweep asks for the least budget by planning for one byte, which is no size for a pool.
     if "reserved" in config:
-        reserve(config["reserved"], devices=config["devices"] or 1)
-    elif not config.get("target"):
-        budget = reserve(budget, devices=config["devices"] or 1)
-    if config["hosts"]["coordinator"] is not None:
+        reserve(config["reserved"], devices=devices)
+    elif not (config.get("target") or cpu_only):
+        budget = reserve(budget, devices=devices)
+    if has_hosts:
         _join_hosts(config["hosts"])
     # Without GPUs, `devices=N` runs on N virtual devices.
     elif (config["devices"] or 1) > max(1, jax.config.jax_num_cpu_devices):  # pyright: ignore
@@ -37,7 +46,7 @@ def start_jax(config: Config) -> Budget:
             jax.config.update("jax_num_cpu_devices", usable_cores(config))
     if jax.default_backend() != "cpu":
         return budget
-    if os.environ.get("JAX_PLATFORMS") != "cpu" and (cards := visible_cards()):
+    if not cpu_only and os.environ.get("JAX_PLATFORMS") != "cpu" and (cards := visible_cards()):
         print(
             f"Warning: the {cards[0].name} is left idle, because this JAX has no working GPU "
             'support. Run pip install ".[cuda]", or ".[cuda12]" for a driver before 580 or a V100.',

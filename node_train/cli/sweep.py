@@ -18,7 +18,7 @@ from ..report.sweep import Row, table, write_csv
 from ..runs.changes import of_config
 from ..runs.folder import claimed, read_json, read_lines, write_json
 from . import jobs
-from .experiment import Config, checked_options
+from .experiment import Config, checked_options, may_use_least_squares
 
 _RANGE_POINTS = 5
 # Three steps are warm-up, and a spread takes two more.
@@ -87,7 +87,9 @@ class _Sweep:
 
     def _job(self, group: str, model: str, identity: Any) -> tuple[Config, Path]:
         settings = self._config["variants"][model]
-        name = hashlib.sha256(json.dumps([settings, identity]).encode()).hexdigest()[:10]
+        # Version 0.1.0 measured a smaller model for these, so its jobs must not be found again.
+        method = ["gradient"] * may_use_least_squares(self._config)
+        name = hashlib.sha256(json.dumps([settings, identity, *method]).encode()).hexdigest()[:10]
         folder = self._folder / group / name
         own = {"model": settings, "run_dir": str(folder), "checkpoints": None, "progress": False}
         return self._shared | own, folder

@@ -24,21 +24,34 @@ _LEAST_SQUARES = (
 
 def run(config: Config) -> None:
     options, run_dir = experiment.checked_options(config), Path(config["run_dir"])
-    budget = start_jax(config)
+    is_scored = config.get("scored", True)
+    method = experiment.series_method(config) if is_scored else None
+    no_room = None
+    try:
+        budget = start_jax(config, cpu_only=method == "least_squares")
+    except MemoryError as error:
+        if method != "auto":
+            raise
+        # A full card matters only if the model turns out to need gradients.
+        budget, no_room = start_jax(config, cpu_only=True), error
     is_writer = jax.process_index() == 0
     if is_writer:
         require_free_run_dir(run_dir, options.resume)
-    is_scored = config.get("scored", True)
     task = experiment.build_for_training(config) if is_scored else experiment.build_task(config)
     options = dataclasses.replace(options, config=experiment.with_file_checksums(config))
     if not isinstance(task, Task):
         if options.progress:
             print(_LEAST_SQUARES, file=sys.stderr)
+        # It runs in the host's memory, so a share is of that, and not of a card.
+        budget = config["budget"]
         finished = task(steps=config["steps"], budget=budget, run_dir=run_dir, options=options)
         _print_summary(finished.summary)
         finished.present(run_dir)
+        _require_saved(finished.summary, run_dir)
         print(f"Saved in {run_dir}")
         return
+    if no_room:
+        raise no_room
     model = task.model
     # A snapshot holds every weight, and the earlier run may be gone by then.
     if config["init_from"] and not (
@@ -62,7 +75,17 @@ def run(config: Config) -> None:
         _print_summary(result.summary)
         if task.present:
             task.present(result.model, run_dir)
+    _require_saved(result.summary, run_dir)
+    if is_writer and is_scored:
         print(f"Saved in {run_dir}")
+
+
+def _require_saved(summary: dict[str, Any], run_dir: Path) -> None:
+    if unsaved := [f"{name} ({reason})" for name, reason in summary["unsaved"].items()]:
+        raise OSError(
+            f"Training has ended, but these in {run_dir} were not written: {', '.join(unsaved)}. "
+            "If the disk is full, make room and run the command again with resume=true."
+        )
 
 
 def _print_summary(summary: dict[str, Any]) -> None:

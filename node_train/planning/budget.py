@@ -96,16 +96,33 @@ def _host_free_bytes() -> int:
     return min(psutil.virtual_memory().available, _container_room_bytes())
 
 
-def _container_room_bytes(root: Path = Path("/sys/fs/cgroup")) -> int:
-    """In a container or a Slurm job, the machine's free RAM is not all ours."""
-    membership = Path("/proc/self/cgroup")
-    found = membership.exists() and re.search(r"^0::/(.*)$", membership.read_text(), re.MULTILINE)
-    group = Path(found[1] if found else "")
+def _container_room_bytes(
+    root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
+) -> int:
+    """In a container or a Slurm job, the machine's free RAM is not all ours.
+
+    File cache is given back under pressure, so only anonymous memory counts as used.
+    """
+    groups = membership.read_text() if membership.exists() else ""
+
+    def folders(mount: Path, controller: str) -> list[Path]:
+        # A container may see its own group as the mount's root, whatever its path is.
+        found = re.search(rf"^\d+:{controller}:/(.*)$", groups, re.MULTILINE)
+        group = Path(found[1] if found else "")
+        return [mount / x for x in (group, *group.parents) if (mount / x / "memory.stat").exists()]
+
     room = 2**62
-    for folder in (root / part for part in (group, *group.parents)):
+    for folder in folders(root, ""):  # Version 2 of control groups.
         limit = folder / "memory.max"
         if limit.exists() and (text := limit.read_text().strip()).isdigit():
-            # File cache is given back under pressure, so only anonymous memory counts as used.
-            stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-            room = min(room, int(text) - int(stat["anon"]))
+            room = min(room, int(text) - _memory_statistics(folder)["anon"])
+    for folder in folders(root / "memory", r"(?:\w+,)*memory(?:,\w+)*"):  # Version 1.
+        stat = _memory_statistics(folder)
+        if "hierarchical_memory_limit" in stat:
+            room = min(room, stat["hierarchical_memory_limit"] - stat["total_rss"])
     return room
+
+
+def _memory_statistics(group: Path) -> dict[str, int]:
+    rows = map(str.split, (group / "memory.stat").read_text().splitlines())
+    return {name: int(value) for name, value in rows}

@@ -33,10 +33,16 @@ def ask_driver(query: str) -> list[list[str]]:
 
 
 def visible_cards() -> list[CardStatus]:
-    """In CUDA's order. Empty if any is not known, as with MIG or memory shared with the host."""
+    """In CUDA's order. Empty if that or any card is not known, as with MIG or shared memory."""
     rows = ask_driver("gpu=index,uuid,name,memory.total,memory.free")
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        wanted = [word.strip() for word in visible.split(",") if word.strip()]
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    wanted = [word.strip() for word in (visible or "").split(",") if word.strip()]
+    # The driver numbers cards by their bus, and CUDA by default puts the fastest first.
+    is_by_bus = os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
+    is_by_uuid = bool(wanted) and all(word.startswith("GPU-") for word in wanted)
+    if len({tuple(row[2:3]) for row in rows}) > 1 and not (is_by_bus or is_by_uuid):
+        return []
+    if visible is not None:
         rows = [row for word in wanted for row in rows if word == row[0] or row[1].startswith(word)]
         if len(rows) != len(wanted):
             return []

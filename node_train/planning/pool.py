@@ -14,15 +14,24 @@ from .cards import has_cuda_plugin, visible_cards
 # Outside the pool: the CUDA context, and the code of cuDNN and cuBLAS. This is an estimate.
 CONTEXT_BYTES = 2**30
 _FRACTION = "XLA_CLIENT_MEM_FRACTION"
-_FRACTIONS = (_FRACTION, "XLA_PYTHON_CLIENT_MEM_FRACTION")
-_SETTINGS = (*_FRACTIONS, PREALLOCATE, "XLA_PYTHON_CLIENT_ALLOCATOR")
+# What we set it to, which tells it from the user's own setting, also in a child process.
+_OUR_FRACTION = "NODE_TRAIN_MEM_FRACTION"
+_OTHER_SETTINGS = ("XLA_PYTHON_CLIENT_MEM_FRACTION", PREALLOCATE, "XLA_PYTHON_CLIENT_ALLOCATOR")
+# The autotuner pads each operand with 8 MiB on both sides, which a small pool has no room for.
+_PADDING_FLAG, _PADDING_BYTES = "--xla_gpu_redzone_padding_bytes", 2**16
 # The autotuner puts red zones around its buffers, and a pool with no slack fails by fragmentation.
 _SLACK_SHARE, _SLACK_BYTES = 0.05, 64 * 2**20
 _OVERSIZE_FACTOR, _OVERSIZE_BYTES = 2, 2**30
 
 
+def _is_reserved() -> bool:
+    return _FRACTION in os.environ and os.environ[_FRACTION] == os.environ.get(_OUR_FRACTION)
+
+
 def _is_configured() -> bool:
-    return any(os.environ.get(name) for name in _SETTINGS)
+    """By the user."""
+    names = _OTHER_SETTINGS if _is_reserved() else (_FRACTION, *_OTHER_SETTINGS)
+    return any(os.environ.get(name) for name in names)
 
 
 def may_use_cuda() -> bool:
@@ -36,7 +45,7 @@ def reserve(budget: Budget = "auto", *, devices: int = 1) -> Budget:
 
     Call it before making any array, and give its result to `nt.fit` or `nt.plan` as the budget.
     It does nothing without an NVIDIA card and JAX's support for it, or if you have set JAX's
-    allocator yourself.
+    allocator yourself. Until JAX has started, a later call replaces an earlier one.
 
     Args:
         budget: A size, a share of what is free on the card now, or "auto" for 90% of that.
@@ -46,6 +55,8 @@ def reserve(budget: Budget = "auto", *, devices: int = 1) -> Budget:
         The budget in bytes, or unchanged if nothing was done.
     """
     parse_budget(budget, lambda: 0)
+    if _is_reserved() and _is_configured():
+        del os.environ[_FRACTION]  # Inherited, and JAX refuses to have two fractions.
     cards = visible_cards()[:devices] if may_use_cuda() and not _is_configured() else []
     if not cards:
         return budget
@@ -66,7 +77,12 @@ def reserve(budget: Budget = "auto", *, devices: int = 1) -> Budget:
         )
     budget_bytes = parse_budget(budget, lambda: room_bytes)
     pool_bytes = min(math.ceil((1 + _SLACK_SHARE) * budget_bytes) + _SLACK_BYTES, room_bytes)
-    os.environ[_FRACTION] = f"{pool_bytes / min(card.total_bytes for card in cards):.9f}"
+    fraction = pool_bytes / min(card.total_bytes for card in cards)
+    os.environ[_FRACTION] = os.environ[_OUR_FRACTION] = f"{fraction:.9f}"
+    if _PADDING_FLAG not in (flags := os.environ.get("XLA_FLAGS", "")) and not os.path.isfile(
+        flags
+    ):
+        os.environ["XLA_FLAGS"] = f"{flags} {_PADDING_FLAG}={_PADDING_BYTES}".strip()
     return budget_bytes
 
 
@@ -86,4 +102,6 @@ def limit_advice() -> str:
     """For when the device has less free than the budget."""
     if _is_configured():
         return ""
-    return " JAX takes at most 75% of a card unless nt.reserve(budget) is called first."
+    if _is_reserved():
+        return " nt.reserve has sized JAX's pool. Give it this budget, before JAX starts."
+    return " JAX starts with 75% of a card unless nt.reserve(budget) is called first."

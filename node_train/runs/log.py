@@ -2,18 +2,21 @@
 
 import array
 import collections
+import contextlib
 import json
 import math
 import statistics
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
 from ..planning.budget import format_bytes, format_seconds
-from .folder import FORMAT_VERSION, plain, read_lines, write_atomically
+from .folder import FORMAT_VERSION, plain, read_lines, write_atomically, write_json
+from .snapshots import MODEL_FILE
 
 _PLAIN_INTERVAL_S = 10.0
 # Short steps are written and shown several at a time, which costs far less for each.
@@ -22,13 +25,24 @@ _ALWAYS_SHOWN = ("warning", "changed", "new_shape")
 _ON_BOARD = ("loss", "step_s", "data_s", "memory_wait_s", "solver_steps_mean", "peak_bytes")
 
 
+def _print(message: str) -> None:
+    # A job's output often goes to the disk that has just filled up.
+    with contextlib.suppress(OSError):
+        tqdm.write(message, file=sys.stderr)
+
+
 class Log:
     def __init__(self, run_dir: Path | None, steps: int, shown: bool, tensorboard: bool) -> None:
         self._run_dir, self._steps, self._shown = run_dir, steps, shown
         self._files: dict[str, Any] = {}
+        # What a full disk has not taken yet. It is written when there is room again.
+        self._waiting: dict[str, bytearray] = collections.defaultdict(bytearray)
+        # Why each file of the run that is missing or out of date is so.
+        self.unsaved: dict[str, str] = {}
         self._early: list[dict[str, Any]] = []
         self._series: dict[str, array.array] = collections.defaultdict(lambda: array.array("d"))
         self._bar = self._board = None
+        self._step = 0
         self._pending: list[dict[str, Any]] = []
         self._shown_at = self._flushed_at = -math.inf
         self._validated: dict[str, float] = {}
@@ -51,7 +65,7 @@ class Log:
                         if name == "steps":
                             self._tally(record)
                 write_atomically(path, "".join(kept).encode())
-                self._files[name] = open(path, "a", buffering=1, encoding="utf-8")  # noqa: SIM115
+                self._files[name] = open(path, "ab", buffering=0)  # noqa: SIM115
             self._write("events", *self._early)
             if self._board_type:
                 folder = str(self._run_dir / "tensorboard")
@@ -62,28 +76,64 @@ class Log:
     def close(self) -> None:
         for opened in (self._bar, self._board, *self._files.values()):
             if opened is not None:
-                opened.close()
+                with contextlib.suppress(OSError):  # Their failed writes have been warned of.
+                    opened.close()
+
+    @contextlib.contextmanager
+    def writing(self, step: int, name: str) -> Iterator[None]:
+        """Once training has begun, a file that cannot be written must not end it."""
+        try:
+            yield
+        except OSError as error:
+            if not self._files:
+                raise
+            is_known, self.unsaved[name] = name in self.unsaved, error.strerror or str(error)
+            if not is_known:
+                self.event(step, "warning", f"Could not write {name} ({self.unsaved[name]}).")
+        else:
+            self.unsaved.pop(name, None)
+
+    def write_summary(self, summary: dict[str, Any]) -> dict[str, Any]:
+        """Write summary.json, and return it with the files that could not be written."""
+        if self._run_dir:
+            self.flush()
+            self._write("events")
+            self.unsaved.pop("summary.json", None)
+            with self.writing(summary["steps"], "summary.json"):
+                write_json(self._run_dir / "summary.json", summary | {"unsaved": self.unsaved})
+        if reason := self.unsaved.get(MODEL_FILE):
+            message = f"{self._run_dir} does not hold the resulting model ({reason})."
+            self.event(summary["steps"], "warning", message)
+        return summary | {"unsaved": dict(self.unsaved)}
 
     def _write(self, name: str, *records: dict[str, Any]) -> None:
-        if name in self._files:
-            lines = [json.dumps(record) + "\n" for record in records]
-            self._files[name].write("".join(lines))
+        if name not in self._files:
+            return
+        waiting = self._waiting[name]
+        waiting += "".join(json.dumps(record) + "\n" for record in records).encode()
+        self._step = records[-1]["step"] if records else self._step
+        with self.writing(self._step, f"{name}.jsonl"):
+            while waiting:
+                del waiting[: self._files[name].write(waiting)]
 
     def say(self, message: str) -> None:
         if self._shown:
-            tqdm.write(message, file=sys.stderr)
+            _print(message)
 
     def event(self, step: int, kind: str, message: str | None = None, **facts: Any) -> None:
         record = plain(
             {"version": FORMAT_VERSION, "step": step, "kind": kind, "message": message, **facts}
         )
+        if kind == "plan" and self._run_dir:
+            with self.writing(step, "plan.json"):
+                write_json(self._run_dir / "plan.json", facts["plan"])
         if self._files:
             self._write("events", record)
         elif self._run_dir:
             self._early.append(record)
         if message and (self._shown or kind in _ALWAYS_SHOWN):
             label = "Warning: " if kind == "warning" else ""
-            tqdm.write(f"step {step}: {label}{message}", file=sys.stderr)
+            _print(f"step {step}: {label}{message}")
 
     def _tally(self, record: dict[str, Any]) -> None:
         if not (record["warmup"] or record["skipped"]):
@@ -107,16 +157,17 @@ class Log:
 
     def flush(self) -> None:
         records, self._pending, self._flushed_at = self._pending, [], time.monotonic()
+        self._write("steps", *records)
         for record in records:
             self._tally(record)
             if self._board:
                 own = {f"metrics/{name}": x for name, x in record.get("metrics", {}).items()}
                 self._plot(record["step"], {name: record[name] for name in _ON_BOARD} | own)
-        self._write("steps", *records)
 
     def _plot(self, step: int, values: dict[str, float | None]) -> None:
         for name, value in values.items():
-            if self._board and value is not None:
+            # A failed write ends TensorBoard's thread, and its queue would then block for good.
+            if self._board and value is not None and "steps.jsonl" not in self.unsaved:
                 self._board.add_scalar(name, value, step)
 
     def show(self, record: dict[str, Any], budget_bytes: int, is_last: bool) -> None:

@@ -94,11 +94,16 @@ def read(path: Path) -> tuple[Tensors, dict[str, Any]]:
     return tensors, facts
 
 
-def fill(like: PyTree, tensors: Tensors) -> PyTree:
+def fill(like: PyTree, tensors: Tensors, place: Callable = jnp.asarray) -> PyTree:
     """`like` with the stored arrays in place of its own, which must match them exactly."""
+    wanted = {
+        structure.tensor_name(path): jax.random.key_data(x) if _is_key(x) else x
+        for path, x in jax.tree.leaves_with_path(like)
+        if eqx.is_array(x)
+    }
     old, new = (
         {name: f"{x.dtype}{list(x.shape)}" for name, x in group.items()}
-        for group in (tensors, named_tensors(like))
+        for group in (tensors, wanted)
     )
     require_same(
         [
@@ -111,7 +116,7 @@ def fill(like: PyTree, tensors: Tensors) -> PyTree:
     def stored(path: Any, leaf: Any) -> Any:
         if not eqx.is_array(leaf):
             return leaf
-        array = jnp.asarray(tensors[structure.tensor_name(path)])
+        array = place(tensors[structure.tensor_name(path)])
         return (
             jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf))
             if _is_key(leaf)
@@ -130,7 +135,8 @@ def require_same(changes: list[str]) -> None:
         )
 
 
-def write_model(run_dir: Path, model: PyTree, step: int) -> None:
+def write_model(run_dir: Path, model: PyTree, step: int, reached: int | None = None) -> None:
+    """`model` is that of `step`, in a run that has got as far as the step `reached`."""
     keys = [
         structure.tensor_name(path)
         for path, x in jax.tree.leaves_with_path(model)
@@ -139,6 +145,7 @@ def write_model(run_dir: Path, model: PyTree, step: int) -> None:
     described = structure.describe(model)
     code = {path: checksums.of_code(structure.find(path)) for path in _users_code(described)}
     facts = {"step": step, "structure": described, "random_keys": keys, "code": code}
+    facts["reached"] = step if reached is None else reached
     write(run_dir / MODEL_FILE, model, facts)
 
 
@@ -224,6 +231,18 @@ def write_snapshot(run_dir: Path, tree: PyTree, facts: Mapping[str, Any], keep: 
         *path.parent.glob("*.partial"),
     ]:
         stale.unlink()
+
+
+def step_of_model(run_dir: Path, warn: Callable[[str], None]) -> int | None:
+    """How far the run had got when it wrote its model. None if there is no sound model."""
+    if not (run_dir / MODEL_FILE).exists():
+        return None
+    try:
+        facts = read_model(run_dir)[1]
+    except DamagedError as error:
+        warn(f"{error} It will be written again.")
+        return None
+    return facts.get("reached", facts["step"])
 
 
 def latest_snapshot(run_dir: Path, warn: Callable[[str], None]) -> tuple[Tensors, dict] | None:

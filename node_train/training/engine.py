@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import time
-from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -18,7 +17,7 @@ from .card_memory import CardMeter
 from .feed import Inputs
 from .figures import Stats
 from .job import Job
-from .lifeline import Lifeline, is_lost, take_over
+from .lifeline import Lifeline, Repeat, is_lost, take_over
 from .memory import PeakMeter
 from .plans import Plans
 from .run_plan import Request, RunPlan
@@ -37,7 +36,7 @@ class Outcome(NamedTuple):
 
 
 class Engine:
-    def __init__(self, job: Job, request: Request, log: Log, run_dir: Path | None) -> None:
+    def __init__(self, job: Job, request: Request, log: Log) -> None:
         self.job, self._log, self.budget_bytes = job, log, request.budget_bytes
         devices = job.update.devices
         # Those that each have the budget.
@@ -45,7 +44,8 @@ class Engine:
         self.meter = CardMeter(local) if devices.has_own_memory else PeakMeter(local)
         self._lifeline = Lifeline()
         self.allocator = Allocator(local[0].platform, self.budget_bytes, len(local))
-        self.plans = Plans(job, request, log, run_dir, self.meter, self.allocator)
+        # The log writes plan.json, so that a full disk cannot end the run.
+        self.plans = Plans(job, request, log, None, self.meter, self.allocator)
 
     @property
     def run_plan(self) -> RunPlan:
@@ -60,6 +60,11 @@ class Engine:
     def warming_up(self) -> bool:
         return self.calls <= _WARMUP_CALLS
 
+    @property
+    def may_repeat_calls(self) -> bool:
+        """Whether a state that a failed call consumes is computed again from earlier batches."""
+        return self.run_plan.donates and self.job.update.devices.hosts == 1
+
     def close(self) -> None:
         self.meter.close()
         self.allocator.close()
@@ -69,22 +74,22 @@ class Engine:
         while True:
             with may_run_out():
                 state = self.intact(step, state)
-                if self.run_plan.donates and self.job.update.devices.hosts == 1:
+                if self.may_repeat_calls:
                     self._lifeline.before_call(state)
                 return self._call(step, state, inputs)
             self.plans.shrink(step, self._rewound() if is_lost(state) else state, inputs)
 
-    def moved_on(self, inputs: Inputs) -> None:
-        """The run has taken up the state that the call on `inputs` gave."""
-        self._lifeline.after_call(inputs)
+    def moved_on(self, repeat: Repeat | None) -> None:
+        """The run has taken up the state that the last call gave."""
+        self._lifeline.after_call(repeat)
 
     def intact(self, step: int, state: TrainState) -> TrainState:
         """`state`, computed again if a call that failed has consumed it."""
         if self._lifeline.state is None or not is_lost(state):
             return state
         state = self._rewound()
-        for inputs in self._lifeline.batches:
-            state = self._call(step, state, self.job.update.devices.share_out(inputs)).state
+        for repeat in self._lifeline.calls:
+            state = self._call(step, state, repeat.make_inputs()).state
         return state
 
     def _rewound(self) -> TrainState:

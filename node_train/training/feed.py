@@ -179,9 +179,9 @@ class Prefetcher:
         except BaseException as error:
             self._ready.put(error)
 
-    def take(self) -> Any:
-        """The next item, or None when there are no more."""
-        item = self._ready.get()
+    def take(self, timeout_s: float | None = None) -> Any:
+        """The next item, or None when there are no more. Raises `queue.Empty` after a time-out."""
+        item = self._ready.get(timeout=timeout_s)
         if isinstance(item, BaseException):
             raise item
         # Asked for now, not after dispatch: on CPU, dispatch often returns only when it is done.

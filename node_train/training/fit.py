@@ -41,7 +41,7 @@ class FitResult:
     Attributes:
         model: The best on validation, or else the latest.
         plan: The last one in force.
-        summary: As in summary.json.
+        summary: As in summary.json. Its "unsaved" names any file that could not be written.
         optimizer_state: After the last update, whichever model was the best.
     """
 
@@ -106,7 +106,7 @@ def fit(
 
         stored = None
         if options.resume and source:
-            stored = Stored.find(source, lambda message: log.event(0, "warning", message))
+            stored = Stored.find(source, steps, lambda message: log.event(0, "warning", message))
         done = stored.step if stored else 0
         if (options.cores or 1) > 1 and not callable(batches):
             raise ValueError("cores needs batches of one size, as a function of the step number.")
@@ -124,7 +124,7 @@ def fit(
         if source:
             keeper.require_storable(progress.state)
             found = ingredients(job, progress.state, batches, None if done else first)
-            keeper = Keeper(job, facts | {"ingredients": found})
+            keeper = Keeper(job, facts | {"ingredients": found}, stored.model_step if stored else 0)
         if stored:
             progress = keeper.restore(stored, progress.state, log)
         progress = _placed(progress, devices)
@@ -136,7 +136,7 @@ def fit(
             # `on_step` is to see the model after every update.
             may_share_calls = request.may_share_calls and not on_step
             request = dataclasses.replace(request, may_share_calls=may_share_calls)
-            return stack.enter_context(contextlib.closing(Engine(job, request, log, folder)))
+            return stack.enter_context(contextlib.closing(Engine(job, request, log)))
 
         earlier = stored.facts["execution"] if stored else None
         engine = Start(job, progress.state, first, done, left, new_engine, earlier).engine()
@@ -175,9 +175,7 @@ def _train(loop: Loop, batches: Iterator[PyTree], started: float) -> FitResult:
         for name in engine.job.evaluations:
             metrics |= {f"{name}_{key}": value for key, value in loop.score(name, best).items()}
     finally:
-        summary = _summary(loop, metrics, time.perf_counter() - started)
-        if loop.run_dir:
-            write_json(loop.run_dir / "summary.json", summary)
+        summary = loop.log.write_summary(_summary(loop, metrics, time.perf_counter() - started))
     model = model_with_more_steps(update.anatomy.model(best), engine.run_plan.update.max_steps)
     optimiser_state = update.optimiser_structure.unflatten(last.optimiser_state)
     return FitResult(model, engine.run_plan.plan, summary, optimiser_state)

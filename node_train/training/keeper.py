@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 import optax
 from jaxtyping import PyTree
 
@@ -27,12 +28,30 @@ class Stored:
     tensors: snapshots.Tensors
     facts: dict[str, Any]
     config: dict[str, Any] | None
+    # The step at which the folder's model was written. It is later if snapshots have been lost.
+    model_step: int
 
     @classmethod
-    def find(cls, run_dir: Path, warn: Callable[[str], None]) -> "Stored | None":
-        found = snapshots.latest_snapshot(run_dir, warn)
-        path = run_dir / "config.json"
-        return found and cls(*found, read_json(path) if path.exists() else None)
+    def find(cls, run_dir: Path, steps: int, warn: Callable[[str], None]) -> "Stored | None":
+        """Refuses to go on to `steps` if that would replace the model with a less trained one."""
+        model_step = snapshots.step_of_model(run_dir, warn)
+        found, path = snapshots.latest_snapshot(run_dir, warn), run_dir / "config.json"
+        if found is None:
+            if model_step is None:
+                return None
+            raise ValueError(
+                f"{run_dir} has a trained model but no snapshot, so resuming would start afresh "
+                "and replace that model. To go on from its weights, train in another run_dir, "
+                f"from nt.load's model or with init_from={run_dir}."
+            )
+        stored = cls(*found, read_json(path) if path.exists() else None, model_step or 0)
+        if max(stored.step, steps) < stored.model_step:
+            raise ValueError(
+                f"The model in {run_dir} is of step {stored.model_step}, but the latest sound "
+                f"snapshot is of step {stored.step}, so steps={steps} would replace it with an "
+                f"earlier one. Set steps to {stored.model_step} or more."
+            )
+        return stored
 
     @property
     def step(self) -> int:
@@ -82,6 +101,8 @@ class Keeper:
     job: Job
     # Stored with each snapshot.
     facts: Mapping[str, Any]
+    # Until the run has caught up with the model in its folder, that one stays.
+    model_step: int = 0
 
     def _tree(self, state: TrainState, best: TrainState | None) -> dict[str, PyTree]:
         update = self.job.update
@@ -94,20 +115,27 @@ class Keeper:
     def require_storable(self, state: TrainState) -> None:
         snapshots.require_storable(self._tree(state, None))
 
-    def save(self, run_dir: Path, progress: Progress, execution: dict[str, Any]) -> None:
-        """Write a snapshot, and the model that `nt.load` returns."""
+    def save(self, run_dir: Path, progress: Progress, execution: dict[str, Any], log: Log) -> None:
+        """Write a snapshot, and the model that `nt.load` returns. `log` notes what fails."""
         update, counters = self.job.update, progress.counters
         tree = self._tree(update.devices.local_copy(progress.state), progress.best)
         facts = {"seed": update.seed, "structure": structure.describe(tree["model"])}
         facts |= {"execution": execution, **self.facts, **dataclasses.asdict(counters)}
-        snapshots.write_snapshot(run_dir, tree, facts, self.job.options.keep_snapshots)
+        with log.writing(counters.step, "snapshots"):
+            snapshots.write_snapshot(run_dir, tree, facts, self.job.options.keep_snapshots)
+        if counters.step < self.model_step:
+            log.unsaved[snapshots.MODEL_FILE] = f"that of step {self.model_step} was kept"
+            return
         model = model_with_more_steps(
             tree["best" if progress.best else "model"], execution["max_steps"]
         )
-        snapshots.write_model(run_dir, model, counters.best_step or counters.step)
+        # The model is the smaller file, and may fit where the snapshot did not.
+        with log.writing(counters.step, snapshots.MODEL_FILE):
+            step = counters.best_step or counters.step
+            snapshots.write_model(run_dir, model, step, counters.step)
 
     def restore(self, stored: Stored, fresh: TrainState, log: Log) -> Progress:
-        """The stored progress. Changes that it can go on after are logged, and others refused."""
+        """The stored progress, on the host. Harmless changes are logged, and others refused."""
         old, new = stored.facts.get("ingredients", {}), self.facts["ingredients"]
         config = self.job.options.config
         has_configs = stored.config is not None and config is not None
@@ -130,6 +158,13 @@ class Keeper:
             log.event(stored.step, "changed", f"Resumed with changes: {'; '.join(settings)}.")
         if data:
             log.event(stored.step, "warning", f"{data_note} Training goes on with the new data.")
+            progress = progress.counted(validations_since_best=0)
+        validation = "the validation data"
+        if old and stored.step and validation in new["data"].keys() - old["data"].keys():
+            # Without validation the latest model was the result, so it is the one to beat.
+            best = progress.best or progress.state.of_model()
+            best_step = progress.counters.best_step or stored.step
+            progress = dataclasses.replace(progress, best=best).counted(best_step=best_step)
         return progress
 
     def _fill(self, stored: Stored, fresh: TrainState) -> Progress:
@@ -141,7 +176,8 @@ class Keeper:
             tensors = {
                 k: x for k, x in tensors.items() if k in wanted or not k.startswith("optimizer.")
             }
-        tree = snapshots.fill(like, tensors)
+        # The device may have no room for them until the fresh state has gone.
+        tree = snapshots.fill(like, tensors, np.asarray)
         differences = [
             *structure.differences(facts["structure"], structure.describe(like["model"])),
             *structure.differences(facts["seed"], self.job.update.seed, "seed"),

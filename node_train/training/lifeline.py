@@ -5,18 +5,19 @@ is gone. So the host keeps a recent copy, and the batches since, from which it i
 """
 
 import time
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from .feed import Inputs
 from .state import TrainState
 
 # A copy is made when the last one's time is at most this share of the time since.
 _COPY_SHARE = 0.02
-_MOST_BATCHES = 100
 _MOST_BATCH_BYTES = 2**28
 
 
@@ -46,23 +47,32 @@ def is_lost(state: TrainState) -> bool:
     return any(isinstance(x, jax.Array) and x.is_deleted() for x in jax.tree.leaves(state))
 
 
+class Repeat(NamedTuple):
+    """Makes a call's inputs again from the host's batches, so none is copied back from a device."""
+
+    make_inputs: Callable[[], Inputs]
+    batch_bytes: int
+
+
 class Lifeline:
     def __init__(self) -> None:
         self.state: TrainState | None = None
-        # The inputs, on the host, of each call that has changed the state since.
-        self.batches: list[PyTree] = []
+        # Each call that has changed the state since.
+        self.calls: list[Repeat] = []
         self._batch_bytes, self._due_s = 0, 0.0
 
     def before_call(self, state: TrainState) -> None:
-        is_full = len(self.batches) >= _MOST_BATCHES or self._batch_bytes > _MOST_BATCH_BYTES
+        is_full = self._batch_bytes > _MOST_BATCH_BYTES
         started = time.perf_counter()
         if self.state is None or is_full or started >= self._due_s:
             self.state = None  # Lets go of the old copy before the new one is made.
-            self.state, self.batches, self._batch_bytes = on_host(state), [], 0
+            self.state, self.calls, self._batch_bytes = on_host(state), [], 0
             self._due_s = started + (time.perf_counter() - started) / _COPY_SHARE
 
-    def after_call(self, inputs: Inputs) -> None:
+    def after_call(self, repeat: Repeat | None) -> None:
         """Once the run has moved on to that call's state."""
-        if self.state is not None:
-            self.batches.append(jax.tree.map(np.array, inputs))
-            self._batch_bytes += sum(x.nbytes for x in jax.tree.leaves(inputs))
+        if repeat is None:
+            self.state = None
+        elif self.state is not None:
+            self.calls.append(repeat)
+            self._batch_bytes += repeat.batch_bytes

@@ -2,12 +2,14 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import math
+import queue
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -16,11 +18,12 @@ from jaxtyping import PyTree
 from ..planning.exhaustion import may_run_out
 from ..runs.folder import plain
 from ..runs.log import Log
+from ..runs.snapshots import MODEL_FILE
 from .engine import Engine, Outcome
 from .feed import Inputs, Prefetcher, runs_of_one_shape
 from .figures import SOLVE_FAILED, Stats
 from .keeper import Keeper
-from .lifeline import copied, is_lost, on_host
+from .lifeline import Repeat, copied, is_lost, on_host
 from .run_plan import seconds
 from .signals import StopSignals
 from .state import Progress, TrainState
@@ -29,10 +32,27 @@ OnStep = Callable[[dict[str, Any], PyTree], Any]
 
 # How many times in a run the loss is timed without its gradient.
 _FORWARD_TIMINGS = 20
+# How often a run that waits for a batch looks for a stop signal.
+_POLL_S = 0.1
+# Hosts agree on where to stop through an update, so they give a slow loader this long to feed one.
+_HOSTS_GRACE_S = 10.0
+# Scores that are closer than this differ only by rounding, as on another machine.
+_SAME_SCORE = 1e-3
 
 
 class TrainingError(RuntimeError):
     """Training cannot go on. The last good state has been saved."""
+
+
+class _Call(NamedTuple):
+    updates: int
+    inputs: Inputs
+    # Only if the engine may need it, as it keeps the host's batches alive.
+    repeat: Repeat | None
+
+
+def _host_bytes(batches: list[PyTree]) -> int:
+    return sum(x.nbytes for x in jax.tree.leaves(batches))
 
 
 @dataclasses.dataclass
@@ -57,6 +77,8 @@ class Loop:
         with StopSignals() as signals, contextlib.ExitStack() as profiling:
             feed = Prefetcher(self._calls(batches, signals))
             try:
+                if self.progress.best and self.progress.counters.step < self.steps:
+                    self._score_best_again(self.progress.best)
                 while not self._has_ended():
                     self._profile(profiling)
                     self._advance(feed, signals)
@@ -76,6 +98,23 @@ class Loop:
             )
         return scores
 
+    def _score_best_again(self, best: TrainState) -> None:
+        """A stored score may be of other data or another measure, and so not be comparable."""
+        counters = self.progress.counters
+        loss = self._validation_scores(best)["loss"] if self._validates else math.inf
+        name = f"The best model so far, of step {counters.best_step},"
+        if not math.isfinite(loss):
+            message = f"{name} has no validation score now, so it is no longer the result."
+            self.progress = dataclasses.replace(self.progress, best=None).counted(
+                best_loss=math.inf, best_step=0, validations_since_best=0
+            )
+        elif not math.isclose(loss, counters.best_loss, rel_tol=_SAME_SCORE):
+            message = f"{name} now has a validation loss of {loss:.4g}."
+            self.progress = self.progress.counted(best_loss=loss, validations_since_best=0)
+        else:
+            return
+        self.log.event(counters.step, "changed", message)
+
     def _stop(self, status: str, kind: str, message: str) -> None:
         self.status = status
         self.log.event(self.progress.counters.step, kind, message)
@@ -88,19 +127,23 @@ class Loop:
             self._stop("stopped_early", "stop", "Validation has stopped improving.")
         return self.status is not None
 
-    def _calls(self, batches: Iterator[PyTree], signals: StopSignals) -> Iterator[tuple]:
+    def _calls(self, batches: Iterator[PyTree], signals: StopSignals) -> Iterator[_Call]:
         done, rows = self.progress.counters.step, self.engine.run_plan.updates_per_call
         periods = [self._options.snapshot_every, *[self._options.validate_every] * self._validates]
         wanted = itertools.islice(batches, max(self.steps - done, 0))
+        if may_repeat := self.engine.may_repeat_calls:
+            # A loader may fill the same array again.
+            wanted = (jax.tree.map(np.array, batch) for batch in wanted)
         for signature, stretch in runs_of_one_shape(wanted):
             while True:
                 count = min(rows, *(period - done % period for period in periods))
                 if not (taken := list(itertools.islice(stretch, count))):
                     break
-                yield (
-                    len(taken),
-                    Inputs.of(self._devices, taken, done, rows, signals.received, signature),
+                make = functools.partial(
+                    Inputs.of, self._devices, taken, done, rows, signals.received, signature
                 )
+                repeat = Repeat(make, _host_bytes(taken)) if may_repeat else None
+                yield _Call(len(taken), make(), repeat)
                 done += len(taken)
 
     def _profile(self, profiling: contextlib.ExitStack) -> None:
@@ -112,17 +155,36 @@ class Loop:
             if done < first <= done + rows:
                 profiling.enter_context(jax.profiler.trace(self.run_dir / "profile"))
 
+    def _next_call(self, feed: Prefetcher, signals: StopSignals) -> _Call | None:
+        """Waits for the loader, however long it takes, but not with a stop signal pending."""
+        grace_s, quiet_at = _HOSTS_GRACE_S * (self._devices.hosts > 1), time.monotonic()
+        while True:
+            with contextlib.suppress(queue.Empty):
+                return feed.take(_POLL_S)
+            if not signals.received:
+                quiet_at = time.monotonic()
+            elif time.monotonic() - quiet_at >= grace_s:
+                self._interrupt(signals, signals.received)
+
+    def _interrupt(self, signals: StopSignals, signal: int) -> None:
+        self._save()
+        before = self.status
+        self._stop("interrupted", "stop", "Interrupted. Continue with resume=true.")
+        signals.deliver(signal)
+        self.status = before
+
     def _advance(self, feed: Prefetcher, signals: StopSignals) -> None:
         """One call of the compiled update, and all that follows from it."""
         started = time.perf_counter()
-        item = feed.take()
+        call = self._next_call(feed, signals)
         data_s = time.perf_counter() - started
-        if item is None:
+        if call is None:
             self._stop("out_of_data", "warning", "The batches ran out, so training ends here.")
             return
-        count, inputs = item
+        count, inputs = call.updates, call.inputs
         outcome = self.engine.call(self.progress.counters.step, self.progress.state, inputs)
         lines = self._take_in(outcome, inputs, count, data_s)
+        self.engine.moved_on(call.repeat)
         step, last = self.progress.counters.step, outcome.stats[count - 1]
 
         is_stopped = self._tell_user(lines)
@@ -134,6 +196,7 @@ class Loop:
         if counters.failures_in_a_row >= self._options.max_failures or (
             counters.skipped == step == self.steps
         ):
+            self._save()
             raise TrainingError(self._advice(last))
         if is_stopped:
             self._stop("stopped_early", "stop", "on_step asked to stop.")
@@ -143,11 +206,7 @@ class Loop:
             self._save()
         # Hosts must stop at the same step, so they go by the signal that the update passed round.
         if signal := int(last.stop_signal) if self._devices.hosts > 1 else signals.received:
-            self._save()
-            before = self.status
-            self._stop("interrupted", "stop", "Interrupted. Continue with resume=true.")
-            signals.deliver(signal)
-            self.status = before
+            self._interrupt(signals, signal)
 
     def _take_in(
         self, outcome: Outcome, inputs: Inputs, count: int, data_s: float
@@ -180,7 +239,6 @@ class Loop:
             before, step=before.step + count, skipped=skipped, failures_in_a_row=in_a_row
         )
         self.progress = Progress(outcome.state, self.progress.best, counters)
-        engine.moved_on(inputs)
         return lines
 
     def _tell_user(self, lines: list[dict[str, Any]]) -> bool:
@@ -253,18 +311,23 @@ class Loop:
             )
         else:
             remedy = "Check the named samples for NaN, lower the learning rate, or clip gradients."
-        saved = f" The last good state is in {self.run_dir}." if self.run_dir else ""
+        is_saved = self._saved_step == self.progress.counters.step
+        saved = f" The last good state is in {self.run_dir}." if is_saved else ""
         failures = self.progress.counters.failures_in_a_row
         return f"{failures} updates in a row failed.{saved} {remedy}"
 
-    def _validate(self) -> None:
-        now, counters = self.progress, self.progress.counters
-        state = self._devices.local_copy(now.state.of_model())
+    def _validation_scores(self, state: TrainState) -> dict[str, float]:
         metrics = self.score("validation", state)
         if "loss" not in metrics:
             raise ValueError(
                 f'validation must give a "loss" to minimise, but gave {list(metrics)}.'
             )
+        return metrics
+
+    def _validate(self) -> None:
+        now, counters = self.progress, self.progress.counters
+        state = self._devices.local_copy(now.state.of_model())
+        metrics = self._validation_scores(state)
         self.log.validation(counters.step, metrics)
         if metrics["loss"] < counters.best_loss:
             best = on_host(state) if self._devices.has_own_memory else state
@@ -276,23 +339,21 @@ class Loop:
 
     def _save(self) -> None:
         step, run_dir = self.progress.counters.step, self.run_dir
-        try:
-            # A snapshot must not be ahead of the log, or resuming would leave a gap there.
-            self.log.flush()
-            if run_dir is None or step == self._saved_step:
-                return
-            state = self.progress.state
-            with may_run_out():
-                state = self.engine.intact(step, state)
-            if is_lost(state):
-                message = "The failed call consumed the state. Resume from the last snapshot."
-                self.log.event(step, "warning", message)
-                return
-            self.progress = dataclasses.replace(self.progress, state=state)
-            execution = self.engine.plans.execution()
-            self.engine.allocator.run(lambda: self.keeper.save(run_dir, self.progress, execution))
+        # A snapshot should not be ahead of the log, or resuming would leave a gap there.
+        self.log.flush()
+        if run_dir is None or step == self._saved_step:
+            return
+        state = self.progress.state
+        with may_run_out():
+            state = self.engine.intact(step, state)
+        if is_lost(state):
+            message = "The failed call consumed the state. Resume from the last snapshot."
+            self.log.event(step, "warning", message)
+            return
+        self.progress = dataclasses.replace(self.progress, state=state)
+        execution = self.engine.plans.execution()
+        self.engine.allocator.run(
+            lambda: self.keeper.save(run_dir, self.progress, execution, self.log)
+        )
+        if not self.log.unsaved.keys() & {"snapshots", MODEL_FILE}:
             self._saved_step = step
-        except OSError as error:
-            message = f"Could not save a snapshot ({error}). The earlier ones are intact."
-            with contextlib.suppress(OSError):
-                self.log.event(step, "warning", message)

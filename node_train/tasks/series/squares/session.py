@@ -47,6 +47,8 @@ class Session:
         self._results: list[Result] = []
         self._replayed = self._results_step = self._best_step = 0
         self._model: PyTree = None
+        # The step at which the model in the folder was written, if this run is a resumed one.
+        self._stored_model_step = -1
         self._started = self._saved_at = self._ticked_at = time.perf_counter()
 
     @classmethod
@@ -67,7 +69,7 @@ class Session:
                 stack.enter_context(claimed(folder, continues=continues, remedy=remedy))
             log = Log(folder, steps, options.progress, options.tensorboard)
             stack.callback(log.close)
-            workspace = Workspace(budget, log, folder)
+            workspace = Workspace(budget, log)
             stack.callback(workspace.close)
             session = cls(log, workspace, folder, steps, options, identity)
             if folder and options.resume:
@@ -89,6 +91,7 @@ class Session:
 
     def round(self, compute: Callable[[], Result]) -> Result:
         """`compute()`, or what it gave before the run was resumed."""
+        self._act_on_signal()
         if self._replayed == len(self._results):
             if self.step >= self.steps:
                 raise OutOfSteps
@@ -130,13 +133,16 @@ class Session:
             }
         )
         self.log.show(line, self.workspace.budget_bytes, is_last=False)
+        self._act_on_signal()
+        self.restart_clock()
+
+    def _act_on_signal(self) -> None:
         if signal := self.signals.received:
             self._save()
             before, self.status = self.status, "interrupted"
             self.log.event(self.step, "stop", "Interrupted. Continue with resume=true.")
             self.signals.deliver(signal)
             self.status = before
-        self.restart_clock()
 
     def keep(self, model: PyTree, step: int) -> None:
         """Makes `model` what `nt.load` returns from the next snapshot on."""
@@ -161,29 +167,27 @@ class Session:
             "budget_bytes": workspace.budget_bytes,
             "plans": workspace.plans,
         }
-        if self._folder:
-            write_json(self._folder / "summary.json", summary)
-        return summary
+        return self.log.write_summary(summary)
 
     def _save(self) -> None:
         self._saved_at = time.perf_counter()
-        try:
-            self.log.flush()
-            if self._folder and self._results:
-                facts = {"step": self._results_step, "method": METHOD, "identity": self._identity}
-                # With this, a resume by `nt.fit` gets as far as saying what does not match.
-                facts["best_step"] = 0
-                tree, keep = {"rounds": self._results}, self._options.keep_snapshots
+        self.log.flush()
+        if self._folder and self._results:
+            facts = {"step": self._results_step, "method": METHOD, "identity": self._identity}
+            # With this, a resume by `nt.fit` gets as far as saying what does not match.
+            facts["best_step"] = 0
+            tree, keep = {"rounds": self._results}, self._options.keep_snapshots
+            with self.log.writing(self.step, "snapshots"):
                 snapshots.write_snapshot(self._folder, tree, facts, keep)
-            if self._folder and self._model is not None:
-                snapshots.write_model(self._folder, self._model, self._best_step)
-        except OSError as error:
-            message = f"Could not save a snapshot ({error}). The earlier ones are intact."
-            with contextlib.suppress(OSError):
-                self.log.event(self.step, "warning", message)
+        # While a resumed fit retraces its rounds, it passes through models that it had improved on.
+        has_caught_up = self._results_step > self._stored_model_step or self.status == "finished"
+        if self._folder and self._model is not None and has_caught_up:
+            with self.log.writing(self.step, snapshots.MODEL_FILE):
+                reached = self._results_step
+                snapshots.write_model(self._folder, self._model, self._best_step, reached)
 
     def _restore(self, folder: Path) -> None:
-        stored = Stored.find(folder, lambda message: self.log.event(0, "warning", message))
+        stored = Stored.find(folder, self.steps, lambda text: self.log.event(0, "warning", text))
         if stored is None:
             return
         if stored.facts.get("method") != METHOD:
@@ -195,4 +199,5 @@ class Session:
             rounds.setdefault(int(index), {})[key] = tensor
         self._results = [rounds[index] for index in sorted(rounds)]
         self.step = self._results_step = stored.step
+        self._stored_model_step = max(stored.model_step, stored.step)
         self.log.event(self.step, "resumed", "Resumed.")

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,7 +11,6 @@ from node_train.planning import BudgetError, wording
 from node_train.planning.allocator import Allocator
 from node_train.planning.budget import Budget, format_bytes, free_bytes, margin_bytes, parse_budget
 from node_train.planning.program import WORKING
-from node_train.runs.folder import write_json
 from node_train.runs.log import Log
 from node_train.tasks.series.squares.grid import Grid
 from node_train.tasks.series.squares.simulator import STEPS_AT_ONCE, Simulator
@@ -28,10 +26,10 @@ _SCRATCH_BYTES, _LIBRARY_BYTES = 2**21, 2**22
 
 
 class Workspace:
-    def __init__(self, budget: Budget, log: Log, folder: Path | None) -> None:
+    def __init__(self, budget: Budget, log: Log) -> None:
         device = jax.local_devices(backend="cpu")[0]
         self.budget_bytes = parse_budget(budget, lambda: free_bytes(device) or 0)
-        self._log, self._folder = log, folder
+        self._log = log
         self.meter, self.allocator = PeakMeter([device]), Allocator("cpu", self.budget_bytes)
         self.plan: dict[str, Any] = {}
         self.plans, self.compile_s, self._live_bytes = 0, 0.0, 0
@@ -112,8 +110,6 @@ class Workspace:
         self.allocator.expect(
             dataclasses.replace(simulator.tangent, parts=simulator.tangent.parts | parts)
         )
-        if self._folder:
-            write_json(self._folder / "plan.json", self.plan)
         self._log.event(step, "plan", plan=self.plan)
 
 
