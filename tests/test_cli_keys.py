@@ -10,7 +10,7 @@ import pytest
 from helpers import QUICK, events, flat
 
 import node_train as nt
-from node_train.cli import main
+from node_train.cli import experiment, main
 from node_train.cli.overrides import quoted
 
 RUN = ["train", *QUICK, "strategy=stages", "steps=2"]
@@ -118,3 +118,14 @@ def test_plan_refuses_a_budget_that_only_evaluation_exceeds():
         messages.append(str(stopped.value))
     assert messages[0] == messages[1]
     main(["train", *keys, "+scored=false", "steps=1"])
+
+
+@pytest.mark.parametrize("method", ["auto", "least_squares", "gradient"])
+def test_plans_and_sweeps_of_a_series_build_what_gradients_would_train(method, monkeypatch):
+    built = []
+    monkeypatch.setattr(experiment, "_built", built.append)
+    monkeypatch.setattr(experiment, "_on_host", lambda config, task: task)
+    config = {"strategy": "auto", "task": {"_target_": experiment.SERIES, "method": "gradient"}}
+    experiment.build_for_training(config)
+    experiment.build_task(config | {"task": config["task"] | {"method": method}})
+    assert built[0] == built[1]

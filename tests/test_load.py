@@ -197,3 +197,11 @@ def test_predict_takes_what_to_trust(tmp_path, write_module, monkeypatch):
         main(words)
     main([*words, "trust=[mine:Net]"])
     assert (tmp_path / "out.csv").read_text().split() == ["y", "4.0"]
+
+
+@pytest.mark.parametrize("verb", ["predict", "report"])
+def test_opening_a_run_imports_nothing_from_the_current_folder(verb, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit):
+        main([verb, "run_dir=."])
+    assert str(tmp_path) not in sys.path

@@ -293,3 +293,13 @@ def test_a_user_signal_without_a_handler_is_held_only_under_slurm(monkeypatch):
         monkeypatch.setenv("SLURM_JOB_ID", "1")
         with StopSignals():
             assert callable(signal.getsignal(signal.SIGUSR1))
+
+
+def test_a_profile_that_cannot_be_written_does_not_end_the_run(tmp_path, monkeypatch):
+    def full():
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: No space left on device")
+
+    monkeypatch.setattr(jax.profiler, "start_trace", lambda folder: None)
+    monkeypatch.setattr(jax.profiler, "stop_trace", full)
+    summary = train(tmp_path, 4, profile_steps=[2, 2], **RUN).summary
+    assert summary["steps"] == 4 and list(summary["unsaved"]) == ["profile"]

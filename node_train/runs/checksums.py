@@ -15,6 +15,7 @@ from typing import Any
 
 import jax
 import jax.core
+import jax.numpy as jnp
 import numpy as np
 
 _PYTHON = sys.implementation.cache_tag
@@ -139,6 +140,6 @@ def _of_array(x: Any) -> str:
         return "no value"
     if isinstance(x, jax.Array) and (x.is_deleted() or not x.is_fully_addressable):
         return "no value"
-    if isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+    if isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
         x = jax.random.key_data(x)
     return hashlib.sha256(np.asarray(x).tobytes()).hexdigest()

@@ -43,6 +43,8 @@ class Log:
         self._series: dict[str, array.array] = collections.defaultdict(lambda: array.array("d"))
         self._bar = self._board = None
         self._step = 0
+        # A failed write ends TensorBoard's thread, and its queue would then block for good.
+        self._disk_was_full = False
         self._pending: list[dict[str, Any]] = []
         self._shown_at = self._flushed_at = -math.inf
         self._validated: dict[str, float] = {}
@@ -87,6 +89,7 @@ class Log:
         except OSError as error:
             if not self._files:
                 raise
+            self._disk_was_full = True
             is_known, self.unsaved[name] = name in self.unsaved, error.strerror or str(error)
             if not is_known:
                 self.event(step, "warning", f"Could not write {name} ({self.unsaved[name]}).")
@@ -166,8 +169,7 @@ class Log:
 
     def _plot(self, step: int, values: dict[str, float | None]) -> None:
         for name, value in values.items():
-            # A failed write ends TensorBoard's thread, and its queue would then block for good.
-            if self._board and value is not None and "steps.jsonl" not in self.unsaved:
+            if self._board and value is not None and not self._disk_was_full:
                 self._board.add_scalar(name, value, step)
 
     def show(self, record: dict[str, Any], budget_bytes: int, is_last: bool) -> None:

@@ -153,7 +153,15 @@ class Loop:
             if done >= last or done < first <= done + rows:
                 profiling.close()
             if done < first <= done + rows:
-                profiling.enter_context(jax.profiler.trace(self.run_dir / "profile"))
+                jax.profiler.start_trace(self.run_dir / "profile")
+                profiling.callback(self._write_profile)
+
+    def _write_profile(self) -> None:
+        with self.log.writing(self.progress.counters.step, "profile"):
+            try:
+                jax.profiler.stop_trace()
+            except jax.errors.JaxRuntimeError as error:
+                raise OSError(str(error)) from error  # This is how XLA reports a full disk.
 
     def _next_call(self, feed: Prefetcher, signals: StopSignals) -> _Call | None:
         """Waits for the loader, however long it takes, but not with a stop signal pending."""
