@@ -25,6 +25,9 @@ def in_process(name, small, scratch, limit_s):
     # The checks choose the allocator's settings themselves.
     environment = {k: v for k, v in os.environ.items() if not k.startswith(gpu_checks.ALLOCATOR)}
     environment["NODE_TRAIN_CACHE"] = str(scratch / "cache")
+    if platforms := environment.get("JAX_PLATFORMS"):
+        # Some checks build their model on the host.
+        environment["JAX_PLATFORMS"] = ",".join(dict.fromkeys([*platforms.split(","), "cpu"]))
     if small or name == "estimate_without_gpu":
         environment["JAX_PLATFORMS"] = "cpu"
     command = [sys.executable, "-m", "benchmarks.gpu_check", name, *["--cpu"] * small]

@@ -1,9 +1,12 @@
 """What `gpu_check` runs. Each takes whether to use toy sizes, and a folder that all share."""
 
+import dataclasses
 import functools
 import importlib.util
+import json
 import os
 import sys
+import time
 
 import diffrax
 import equinox as eqx
@@ -13,12 +16,14 @@ import numpy as np
 import optax
 
 import node_train as nt
+from node_train.cli import main
 from node_train.planning import cards, pool, targets
 from node_train.strategies.choice import Pinned
 from node_train.strategies.form import PLAIN, Form
 from node_train.strategies.replay import Stages
 from node_train.tasks import Integrator, simulated
 from node_train.training.dry_run import dry_run
+from node_train.training.lifeline import Lifeline
 
 from . import floor, workloads
 from .measure import MIB, compiled, relative_error, side_by_side
@@ -57,8 +62,8 @@ def unet_problem(small):
     return decay_problem(model, shape, steps=2 if small else 32)
 
 
-def trained(problem, budget):
-    summary = nt.fit(*problem, steps=8, budget=budget, options=OPTIONS).summary
+def trained(problem, budget, **keys):
+    summary = nt.fit(*problem, budget=budget, **{"steps": 8, "options": OPTIONS} | keys).summary
     peak = summary["peak_bytes"]
     keys = "budget_bytes predicted_bytes peak_bytes planning_peak_bytes median_step_s plans"
     # A second plan would be the fallback after running out of memory.
@@ -137,16 +142,82 @@ def segmented(small, scratch):
     return {"passed": found["gradient_error"] < 1e-3, "adjoint": plan.to_json()["adjoint"], **found}
 
 
+def wide_field_on_host(width):
+    """The field, and the bytes of its weights."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        model = nt.zoo.mlp_field(2, key=jax.random.key(0), width=width, depth=3)
+    arrays, rest = eqx.partition(model, eqx.is_array)
+    return eqx.combine(jax.device_get(arrays), rest), sum(x.nbytes for x in jax.tree.leaves(arrays))
+
+
 def large_weights(small, scratch):
     """The state is donated, so training takes about six times the parameters and not thirteen."""
-    model = nt.zoo.mlp_field(2, key=jax.random.key(0), width=8 if small else 4096, depth=3)
-    arrays, rest = eqx.partition(model, eqx.is_array)
-    model, size = (
-        eqx.combine(jax.device_get(arrays), rest),
-        sum(x.nbytes for x in jax.tree.leaves(arrays)),
-    )
-    del arrays
+    model, size = wide_field_on_host(8 if small else 4096)
     return trained(decay_problem(model, (4, 2), steps=4), BUDGET) | {"parameter_bytes": size}
+
+
+def small_pool(small, scratch):
+    """The autotuner finds room in the pool of a small budget, which a second call has sized."""
+    nt.reserve(BUDGET)
+    budget = nt.reserve(32 * MIB)
+    model = nt.zoo.mlp_field(16, key=jax.random.key(0), width=4 if small else 64)
+    result = trained(decay_problem(model, (32, 16), steps=4), budget)
+    pool_bytes = statistic("bytes_limit")
+    is_small = small or pool_bytes < 4 * budget
+    return result | {"passed": result["passed"] and is_small, "pool_bytes": pool_bytes}
+
+
+def card_order(small, scratch):
+    """The card whose memory sizes the pool is the one that JAX uses, or else none is named."""
+    named, used = [card.name for card in cards.visible_cards()], jax.devices()[0].device_kind
+    return {"passed": small or named[:1] in ([], [used]), "driver": named, "jax": used}
+
+
+def resume(small, scratch):
+    """Restoring the weights, Adam's state and the best model takes no more than training did."""
+    model, size = wide_field_on_host(8 if small else 4096)
+    problem = decay_problem(model, (4, 2), steps=4)
+
+    def measure(model, y0):
+        return {"loss": problem[1](model, y0, adjoint=None)[0] * jnp.ones(len(y0))}
+
+    keys = {"run_dir": scratch / "resumed", "validation": nt.Evaluation(measure, problem[3][0])}
+    keys["options"] = dataclasses.replace(OPTIONS, resume=True)
+    trained(problem, BUDGET, steps=2, **keys)
+    before = statistic("peak_bytes_in_use") or 0
+    result = trained(problem, BUDGET, steps=4, **keys)
+    rise = (statistic("peak_bytes_in_use") or 0) - before
+    passed = result["passed"] and rise < size / 2
+    return result | {"passed": passed, "peak_rise_bytes": rise, "parameter_bytes": size}
+
+
+def host_copies(small, scratch):
+    """The share of a run's time that goes on copying a donated state to the host."""
+    before_call, starts, spent = Lifeline.before_call, [], []
+
+    def timed(self, state):
+        starts.append(time.perf_counter())
+        before_call(self, state)
+        spent.append(time.perf_counter() - starts[-1])
+
+    Lifeline.before_call = timed
+    model, _ = wide_field_on_host(8 if small else 1024)
+    result = trained(decay_problem(model, (64, 2), steps=4), BUDGET, steps=8 if small else 2000)
+    # The first copy is always made. A CPU makes none.
+    share = None if small else sum(spent[1:]) / (starts[-1] - starts[0])
+    return {"passed": result["passed"] and (share or 0) < 0.05, "share_of_time": share}
+
+
+def least_squares(small, scratch):
+    """A series that `task.method=auto` fits on the CPU takes no pool from the card."""
+    rows = "".join(f"{t},{np.exp(-t / 20)}\n" for t in range(60))
+    (scratch / "series.csv").write_text(f"t,y\n{rows}")
+    keys = [f"data.path={scratch / 'series.csv'}", "data.time=t", "data.observed=[y]"]
+    keys += ["model.width=0", "task.hidden=0", f"run_dir={scratch / 'series'}"]
+    main(["train", "experiment=series", *keys])
+    plan = json.loads((scratch / "series/plan.json").read_text())
+    pool_bytes = statistic("pool_bytes")
+    return {"passed": plan["device"] == "cpu" and not pool_bytes, "pool_bytes": pool_bytes}
 
 
 def speed_of(name, work):
@@ -238,11 +309,16 @@ IN_ORDER = (
     uncapped_unet,
     gradients,
     reserved,
+    small_pool,
+    resume,
+    card_order,
     speed_on_series,
     speed_on_potential,
     command_buffers,
     segmented,
     large_weights,
+    host_copies,
+    least_squares,
     full_card,
     precision,
     estimate_without_gpu,
