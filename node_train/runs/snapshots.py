@@ -3,9 +3,10 @@
 import hashlib
 import json
 import os
+import re
 import tempfile
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,12 @@ import safetensors
 import safetensors.numpy
 from jaxtyping import PyTree
 
-from . import structure
+from . import checksums, structure
 from .folder import FORMAT_VERSION, require_known_version, write_atomically
+from .trust import is_known_safe, is_trusted
 
 MODEL_FILE = "model.safetensors"
+_USE_LIKE = "Build the model as for training, and call nt.load(run_dir, like=model)."
 Tensors = dict[str, np.ndarray]
 
 
@@ -91,11 +94,16 @@ def read(path: Path) -> tuple[Tensors, dict[str, Any]]:
     return tensors, facts
 
 
-def fill(like: PyTree, tensors: Tensors) -> PyTree:
+def fill(like: PyTree, tensors: Tensors, place: Callable = jnp.asarray) -> PyTree:
     """`like` with the stored arrays in place of its own, which must match them exactly."""
+    wanted = {
+        structure.tensor_name(path): jax.random.key_data(x) if _is_key(x) else x
+        for path, x in jax.tree.leaves_with_path(like)
+        if eqx.is_array(x)
+    }
     old, new = (
         {name: f"{x.dtype}{list(x.shape)}" for name, x in group.items()}
-        for group in (tensors, named_tensors(like))
+        for group in (tensors, wanted)
     )
     require_same(
         [
@@ -108,7 +116,7 @@ def fill(like: PyTree, tensors: Tensors) -> PyTree:
     def stored(path: Any, leaf: Any) -> Any:
         if not eqx.is_array(leaf):
             return leaf
-        array = jnp.asarray(tensors[structure.tensor_name(path)])
+        array = place(tensors[structure.tensor_name(path)])
         return (
             jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf))
             if _is_key(leaf)
@@ -127,14 +135,22 @@ def require_same(changes: list[str]) -> None:
         )
 
 
-def write_model(run_dir: Path, model: PyTree, step: int) -> None:
+def write_model(run_dir: Path, model: PyTree, step: int, reached: int | None = None) -> None:
+    """`model` is that of `step`, in a run that has got as far as the step `reached`."""
     keys = [
         structure.tensor_name(path)
         for path, x in jax.tree.leaves_with_path(model)
         if eqx.is_array(x) and _is_key(x)
     ]
-    facts = {"step": step, "structure": structure.describe(model), "random_keys": keys}
+    described = structure.describe(model)
+    code = {path: checksums.of_code(structure.find(path)) for path in _users_code(described)}
+    facts = {"step": step, "structure": described, "random_keys": keys, "code": code}
+    facts["reached"] = step if reached is None else reached
     write(run_dir / MODEL_FILE, model, facts)
+
+
+def _users_code(described: Any) -> list[str]:
+    return sorted(path for path in structure.named_code(described) if not is_known_safe(path))
 
 
 def read_model(run_dir: Path) -> tuple[Tensors, dict[str, Any]]:
@@ -143,12 +159,23 @@ def read_model(run_dir: Path) -> tuple[Tensors, dict[str, Any]]:
     return read(path)
 
 
-def load(run_dir: str | os.PathLike, *, like: PyTree = None) -> PyTree:
+def load(run_dir: str | os.PathLike, *, like: PyTree = None, trust: Sequence[str] = ()) -> PyTree:
     """The model that a run trained: the best on validation, or else the latest.
 
-    A model with parts that cannot be imported by name, such as a class defined in a function,
-    needs `like`: a model built in the same way, whose arrays are replaced.
+    Args:
+        run_dir: The run's folder.
+        like: A model built in the same way, whose arrays are replaced. Nothing is imported then.
+            A model with parts that have no importable name, such as a local class, needs it.
+        trust: The code that the file may name, beyond the layers, solvers and activations of
+            node_train and its libraries. Each entry is "module:name", or a module or package,
+            which stands for all that it defines. It is imported, and the model may call it.
+
+    Raises:
+        ValueError: If the model names other code, or code that has changed since training.
     """
+    trust = [trust] if isinstance(trust, str) else list(trust)
+    if not all(isinstance(entry, str) and entry for entry in trust):
+        raise ValueError(f'trust must list names, such as ["my_module"], not {trust!r}.')
     tensors, facts = read_model(Path(run_dir))
     if like is not None:
         return fill(like, tensors)
@@ -161,12 +188,33 @@ def load(run_dir: str | os.PathLike, *, like: PyTree = None) -> PyTree:
     arrays = {name: jnp.asarray(x) for name, x in tensors.items()}
     arrays |= {name: jax.random.wrap_key_data(arrays[name]) for name in facts["random_keys"]}
     try:
+        _require_trusted_and_unchanged(facts, trust)
         return structure.rebuild(facts["structure"], arrays)
     except structure.UndescribedError as error:
         raise ValueError(
-            f"The model contains {error}, which cannot be imported here. Build the model as for "
-            "training, and call nt.load(run_dir, like=model)."
+            f"The model contains {error}, which cannot be imported here. {_USE_LIKE}"
         ) from None
+
+
+def _require_trusted_and_unchanged(facts: Mapping[str, Any], trust: Sequence[str]) -> None:
+    paths = _users_code(facts["structure"])
+    if refused := [path for path in paths if not is_trusted(path, trust)]:
+        # The message offers a line to paste, so the file must not get to write more of it.
+        if not all(re.fullmatch(r"[\w.]+:\w+", path) for path in refused):
+            raise DamagedError(f"The model names {refused!r}, which are not all import paths.")
+        wanted = [*trust, *refused]
+        raise ValueError(
+            f"The model names {', '.join(refused)}. Loading it would import that code, and using "
+            f"it would run it. If you know the code and trust it, pass trust={wanted} to nt.load, "
+            f"or 'trust=[{','.join(wanted)}]' to node-train predict. Or else: {_USE_LIKE}"
+        )
+    for path in paths:
+        stored = facts.get("code", {}).get(path)
+        if not checksums.is_unchanged(structure.find(path), path.partition(":")[2], stored):
+            raise ValueError(
+                f"{path} may not be what the model was trained with: the name, its code or a "
+                f"value that it reads can have changed since. Restore it. Or else: {_USE_LIKE}"
+            )
 
 
 def _snapshots(run_dir: Path) -> list[Path]:
@@ -183,6 +231,18 @@ def write_snapshot(run_dir: Path, tree: PyTree, facts: Mapping[str, Any], keep: 
         *path.parent.glob("*.partial"),
     ]:
         stale.unlink()
+
+
+def step_of_model(run_dir: Path, warn: Callable[[str], None]) -> int | None:
+    """How far the run had got when it wrote its model. None if there is no sound model."""
+    if not (run_dir / MODEL_FILE).exists():
+        return None
+    try:
+        facts = read_model(run_dir)[1]
+    except DamagedError as error:
+        warn(f"{error} It will be written again.")
+        return None
+    return facts.get("reached", facts["step"])
 
 
 def latest_snapshot(run_dir: Path, warn: Callable[[str], None]) -> tuple[Tensors, dict] | None:
