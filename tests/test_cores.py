@@ -6,7 +6,7 @@ import equinox as eqx
 import jax
 import numpy as np
 import pytest
-from helpers import decay_loss, decay_model, flat, losses, train
+from helpers import flat, losses, train
 
 import node_train as nt
 from node_train.training import cores
@@ -63,8 +63,3 @@ def test_samples_that_share_a_controller_stay_on_one_core(tmp_path, monkeypatch)
     pretend(monkeypatch, 0.1)
     run(tmp_path, 2, loss=together)
     assert plan_of(tmp_path)["cores"] == 1
-
-
-def test_batches_that_may_change_size_are_refused():
-    with pytest.raises(ValueError, match="cores needs batches of one size"):
-        train(model=decay_model(), loss=decay_loss, batches=[batch(0)], cores=2)

@@ -63,7 +63,7 @@ def test_steps_that_cannot_be_counted_are_left_uncounted(monkeypatch):
 def test_if_nothing_compiles_the_refusal_says_that_the_need_is_unknown(monkeypatch):
     fail_first(monkeypatch, Program, "compile", is_candidate)
     with pytest.raises(nt.BudgetError, match="its need is not known"):
-        plan(checkpoints=2)
+        plan(strategy=nt.adjoints.CheckpointAdjoint(2))
 
 
 def test_other_runtime_errors_are_not_taken_for_a_lack_of_memory(monkeypatch):

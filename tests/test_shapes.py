@@ -72,6 +72,8 @@ def test_batches_that_keep_changing_are_warned_of_and_never_share_a_call(tmp_pat
     assert len(losses(tmp_path)) == 7
 
 
-def test_on_several_devices_a_short_batch_is_filled_up(tmp_path):
-    train(tmp_path, 4, batches=[decay_batch(0), decay_batch(1)[:3]], devices=2)
-    assert len(losses(tmp_path)) == 4 and events(tmp_path, "new_shape") == []
+def test_on_several_devices_a_short_batch_gives_one_devices_update(tmp_path):
+    for devices in (1, 2):
+        batches = [decay_batch(0), decay_batch(1)[:3]]
+        train(tmp_path / str(devices), 4, batches=batches, devices=devices)
+    np.testing.assert_allclose(losses(tmp_path / "2"), losses(tmp_path / "1"), rtol=1e-5)

@@ -133,7 +133,7 @@ def _shard_map(equation: JaxprEqn, args: list[Any], count: int) -> Results:
     )(*args)
 
 
-_CALLS = ("jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call")
+_CALLS = ("jit", "closed_call", "eval_jaxpr", "remat2", "custom_jvp_call", "custom_vjp_call")
 _RULES = dict.fromkeys(_CALLS, _call) | {
     MARK.name: _mark,
     "scan": _scan,

@@ -42,6 +42,7 @@ class Race:
         self.load = Load()
 
     def enter(self, candidate: Candidate, executable: Executable) -> None:
+        self._warm_up(executable)
         seconds = self._least_s(executable, calls=1)
         if seconds < _TIMING_S:
             calls = min(_MOST_CALLS, math.ceil(_TIMING_S / seconds))
@@ -50,10 +51,16 @@ class Race:
         if leader and 1 / _CLEAR_LEAD < seconds / self.times[leader] < _CLEAR_LEAD:
             # The leader was timed a compilation ago, and the machine's pace may have changed since.
             calls = min(_MOST_CALLS, math.ceil(_TIMING_S / seconds))
+            self._warm_up(self._executables[leader])
             again_s = self._least_s(self._executables[leader], calls)
             self.times[leader] = min(self.times[leader], again_s)
             seconds = min(seconds, self._least_s(executable, calls))
         self._executables[candidate], self.times[candidate] = executable, seconds
+
+    def _warm_up(self, executable: Executable) -> None:
+        """On a GPU a first call records CUDA graphs, and each new executable evicts the others'."""
+        if self._program.platform != "cpu":
+            self._program.run(executable)
 
     def _least_s(self, executable: Executable, calls: int) -> float:
         return self._program.agreed_max(min(self._program.run(executable) for _ in range(calls)))

@@ -44,8 +44,7 @@ class Engine:
         self.meter = CardMeter(local) if devices.has_own_memory else PeakMeter(local)
         self._lifeline = Lifeline()
         self.allocator = Allocator(local[0].platform, self.budget_bytes, len(local))
-        # The log writes plan.json, so that a full disk cannot end the run.
-        self.plans = Plans(job, request, log, None, self.meter, self.allocator)
+        self.plans = Plans(job, request, log, self.meter, self.allocator)
 
     @property
     def run_plan(self) -> RunPlan:

@@ -131,9 +131,7 @@ class Loop:
         done, rows = self.progress.counters.step, self.engine.run_plan.updates_per_call
         periods = [self._options.snapshot_every, *[self._options.validate_every] * self._validates]
         wanted = itertools.islice(batches, max(self.steps - done, 0))
-        if may_repeat := self.engine.may_repeat_calls:
-            # A loader may fill the same array again.
-            wanted = (jax.tree.map(np.array, batch) for batch in wanted)
+        may_repeat = self.engine.may_repeat_calls
         for signature, stretch in runs_of_one_shape(wanted):
             while True:
                 count = min(rows, *(period - done % period for period in periods))

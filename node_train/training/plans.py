@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -16,7 +15,6 @@ from ..planning.cpu_peak import PeakMeter
 from ..planning.exhaustion import smaller_budget
 from ..planning.program import Program, device_bytes
 from ..planning.step import MANY_SHAPES, MANY_SHAPES_ADVICE
-from ..runs.folder import write_json
 from ..runs.log import Log
 from ..strategies.choice import Choice
 from .card_memory import CardMeter
@@ -84,11 +82,10 @@ class Plans:
         job: Job,
         request: Request,
         log: Log,
-        run_dir: Path | None,
         meter: CardMeter | PeakMeter,
         allocator: Allocator,
     ) -> None:
-        self.job, self._log, self._run_dir = job, log, run_dir
+        self.job, self._log = job, log
         self._request, self.budget_bytes = request, request.budget_bytes
         self._meter, self._allocator = meter, allocator
         self.compile_s, self.count = 0.0, 0
@@ -160,8 +157,6 @@ class Plans:
     def announce(self, step: int, reason: str | None) -> None:
         self.count += 1
         content = self.run_plan.to_json() | {"budget_bytes": self.budget_bytes}
-        if self._run_dir:
-            write_json(self._run_dir / "plan.json", content)
         self._log.event(step, "plan", reason, plan=content)
         self._log.say(str(self.run_plan.plan))
 
