@@ -73,7 +73,7 @@ class _Function:
     inputs: Any
     outputs: list[Any]
     effects: Any
-    shared: Callable[[PyTree[bool]], list[bool]] | None
+    shared: Callable[[int, PyTree[bool]], list[bool]] | None
     transpose: Callable[[Vmaps, Any, list[Any]], PyTree] | None
 
     def __repr__(self) -> str:
@@ -87,14 +87,14 @@ def call_with_batch(
     like: PyTree,
     *,
     effects: Any = frozenset(),
-    shared: Callable[[PyTree[bool]], list[bool]] | None = None,
+    shared: Callable[[int, PyTree[bool]], list[bool]] | None = None,
     transpose: Callable[[Vmaps, Any, list[Any]], PyTree] | None = None,
 ) -> PyTree:
     """Call `fn(vmaps, inputs)`, which returns arrays as in `like` with the batch axes in front.
 
-    The call waits until it is differentiated, compiled or run. `shared(mapped)` says which results
-    are the same for all samples of a `vmap` that maps those inputs. If `fn` is linear in some
-    inputs, `transpose(vmaps, inputs, cotangents)` is like the inputs, with None for the others.
+    The call waits until it is differentiated, compiled or run. `shared(size, mapped)` says which
+    results are the same for all samples of a `vmap` that maps those inputs. If `fn` is linear in
+    some inputs, `transpose(vmaps, inputs, cotangents)` is like the inputs, with None for the rest.
     """
     leaves, structure = jax.tree.flatten(inputs)
     outputs, out_structure = jax.tree.flatten(like)
@@ -126,7 +126,9 @@ def _add_level(leaves: list, axes: list, *, fn: _Function, levels: tuple) -> tup
     mapped = tuple(axis is not None for axis in axes)
     size = len(leaves[mapped.index(True)])
     out = _call.bind(*leaves, fn=fn, levels=((size, mapped), *levels))
-    shared = fn.shared(fn.inputs.unflatten(mapped)) if fn.shared and size else [False] * len(out)
+    shared = (
+        fn.shared(size, fn.inputs.unflatten(mapped)) if fn.shared and size else [False] * len(out)
+    )
     # Only the first sample's copy of a shared result gets its cotangent, so that counts once.
     results = [x[0] if is_shared else x for x, is_shared in zip(out, shared, strict=True)]
     return results, [None if is_shared else 0 for is_shared in shared]

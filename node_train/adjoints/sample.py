@@ -68,18 +68,20 @@ def _evaluate(jaxpr: Any, places: Sequence[int], arrays: Arrays) -> Arrays:
     return strong(jax.core.eval_jaxpr(jaxpr, [arrays[place] for place in places]))
 
 
-def _shared(function: Function, like: list[Any], count: int, mapped: list[bool]) -> list[bool]:
+def _shared(
+    function: Function, like: list[Any], count: int, size: int, mapped: list[bool]
+) -> list[bool]:
     """For each result, whether `vmap` finds it not to depend on the mapped arrays."""
     is_shared = [True] * count
     watch = custom_vmap(lambda results: results)
 
     @watch.def_vmap
-    def _(size: int, is_mapped: list[list[bool]], results: Arrays) -> tuple[Arrays, list[bool]]:
+    def _(_: int, is_mapped: list[list[bool]], results: Arrays) -> tuple[Arrays, list[bool]]:
         is_shared[:] = [not flag for flag in is_mapped[0]]
         return results, is_mapped[0]
 
     pairs = list(zip(like, mapped, strict=True))
-    batch = [jax.ShapeDtypeStruct((2, *x.shape), x.dtype) if has else x for x, has in pairs]
+    batch = [jax.ShapeDtypeStruct((size, *x.shape), x.dtype) if has else x for x, has in pairs]
     axes = [0 if has else None for has in mapped]
     jax.eval_shape(jax.vmap(lambda arrays: watch(function(arrays)), (axes,)), batch)
     return is_shared

@@ -42,7 +42,7 @@ def _safe_start(moves: Bool[Array, ""], y0: PyTree) -> PyTree:
         moves, y0 = vmaps.fill(inputs, lambda x: x)
         return with_stand_ins(moves, y0) if vmaps.maps(lambda x: x[0]) and vmaps.samples else y0
 
-    def shared(mapped: tuple) -> list[bool]:
+    def shared(size: int, mapped: tuple) -> list[bool]:
         return [not (mapped[0] or is_mapped) for is_mapped in jax.tree.leaves(mapped[1])]
 
     return call_with_batch(run, (moves, y0), jax.eval_shape(lambda: y0), shared=shared)

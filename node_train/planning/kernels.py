@@ -13,7 +13,8 @@ _LOOPS = ("while", "scan")
 # These hand on arrays of any size without computing them.
 _PASSING = """
     while scan cond jit closed_call eval_jaxpr remat2 custom_jvp_call custom_vjp_call
-    dynamic_update_slice empty empty2 stop_gradient mark_solve nonbatchable nondifferentiable_backward
+    dynamic_update_slice empty empty2 stop_gradient mark_solve
+    nonbatchable nondifferentiable_backward
 """
 # What XLA's emitter for whole loops is known to take. It has no scatter, sort, FFT or custom call.
 _COMPUTING = """
