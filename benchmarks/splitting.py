@@ -1,6 +1,6 @@
 """What solving in parts does for an MLP field on 8,192 samples, under a loss that couples them.
 
-Each plan's real peak is taken in a process of its own, and their times side by side. Linux CPU.
+Each tight plan's real peak is taken in a process of its own, and their times side by side. Linux CPU.
 """
 
 import argparse
@@ -65,8 +65,9 @@ def main():
         return measure_peak(budget)
     print(f"jax {jax.__version__}\n")
     args, least, whole = problem(), minimum_bytes("auto"), min(map(minimum_bytes, WHOLE))
-    budgets = {"Ample": 256 * MIB, "Half the unsplit minimum": whole // 2, "Least": least}
-    plans, peaks = {}, {}
+    budgets = {"Half the unsplit minimum": whole // 2, "Least": least}
+    # With memory to spare malloc keeps a call's workspace, so a later call shows no rise.
+    plans, peaks = {"Ample": nt.plan(gradient, *args, budget="256MiB", steps=1, progress=False)}, {}
     for name, budget in budgets.items():
         command = [sys.executable, "-m", "benchmarks.splitting", "--peak", str(budget)]
         chosen, peaks[name] = json.loads(subprocess.check_output(command))
@@ -74,12 +75,13 @@ def main():
         plans[name] = nt.plan(gradient, *args, **keys)
 
     calls = {name: functools.partial(step_alone, plan, *args) for name, plan in plans.items()}
-    seconds = side_by_side(calls, rounds=5)
+    seconds = side_by_side(calls, rounds=3)
     stock = eqx.filter_jit(gradient)(*args, adjoint=diffrax.RecursiveCheckpointAdjoint(STEPS + 1))
     rows = [
         [
             name,
-            *(f"{size / MIB:.1f}" for size in (budgets[name], plan.predicted_bytes, peaks[name])),
+            *(f"{size / MIB:.1f}" for size in (plan.budget_bytes, plan.predicted_bytes)),
+            f"{peaks[name] / MIB:.1f}" if name in peaks else "",
             plan._candidate.samples_at_once or SAMPLES,
             f"{seconds[name] * 1e3:.0f}",
             f"{seconds[name] / seconds['Ample']:.2f}",
