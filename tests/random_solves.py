@@ -33,6 +33,15 @@ KNOTS = np.linspace(-5, 5, 12)
 DRAWS = ["plain", "backwards", "empty", "drains", "too_long", "mixed"]
 
 
+class ConstantLengths(diffrax.PIDController):
+    """Beside jumps, diffrax's derivative of a step's length is unbounded, and ours is zero."""
+
+    def adapt_step_size(self, *args):
+        accepted, start, end, *rest = super().adapt_step_size(*args)
+        moves = start - jax.lax.stop_gradient(start)
+        return accepted, start, jax.lax.stop_gradient(end) + moves, *rest
+
+
 @dataclasses.dataclass(frozen=True)
 class Program:
     solver: str
@@ -100,7 +109,7 @@ class Program:
 
         return on_each if self.has_copies else fn
 
-    def _controller(self, t0, t1):
+    def _controller(self, t0, t1, is_stock):
         def norm(error):
             return optimistix.rms_norm(error[0] if self.has_copies else error)
 
@@ -111,7 +120,8 @@ class Program:
             "pid": pid,
             "pi": lambda: pid(pcoeff=0.3, icoeff=0.4, dtmax=0.9),
             "jumps": lambda: diffrax.ClipStepSizeController(
-                pid(), jump_ts=jnp.array([0.7], t0.dtype)
+                ConstantLengths(1e-3, 1e-3, norm=norm) if is_stock else pid(),
+                jump_ts=jnp.array([0.7], t0.dtype),
             ),
             "dtmin": lambda: pid(dtmin=0.05, force_dtmin=False),
         }[self.controller]()
@@ -200,7 +210,9 @@ class Program:
             y0,
             args,
             saveat=self._saveat(ts),
-            stepsize_controller=self._controller(t0, t1),
+            stepsize_controller=self._controller(
+                t0, t1, type(adjoint).__module__.startswith("diffrax")
+            ),
             event=self._event(),
             max_steps=MAX_STEPS,
             throw=False,

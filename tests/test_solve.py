@@ -109,6 +109,22 @@ def test_a_vmap_of_gradients_that_would_pass_the_budget_is_refused():
         jax.eval_shape(gradients, 0.5, jnp.ones((35, 4096)))
 
 
+def test_solves_that_differ_only_inside_their_loops_are_planned_apart():
+    def count(max_steps):
+        def loss(rate):
+            options = {"dt": 0.5, "solver": diffrax.Euler(), "max_steps": max_steps}
+            solution = nt.solve(decay, 1.0, [0, 1], args=rate, budget="64MiB", **options)
+            counts.append(solution.stats["checkpoints"])
+            return solution.ys.sum()
+
+        jax.eval_shape(jax.grad(loss), 0.5)
+
+    counts = []
+    count(3)
+    count(5)
+    assert counts == [3, 5]
+
+
 def test_dt_is_only_the_first_step_of_an_adaptive_controller():
     controller = diffrax.PIDController(1e-6, 1e-8)
     solution = nt.solve(decay, 1.0, [0, 1], args=5.0, dt=0.5, stepsize_controller=controller)

@@ -72,13 +72,13 @@ class _Function:
     run: Callable[[Vmaps, Any], PyTree]
     inputs: Any
     outputs: list[Any]
-    effects: Any
+    jaxpr: Any
     shared: Callable[[int, PyTree[bool]], list[bool]] | None
     transpose: Callable[[Vmaps, Any, list[Any]], PyTree] | None
 
     def __repr__(self) -> str:
         # Programs are told apart by their text, which has to be the same in every process.
-        return "function"
+        return f"function({self.jaxpr})"
 
 
 def call_with_batch(
@@ -86,7 +86,7 @@ def call_with_batch(
     inputs: PyTree,
     like: PyTree,
     *,
-    effects: Any = frozenset(),
+    jaxpr: Any = None,
     shared: Callable[[int, PyTree[bool]], list[bool]] | None = None,
     transpose: Callable[[Vmaps, Any, list[Any]], PyTree] | None = None,
 ) -> PyTree:
@@ -95,10 +95,11 @@ def call_with_batch(
     The call waits until it is differentiated, compiled or run. `shared(size, mapped)` says which
     results are the same for all samples of a `vmap` that maps those inputs. If `fn` is linear in
     some inputs, `transpose(vmaps, inputs, cotangents)` is like the inputs, with None for the rest.
+    `jaxpr` is what one sample computes, where that is known.
     """
     leaves, structure = jax.tree.flatten(inputs)
     outputs, out_structure = jax.tree.flatten(like)
-    function = _Function(fn, structure, outputs, effects, shared, transpose)
+    function = _Function(fn, structure, outputs, jaxpr, shared, transpose)
     return out_structure.unflatten(_call.bind(*leaves, fn=function, levels=()))
 
 
@@ -118,7 +119,8 @@ def _run(*leaves: Array, fn: _Function, levels: tuple, varying: Sequence[int] = 
 
 def _shapes(*_: Any, fn: _Function, levels: tuple) -> tuple[list[Any], Any]:
     batch_shape = tuple(size for size, _ in levels)
-    return [jax.core.ShapedArray(batch_shape + x.shape, x.dtype) for x in fn.outputs], fn.effects
+    effects = frozenset() if fn.jaxpr is None else fn.jaxpr.effects
+    return [jax.core.ShapedArray(batch_shape + x.shape, x.dtype) for x in fn.outputs], effects
 
 
 def _add_level(leaves: list, axes: list, *, fn: _Function, levels: tuple) -> tuple[list, list]:

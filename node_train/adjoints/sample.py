@@ -59,8 +59,7 @@ class Sample:
             # The samples are not independent, so they stay with the `vmap` that names them.
             results = function(self.arrays)
         else:
-            effects = self._jaxpr.effects
-            results = call_with_batch(run, self.arrays, outputs, effects=effects, shared=shared)
+            results = call_with_batch(run, self.arrays, outputs, jaxpr=self._jaxpr, shared=shared)
         return eqx.combine(structure.unflatten(results), self._static)
 
 

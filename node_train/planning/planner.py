@@ -19,7 +19,7 @@ from .exhaustion import may_run_out, smaller_budget
 from .forms import Forms
 from .program import WORKING, Executable, Program
 from .race import Race
-from .real_peak import HARMLESS_BYTES
+from .real_peak import HARMLESS_BYTES, ROOM_TO_SPARE
 from .refusal import largest_outside_solves, ran_out_while_planning, refusal
 from .result import Plan, itemise
 from .search import largest_fitting
@@ -123,7 +123,7 @@ class Planner:
 
     def _really_fits(self, candidate: Candidate) -> bool:
         has_room_to_spare = (
-            self._ample_room >= 0 and 2 * self._needed_bytes(candidate) < self._limit
+            self._ample_room >= 0 and ROOM_TO_SPARE * self._needed_bytes(candidate) < self._limit
         )
         if not has_room_to_spare:
             self._compiled.measure(candidate)

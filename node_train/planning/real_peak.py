@@ -14,6 +14,8 @@ from .program import Executable, Program
 _MEASURED_CALLS, _SURE_BYTES = 3, 2**24
 # A step that is over its budget is run to find its need only if that is less than compiling takes.
 HARMLESS_BYTES = 2**28
+# A budget below this multiple of the compiler's figure is always checked by measuring.
+ROOM_TO_SPARE = 4
 
 
 def with_real_peak(program: Program, executable: Executable) -> Executable:

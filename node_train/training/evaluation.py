@@ -15,7 +15,7 @@ from ..planning.allocator import Allocator
 from ..planning.arguments import split
 from ..planning.exhaustion import may_run_out
 from ..planning.program import Executable, Program, device_bytes
-from ..planning.real_peak import HARMLESS_BYTES, with_real_peak
+from ..planning.real_peak import HARMLESS_BYTES, ROOM_TO_SPARE, with_real_peak
 from ..planning.refusal import ran_out_while_planning, refusal
 from ..strategies.form import PLAIN, Form
 from .feed import sample_count, signature, to_numpy
@@ -87,7 +87,10 @@ class Evaluator:
             executable = None
             with may_run_out():
                 executable = program.compile(traced := program.trace(), form=form)
-                is_tight = program.rough_bytes(traced) > budget_bytes
+                spare_bytes = max(
+                    program.rough_bytes(traced), ROOM_TO_SPARE * executable.needed_bytes
+                )
+                is_tight = budget_bytes < spare_bytes
                 runs_bytes = max(budget_bytes, HARMLESS_BYTES if size == 1 else 0)
                 if is_tight and executable.needed_bytes <= runs_bytes:
                     executable = with_real_peak(program, executable)
