@@ -44,7 +44,7 @@ def plan(
         progress: Whether to report on standard error.
 
     Raises:
-        BudgetError: If nothing fits. Nothing has been run.
+        BudgetError: If nothing fits.
     """
     try:
         inspect.signature(step).bind(*args, adjoint=None)

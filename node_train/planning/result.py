@@ -16,7 +16,21 @@ FORMAT_VERSION = 1
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Plan:
-    """A compiled step that fits its budget. Print it to see where the bytes go."""
+    """A compiled step that fits its budget. Print it to see where the bytes go.
+
+    Attributes:
+        step: The compiled step, which takes the arguments that were planned with.
+        adjoint: What it passes to its solves. The compiler's settings belong to `step` alone.
+        budget_bytes: The budget for each device.
+        predicted_bytes: The peak that the compiler predicts, with the arguments.
+        margin_bytes: Room for what the compiler does not count.
+        parts: `predicted_bytes`, by what holds them.
+        device: The name of the device that it was compiled for.
+        compilations: How many programs planning compiled.
+        compile_s: The time that tracing and compiling them took.
+        notes: What was timed, and the reason for any fallback.
+        host_bytes: What training keeps in the host's memory, where that is not the device's.
+    """
 
     step: Callable[..., Any]
     adjoint: diffrax.AbstractAdjoint
@@ -32,11 +46,11 @@ class Plan:
     _candidate: Candidate
     _solves: tuple[Solve, ...]
     _estimated: bool
-    # What training keeps in the host's memory, where that is not the device's.
     host_bytes: int = 0
 
     @property
     def strategy(self) -> str:
+        """Its name."""
         return self._candidate.strategy.name
 
     @property
@@ -46,6 +60,7 @@ class Plan:
 
     @property
     def max_steps(self) -> int | None:
+        """The largest of any solve."""
         return max(solve.max_steps or 0 for solve in self._solves) or None
 
     @property

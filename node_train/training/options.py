@@ -14,7 +14,31 @@ UPDATES_PER_CALL = 25
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FitOptions:
-    """Each is also a config key of `node-train train`. docs/commands.md describes them."""
+    """All but `config` are also keys of `node-train train`.
+
+    Attributes:
+        strategy: "auto", a strategy's name, an adjoint to use as it is, or a strategy of your own.
+        checkpoints: Use the checkpoint strategy with exactly this count.
+        splits: Cut the whole loss into so many parts and average their gradients, or with "auto"
+            into as few as fit. That is exact only for a plain mean over samples.
+        updates_per_call: Updates in one compiled call. By default, 25 if steps are short and the
+            run is long, and otherwise one.
+        devices: How many share each batch, or with `state_axis` each state.
+        cores: The most CPU cores that may share each batch. The default is one.
+        state_axis: The axis of the state that the devices share, counted from the end.
+        seed: Of the `key` that the loss gets.
+        resume: Continue the run in `run_dir`, or start it if the folder is empty.
+        snapshot_every: Steps between snapshots.
+        keep_snapshots: How many stay on disk.
+        validate_every: Steps between validations.
+        patience: Stop after so many validations with no new best.
+        max_steps_ceiling: How far the solves' `max_steps` may be raised.
+        max_failures: Skipped updates in a row that end the run.
+        profile_steps: The first and last step of a JAX profiler trace.
+        tensorboard: Also log to TensorBoard.
+        progress: Whether to report on standard error.
+        config: Settings to save as config.json, and to compare on a resume.
+    """
 
     strategy: Asked = "auto"
     checkpoints: int | None = None
