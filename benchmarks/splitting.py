@@ -1,6 +1,6 @@
 """What solving in parts does for an MLP field on 8,192 samples, under a loss that couples them.
 
-Each tight plan's real peak is taken in a process of its own, and their times side by side. Linux CPU.
+Each tight plan's real peak is taken in a process of its own, and all are timed in turns. Linux CPU.
 """
 
 import argparse

@@ -140,5 +140,5 @@ def test_a_drawn_run_makes_stock_diffraxs_updates(seed, record_property):
         assert errors[-1] < tolerance, LOSSES[batch["loss"]]
         assert row["loss"] == pytest.approx(float(value), rel=tolerance)
         np.testing.assert_allclose(after["mean"], mean, atol=1e-6)
-    record_property("largest error", max(errors))
+    record_property("largest error", float(max(errors)))
     record_property("plan", str(plan._candidate))
