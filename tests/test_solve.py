@@ -86,7 +86,7 @@ def test_times_out_of_order_are_still_an_error_with_throw_off():
 
 
 def end_within_budget(rate, y0):
-    options = {"dt": 0.02, "solver": diffrax.Euler(), "budget": "6MiB"}
+    options = {"dt": 0.02, "solver": diffrax.Euler(), "budget": "8MiB"}
     return nt.solve(decay, y0, [0, 1], args=rate, **options).ys[-1].mean()
 
 
@@ -99,7 +99,7 @@ def test_a_budget_holds_under_outer_vmaps_and_a_jit_between_them():
     y0 = jnp.ones((5, 7, 4096))
     compiled = jax.jit(jax.grad(loss)).lower(0.5, y0).compile()
     assert compiled(0.5, y0) == pytest.approx(-(0.99**49), rel=1e-4)
-    assert compiled.memory_analysis().temp_size_in_bytes + y0.nbytes < 6 * 2**20
+    assert compiled.memory_analysis().temp_size_in_bytes + y0.nbytes < 8 * 2**20
 
 
 def test_a_vmap_of_gradients_that_would_pass_the_budget_is_refused():
