@@ -22,10 +22,11 @@ test: .venv/installed-dev
 test-wide: .venv/installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal -m wide $(ARGS)
 
+NEWEST_TESTS ?= tests/test_cli.py::test_every_experiment_compiles_for_an_h100_within_its_budget \
+	$(patsubst %,tests/test_%.py,adjoints corners random_solves plan probe fallbacks fit forms scratch split)
+
 test-newest: .venv-newest/installed-dev
-	.venv-newest/bin/pytest -n 2 --dist worksteal -m 'not wide' $(ARGS) \
-		$(patsubst %,tests/test_%.py,adjoints corners random_solves plan probe fallbacks fit forms scratch split) \
-		tests/test_cli.py::test_every_experiment_compiles_for_an_h100_within_its_budget
+	.venv-newest/bin/pytest -n 2 --dist worksteal -m 'not wide' $(ARGS) $(NEWEST_TESTS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
