@@ -37,7 +37,7 @@ WORKING = "working memory"
 _LIVE_ARRAYS = 32
 _UNKNOWN_BYTES = 2**62
 # Resident memory wanders by this much from one call to the next.
-_MEASUREMENT_SLACK_BYTES = 2**20
+_MEASUREMENT_SLACK_BYTES = 2**19
 
 
 def default_device() -> Any:
