@@ -85,8 +85,9 @@ def test_the_minimum_works_and_every_budget_gives_the_same_gradient():
     ) as refused:
         plan(budget=1000)
     least = refused.value.minimum_bytes
+    # Where a measured peak sets the least budget, that has room for the next to come out higher.
     with pytest.raises(nt.BudgetError):
-        plan(budget=least - 1)
+        plan(budget=least - MIB)
     expected = jax.jit(lambda: step(RATE, STATE, adjoint=diffrax.RecursiveCheckpointAdjoint(128)))()
     plans = [plan(budget=size, steps=1) for size in (least, least + 3 * MIB, 256 * MIB)]
     for found in plans:

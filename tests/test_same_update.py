@@ -21,7 +21,8 @@ import node_train as nt
 # NODE_TRAIN_PROGRAMS=N runs the first N programs in place of this sample.
 SAMPLE = [0, *(pytest.param(seed, marks=pytest.mark.wide) for seed in (1, 2))]
 PROGRAMS = int(os.environ.get("NODE_TRAIN_PROGRAMS", 0))
-UPDATES, RATE, MAX_STEPS = 15, 0.01, 32
+UPDATES = int(os.environ.get("NODE_TRAIN_UPDATES", 15))
+RATE, MAX_STEPS = 0.01, 32
 LOSSES = ["mean", "sum", "masked", "coupled", "with state"]
 LAYOUTS = ["batched", "nested", "own times", "shared grid"]
 SOLVERS = {
@@ -101,7 +102,7 @@ class Program:
 @pytest.mark.parametrize("seed", range(PROGRAMS) if PROGRAMS else SAMPLE)
 def test_a_drawn_run_makes_stock_diffraxs_updates(seed, record_property):
     program, rng = Program.draw(seed), np.random.default_rng([seed, 1])
-    field = nt.zoo.mlp_field(2, key=KEY, width=256, depth=1)
+    field = nt.zoo.mlp_field(2, key=KEY, width=512, depth=1)
     models = [{"field": field, "key": KEY, "mean": jnp.zeros(2)}]
     batches, rows = [program.batch(rng) for _ in range(UPDATES)], []
 
