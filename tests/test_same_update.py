@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import KEY, flat, relative_error
+from helpers import KEY, flat
 
 import node_train as nt
 
@@ -131,15 +131,18 @@ def test_a_drawn_run_makes_stock_diffraxs_updates(seed, record_property):
 
         return eqx.filter_value_and_grad(loss, has_aux=True)(model["field"])
 
-    # Two float32 programs take adaptive steps that differ a little.
-    tolerance, errors = 1e-4 if "dt" in SOLVERS[program.solver] else 2e-3, []
+    errors, loss_errors = [], []
     for before, after, batch, row in zip(models[:-1], models[1:], batches, rows, strict=True):
         (value, mean), gradient = stock(before, batch)
-        errors.append(
-            relative_error((flat(before["field"]) - flat(after["field"])) / RATE, gradient)
-        )
-        assert errors[-1] < tolerance, LOSSES[batch["loss"]]
-        assert row["loss"] == pytest.approx(float(value), rel=tolerance)
+        weights, change = flat(before["field"]), -RATE * flat(gradient)
+        gap = np.linalg.norm(flat(after["field"]) - weights - change)
+        # The update is read off float32 weights, whose rounding is no error in it.
+        rounding = np.linalg.norm(np.spacing(weights)) / 2
+        errors.append(max(gap - rounding, 0) / np.linalg.norm(change))
+        loss_errors.append(abs(row["loss"] / float(value) - 1))
         np.testing.assert_allclose(after["mean"], mean, atol=1e-6)
+    print("errors", np.sort(errors)[::-1][:5], "of the loss", max(loss_errors))
+    # Two float32 programs take adaptive steps that differ a little.
+    assert max(*errors, *loss_errors) < (1e-4 if "dt" in SOLVERS[program.solver] else 2e-3)
     record_property("largest error", float(max(errors)))
     record_property("plan", str(plan._candidate))
