@@ -129,10 +129,10 @@ def refusal(
     have = f"the budget is {format_bytes(budget_bytes)}"
     if free_bytes < budget_bytes:
         have = f"only {format_bytes(free_bytes)} of the budget is free on the device"
+    remedy = _remedy(parts, need - min(budget_bytes, free_bytes), solves, outside)
     if need > executable.needed_bytes:
         parts = parts | {"the libraries' scratch space": executable.uncounted_bytes}
     largest = ", ".join(f"{name} {format_bytes(size)}" for name, size in largest_first(parts)[:3])
-    remedy = _remedy(parts, need - min(budget_bytes, free_bytes), solves, outside)
     return BudgetError(
         f"This needs at least {format_bytes(need)} ({need} bytes, margin included), but {have}. "
         f"Largest parts: {largest}. {remedy}",
