@@ -16,14 +16,14 @@ import numpy as np
 import optax
 
 import node_train as nt
+from node_train.backend import gpu_memory, gpu_targets
+from node_train.backend.compile_options import PLAIN, CompileOptions
 from node_train.cli import main
-from node_train.planning import cards, pool, targets
 from node_train.strategies.candidate import Candidate
-from node_train.strategies.form import PLAIN, Form
 from node_train.strategies.replay import Stages
 from node_train.tasks import Integrator, simulated
+from node_train.training.backup import HostBackup
 from node_train.training.dry_run import dry_run
-from node_train.training.lifeline import Lifeline
 
 from . import floor, workloads
 from .measure import MIB, compiled, relative_error, side_by_side
@@ -82,7 +82,7 @@ def device(small, scratch):
             sys.exit(
                 "JAX sees no GPU. Install the `cuda` extra, or pass --cpu to test this script."
             )
-        (scratch / "target.txt").write_text(targets.capture(card))
+        (scratch / "target.txt").write_text(gpu_targets.capture(card))
     return {"name": card.device_kind, "jax": jax.__version__}
 
 
@@ -115,18 +115,20 @@ def gradients(small, scratch):
 
 def reserved(small, scratch):
     """What the driver says that a run takes after `nt.reserve`, the CUDA context included."""
-    before = cards.visible_cards()
+    before = gpu_memory.visible_gpus()
     budget = nt.reserve(BUDGET // 4)
     result = trained(grid_problem(small), budget)
     if small:
         return result
     # In a container the driver may not know our process number, so the card's total is used too.
-    listed = cards.ask_driver("compute-apps=pid,used_memory")
+    listed = gpu_memory.ask_driver("compute-apps=pid,used_memory")
     own = [int(used) * MIB for pid, used in listed if pid == str(os.getpid()) and used.isdigit()]
-    size = own[0] if own else before[0].free_bytes - cards.visible_cards()[0].free_bytes
+    size = own[0] if own else before[0].free_bytes - gpu_memory.visible_gpus()[0].free_bytes
     pool_bytes = statistic("bytes_limit")
     passed = (
-        result["passed"] and pool_bytes < 2 * budget and size <= pool_bytes + pool.CONTEXT_BYTES
+        result["passed"]
+        and pool_bytes < 2 * budget
+        and size <= pool_bytes + gpu_memory.CONTEXT_BYTES
     )
     return result | {"passed": passed, "pool_bytes": pool_bytes, "process_bytes": size}
 
@@ -169,7 +171,7 @@ def small_pool(small, scratch):
 
 def card_order(small, scratch):
     """The card whose memory sizes the pool is the one that JAX uses, or else none is named."""
-    named, used = [card.name for card in cards.visible_cards()], jax.devices()[0].device_kind
+    named, used = [card.name for card in gpu_memory.visible_gpus()], jax.devices()[0].device_kind
     return {"passed": small or named[:1] in ([], [used]), "driver": named, "jax": used}
 
 
@@ -193,14 +195,14 @@ def resume(small, scratch):
 
 def host_copies(small, scratch):
     """The share of a run's time that goes on copying a donated state to the host."""
-    before_call, starts, spent = Lifeline.before_call, [], []
+    before_call, starts, spent = HostBackup.before_call, [], []
 
     def timed(self, state):
         starts.append(time.perf_counter())
         before_call(self, state)
         spent.append(time.perf_counter() - starts[-1])
 
-    Lifeline.before_call = timed
+    HostBackup.before_call = timed
     model, _ = wide_field_on_host(8 if small else 1024)
     result = trained(decay_problem(model, (64, 2), steps=4), BUDGET, steps=8 if small else 2000)
     # The first copy is always made. A CPU makes none.
@@ -261,7 +263,7 @@ def command_buffers(small, scratch):
     """Loops in command buffers give the same gradient. They are taken if they are faster."""
     work = workloads.series(2 if small else 64)
     args, calls = (work.model, work.y0), {}
-    for name, form in {"plain": PLAIN, "buffered": Form.COMMAND_BUFFERS}.items():
+    for name, form in {"plain": PLAIN, "buffered": CompileOptions.COMMAND_BUFFERS}.items():
         strategy = Candidate(Stages(128, 2, 384), form)
         plan = nt.plan(work.gradient, *args, strategy=strategy, progress=False)
         calls[name] = functools.partial(plan.step, *args)
@@ -274,7 +276,7 @@ def full_card(small, scratch):
     budget = nt.reserve("95%")
     size = MIB if small else int(0.95 * budget)
     pieces = [jnp.ones(size // 64, jnp.uint8).block_until_ready() for _ in range(64)]
-    total = size if small else cards.visible_cards()[0].total_bytes
+    total = size if small else gpu_memory.visible_gpus()[0].total_bytes
     filled = sum(piece.nbytes for piece in pieces)
     return {"passed": filled > 0.8 * total, "filled_bytes": filled, "card_bytes": total}
 

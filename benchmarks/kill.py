@@ -7,8 +7,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from node_train.runs import snapshots
 from node_train.runs.folder import read_lines
-from node_train.training import snapshots
 
 KILLS, STEPS = 20, 1500
 KEYS = ["experiment=oscillator", "solver=midpoint", "model.width=16", f"steps={STEPS}"]

@@ -18,7 +18,7 @@ import optax
 import node_train as nt
 from node_train.runs.folder import read_lines
 from node_train.tasks import Integrator, simulated
-from node_train.training import plans
+from node_train.training import replanning
 
 from .measure import MIB, resident_bytes
 
@@ -38,8 +38,8 @@ def overhead(folder):
     *rest, batches = problem(BATCH_SIZE)
     planned, times = {}, collections.defaultdict(list)
 
-    def plan_run(job, state, inputs, *more, original=plans.plan_run):
-        found = original(job, state, inputs, *more)
+    def plan_run(setup, state, inputs, *more, original=replanning.plan_run):
+        found = original(setup, state, inputs, *more)
         planned.update(step=found.plan.step, state=state, inputs=inputs)
         return found
 
@@ -62,7 +62,7 @@ def overhead(folder):
                 times[name].append(bare_s(BARE_LOOPS[name]))
         return batches(step)
 
-    with mock.patch.object(plans, "plan_run", plan_run):
+    with mock.patch.object(replanning, "plan_run", plan_run):
         steps = 200 * (BLOCK + 4)
         nt.fit(*rest, pausing, steps=steps, budget="1GiB", run_dir=folder, options=OPTIONS)
     fit_s = times.pop("fit")

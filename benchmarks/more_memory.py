@@ -29,7 +29,12 @@ def slowdown(name):
     calls = {size: functools.partial(step_alone, plan, *args) for size, plan in plans.items()}
     times = side_by_side(calls, rounds=ROUNDS)
     rows = [
-        [size, f"{times[size] * 1e3:.0f}", f"{plan.predicted_bytes / MIB:.1f}", plan._recipe]
+        [
+            size,
+            f"{times[size] * 1e3:.0f}",
+            f"{plan.predicted_bytes / MIB:.1f}",
+            plan.candidate.to_json(),
+        ]
         for size, plan in plans.items()
     ]
     print_table([f"{name}, budget in MiB", "ms", "Predicted MiB", "Plan"], rows)

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 from jax.experimental.ode import odeint
 
 import node_train as nt
-from node_train.planning.budget import margin_bytes
+from node_train.backend.footprint import margin_bytes
 from node_train.planning.program import Program
 
 from . import speed_plot, workloads
@@ -60,11 +60,16 @@ def odeint_gradient(work, model, y0):
     return eqx.filter_grad(loss)(model)
 
 
-def in_form(form, fn, *args):
+def with_options(options, fn, *args):
     """`fn(*args)`, compiled as the plan is."""
     program = Program(fn, args)
-    executable = program.compile(program.trace(), form=form)
-    return functools.partial(executable, *args), executable.predicted_bytes, None, str(form)
+    executable = program.compile(program.trace(), options=options)
+    return (
+        functools.partial(executable, *args),
+        executable.footprint.predicted_bytes,
+        None,
+        str(options),
+    )
 
 
 def field_alone(work, evaluations, model, y0):
@@ -96,7 +101,7 @@ def contenders(name, work):
     def ours(label, budget):
         started = time.perf_counter()
         plan = nt.plan(work.gradient, *args, budget=budget, progress=False)
-        note = str(plan._candidate)
+        note = str(plan.candidate)
         call = functools.partial(step_alone, plan, *args)
         found[label] = call, plan.predicted_bytes, time.perf_counter() - started, note
         return plan
@@ -117,10 +122,12 @@ def contenders(name, work):
     if found[f"diffrax {enough}"][1] > AMPLE:
         del found[f"diffrax {enough}"]
     if name in workloads.WORKLOADS:
-        found[HELPED] = in_form(plan._candidate.form, with_count(work.gradient, enough), *args)
-    each, _ = plan._solves[0].storage(plan.strategy).evaluations
-    found[FIELD] = in_form(
-        plan._candidate.form, functools.partial(field_alone, work, each * steps), *args
+        found[HELPED] = with_options(
+            plan.candidate.options, with_count(work.gradient, enough), *args
+        )
+    each, _ = plan.solves[0].storage(plan.strategy).evaluations
+    found[FIELD] = with_options(
+        plan.candidate.options, functools.partial(field_alone, work, each * steps), *args
     )
 
     size = found["diffrax 4"][1]

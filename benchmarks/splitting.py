@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 
 import node_train as nt
-from node_train.strategies.choice import pinned_from_json
+from node_train.strategies.allowed import pinned_from_json
 
 from .measure import MIB, peak_growth_bytes, print_table, relative_error, side_by_side, step_alone
 
@@ -82,7 +82,7 @@ def main():
             name,
             *(f"{size / MIB:.1f}" for size in (plan.budget_bytes, plan.predicted_bytes)),
             f"{peaks[name] / MIB:.1f}" if name in peaks else "",
-            plan._candidate.samples_at_once or SAMPLES,
+            plan.candidate.samples_at_once or SAMPLES,
             f"{seconds[name] * 1e3:.0f}",
             f"{seconds[name] / seconds['Ample']:.2f}",
             f"{relative_error(calls[name](), stock):.0e}",

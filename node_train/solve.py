@@ -16,7 +16,7 @@ from .adjoints import CheckpointAdjoint
 from .adjoints.precision import full_precision
 from .adjoints.unchecked import UncheckedAdjoint
 from .planning.budget import Budget
-from .planning.single import solve_within
+from .planning.solve_budget import solve_within
 
 _MAX_STEPS = 4096
 

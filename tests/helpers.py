@@ -1,7 +1,10 @@
 """Small problems that several test files share."""
 
+import contextlib
 import json
 import os
+import resource
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -15,10 +18,21 @@ import optax
 from jax.flatten_util import ravel_pytree
 
 import node_train as nt
+from node_train.runs.records import PlanRecord
 
 ROOT = Path(__file__).parents[1]
 MEASURES_MEMORY = sys.platform == "linux"
 KEY = jax.random.key(0)
+SOME_PLAN = PlanRecord(
+    strategy="stages",
+    adjoint={"strategy": "stages"},
+    device="cpu",
+    budget_bytes=900,
+    predicted_bytes=500,
+    margin_bytes=50,
+    parts={"working memory": 500},
+    compile_s=1.0,
+)
 
 
 def flat(tree):
@@ -106,3 +120,30 @@ def command(*arguments, status=0, **settings):
 
 # The cheapest experiment to compile.
 QUICK = ("experiment=oscillator", "solver=euler", "model.width=4", "model.depth=1", "batch_size=4")
+
+
+@contextlib.contextmanager
+def disk():
+    """Gives a function that lets no file grow past so many bytes, or with None as far as usual."""
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def limit(size):
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual if size is None else (size, usual[1]))
+
+    try:
+        yield limit
+    finally:
+        limit(None)
+
+
+@contextlib.contextmanager
+def handling(number, handler):
+    previous = signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        signal.signal(number, previous)
+
+
+def requeue(number, frame):
+    raise SystemExit("requeued")

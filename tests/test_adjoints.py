@@ -13,7 +13,7 @@ from helpers import flat, relative_error
 import node_train as nt
 from benchmarks import workloads
 from node_train.adjoints import CheckpointAdjoint, ReplayAdjoint
-from node_train.strategies.choice import Choice
+from node_train.strategies.allowed import AllowedStrategies
 
 MAX_STEPS = 96
 REFERENCE = diffrax.RecursiveCheckpointAdjoint(MAX_STEPS)
@@ -23,7 +23,7 @@ SAVES = ["t1", "ts", "ts_and_ends", "fn", "subs", "on_steps", "ts"]
 
 
 def strategy(adjoint):
-    return Choice.of(adjoint).tiers[0][0]
+    return AllowedStrategies.of(adjoint).groups[0][0]
 
 
 def name(adjoint):
@@ -140,7 +140,7 @@ def test_gradients_match_finite_differences(adjoint, float64):
 
 
 def test_save_times_on_step_times_give_one_gradient_at_every_count():
-    # Stock diffrax is off by up to 3% here.
+    # DiffraxDefault diffrax is off by up to 3% here.
     tiny = workloads.tiny()
 
     def gradient(adjoint):
@@ -240,5 +240,5 @@ def test_derived_field_evaluations_match_a_real_counter(adjoint, solver):
     plan = nt.plan(step, jnp.array(0.5), strategy=adjoint, progress=False)
     calls.clear()
     plan.step(jnp.array(0.5)).block_until_ready()
-    derived = strategy(adjoint).field_evaluations(plan._solves[0], 40, 40)
+    derived = strategy(adjoint).field_evaluations(plan.solves[0], 40, 40)
     assert derived == pytest.approx(len(calls), rel=0.1)

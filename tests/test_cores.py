@@ -25,10 +25,10 @@ def run(run_dir, steps=4, **keys):
 
 
 def pretend(monkeypatch, shared_s):
-    def step_s(started):
-        return shared_s if started.engine.job.update.devices.cores > 1 else 1.0
+    def timer(found, state, batch):
+        return lambda: shared_s if found.update.devices.cores > 1 else 1.0
 
-    monkeypatch.setattr(cores._Started, "step_s", step_s)
+    monkeypatch.setattr(cores, "_timer", timer)
 
 
 def plan_of(run_dir):

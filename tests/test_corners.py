@@ -1,6 +1,7 @@
 """Corners of a solve that have a closed form or an exact reference."""
 
 import dataclasses
+import re
 
 import diffrax
 import jax
@@ -102,3 +103,13 @@ def test_diffeqsolve_hands_over_what_call_reads():
     solution = nt.solve(lambda t, y, _: y, 7.0, [2, 1], **options)
     assert solution.stats["read"] == (-2, -1.75, -1, 4, 7)
     assert seen == {"subs": 2, "timed": 1, "steps": True}
+
+
+@pytest.mark.parametrize("dt", [0.1, pytest.param(None, marks=pytest.mark.wide)])
+def test_a_solver_step_does_not_copy_the_tape(dt):
+    def loss(y0):
+        options = {"dt": dt, "solver": diffrax.Heun(), "max_steps": 77_777, "throw": False}
+        return nt.solve(lambda t, y, _: -y, y0, [0, 1, 2], batched=True, **options).ys.sum()
+
+    text = jax.jit(jax.value_and_grad(loss)).lower(jnp.ones((2, 2))).compile().as_text()
+    assert "77777,3]" in text and not re.search(r"77777,3\]\S* copy\(", text)

@@ -12,10 +12,10 @@ import pytest
 from helpers import KEY, decay_batch, decay_loss, events, flat, losses, train
 
 import node_train as nt
+from node_train.adjoints.step_limit import StepLimitAdjoint
 from node_train.planning.program import Executable
-from node_train.training import devices, lifeline, plans, run_plan
-from node_train.training.feed import Inputs
-from node_train.training.more_steps import with_more_steps
+from node_train.training import backup, devices, run_plan, runner
+from node_train.training.batches import Inputs
 from node_train.training.state import TrainState
 
 MODEL = nt.zoo.mlp_field(2, key=KEY, width=8, depth=2)
@@ -35,7 +35,7 @@ def as_card(monkeypatch):
         monkeypatch.setattr(devices.Devices, "__init__", with_own_memory)
         monkeypatch.setattr(run_plan, "_LEAST_DONATED_BYTES", 0)
         # The host's copy is then several calls old when it is needed.
-        monkeypatch.setattr(lifeline, "_COPY_SHARE", 1e-9)
+        monkeypatch.setattr(backup, "_COPY_SHARE", 1e-9)
 
     return switch
 
@@ -47,7 +47,7 @@ def fail_after_consuming(monkeypatch, step, message):
         result = call(self, *args)
         is_update = isinstance(args[-1], Inputs) and isinstance(result, tuple)
         if is_update and not failed and int(np.asarray(args[-1].control)[0, 0, 0]) == step:
-            assert lifeline.is_lost(args[0])
+            assert backup.is_lost(args[0])
             failed.append(step)
             raise jax.errors.JaxRuntimeError(message)
         return result
@@ -118,7 +118,9 @@ def test_an_update_that_ran_into_max_steps_is_made_again(as_card):
 
     def roomy(model):
         return loss(
-            model, decay_batch(1), adjoint=with_more_steps(nt.adjoints.CheckpointAdjoint(), 256)
+            model,
+            decay_batch(1),
+            adjoint=StepLimitAdjoint(nt.adjoints.CheckpointAdjoint(), least=256),
         )[0]
 
     change = -0.1 * flat(eqx.filter_jit(eqx.filter_grad(roomy))(MODEL))
@@ -159,7 +161,7 @@ def test_a_lost_state_is_computed_from_the_batches_as_they_were(as_card, monkeyp
 
     expected = train(steps=7, model=MODEL, batches=lambda step: batches(step).copy())
     as_card()
-    monkeypatch.setattr(plans.Plans, "shrink", lambda *_: None)
+    monkeypatch.setattr(runner.Runner, "_shrink", lambda *_: None)
     failed = fail_after_consuming(monkeypatch, 5, "RESOURCE_EXHAUSTED")
     found = train(steps=7, model=MODEL, batches=batches)
     assert failed
@@ -167,10 +169,10 @@ def test_a_lost_state_is_computed_from_the_batches_as_they_were(as_card, monkeyp
 
 
 def test_only_time_or_large_batches_make_the_host_copy_the_state_again(monkeypatch):
-    monkeypatch.setattr(lifeline, "_COPY_SHARE", 1e-12)
-    kept, state = lifeline.Lifeline(), TrainState([jnp.ones(2)], [], [], [])
+    monkeypatch.setattr(backup, "_COPY_SHARE", 1e-12)
+    kept, state = backup.HostBackup(), TrainState([jnp.ones(2)], [], [], [])
     for batch_bytes, expected in [(8, 500), (2**29, 1)]:
         for _ in range(500):
             kept.before_call(state)
-            kept.after_call(lifeline.Repeat(list, batch_bytes))
+            kept.after_call(backup.Repeat(list, batch_bytes))
         assert len(kept.calls) == expected

@@ -19,7 +19,7 @@ from helpers import (
 
 import node_train as nt
 from node_train.planning.program import Executable
-from node_train.training.feed import Inputs
+from node_train.training.batches import Inputs
 
 
 def test_a_nan_leaves_the_weights_and_the_optimiser_untouched_and_is_named(tmp_path):
@@ -96,8 +96,8 @@ def test_running_out_of_memory_falls_back_to_a_smaller_plan(tmp_path, monkeypatc
     def crowded(self, *args):
         # Another program takes some of the device after the third step.
         if isinstance(args[-1], Inputs) and int(np.asarray(args[-1].control)[0, 0, 0]) > 3:
-            limits.append(0.8 * self.predicted_bytes)
-            if self.predicted_bytes > limits[0]:
+            limits.append(0.8 * self.footprint.predicted_bytes)
+            if self.footprint.predicted_bytes > limits[0]:
                 raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
         return call(self, *args)
 

@@ -9,10 +9,11 @@ import pytest
 from helpers import decay_batch, decay_loss, decay_model, events, flat, train
 
 import node_train as nt
+from node_train.backend import compile_options
+from node_train.backend.compile_options import PLAIN, CompileOptions, SuitableOptions
+from node_train.backend.gpu_memory import GpuMemory
 from node_train.planning.program import Executable, Program
-from node_train.planning.race import Race
-from node_train.training.card_memory import CardMeter
-from node_train.training.feed import Inputs
+from node_train.training.batches import Inputs
 
 
 def fail_first(monkeypatch, owner, name, when=lambda *args: True, message="RESOURCE_EXHAUSTED"):
@@ -49,10 +50,10 @@ def test_a_candidate_that_cannot_be_compiled_gives_way_to_another(monkeypatch):
 
 
 def test_a_candidate_that_cannot_be_timed_gives_way_to_another(monkeypatch):
-    failed = fail_first(monkeypatch, Race, "enter")
+    failed = fail_first(monkeypatch, Program, "least_s", lambda _, executable, *calls: bool(calls))
     found, _ = plan(steps=1)
     assert "ran out of memory in timing stages" in str(found)
-    assert found.step.compiled is not failed[0][2].compiled
+    assert found.step.compiled is not failed[0][1].compiled
 
 
 def test_steps_that_cannot_be_counted_are_left_uncounted(monkeypatch):
@@ -67,9 +68,26 @@ def test_if_nothing_compiles_the_refusal_says_that_the_need_is_unknown(monkeypat
 
 
 def test_other_runtime_errors_are_not_taken_for_a_lack_of_memory(monkeypatch):
-    fail_first(monkeypatch, Program, "compile", is_candidate, "INTERNAL: no such kernel")
+    def fail(program, traced, *options):
+        if options:
+            raise jax.errors.JaxRuntimeError("INTERNAL: no such kernel")
+        return compile(program, traced)
+
+    compile = Program.compile
+    monkeypatch.setattr(Program, "compile", fail)
     with pytest.raises(jax.errors.JaxRuntimeError, match="no such kernel"):
         plan(strategy="stages")
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+def test_an_option_that_xla_refuses_costs_only_the_candidates_that_have_it(is_first, monkeypatch):
+    option = CompileOptions.OWN_REDUCTIONS
+    suitable = SuitableOptions(option, option if is_first else PLAIN)
+    monkeypatch.setattr(SuitableOptions, "of", lambda *_: suitable)
+    monkeypatch.setitem(compile_options._FLAGS, option, {"xla_cpu_scheduler_type": "UNKNOWN"})
+    found, args = plan()
+    assert found.candidate.options == PLAIN and "XLA failed (INVALID_ARGUMENT" in str(found)
+    assert np.isfinite(found.step(*args)).all()
 
 
 @pytest.mark.parametrize("phase", ["compiling", "scoring"])
@@ -95,17 +113,19 @@ def test_evaluation_goes_on_in_smaller_pieces(phase, tmp_path, monkeypatch):
 
 def test_a_cards_meter_keeps_planning_apart_from_training():
     stats = {"peak_bytes_in_use": 900, "bytes_in_use": 10}
-    meter = CardMeter([types.SimpleNamespace(memory_stats=lambda: stats)])
-    meter.rebase(10)
+    meter = GpuMemory([types.SimpleNamespace(memory_stats=lambda: stats)])
+    meter.measure_from_here(10)
     assert (meter.planning_peak_bytes, meter.peak_bytes()) == (900, None)
-    with meter.warming_up():
+
+    def step():
         stats["bytes_in_use"] = 300
-        deadline = time.monotonic() + 10
-        while meter.peak_bytes() != 300 and time.monotonic() < deadline:
-            time.sleep(0.001)
+        time.sleep(0.2)
+        stats["bytes_in_use"] = 10
+
+    meter.run(step, is_warm_up=True)
     assert meter.peak_bytes() == 300
     stats["peak_bytes_in_use"] = 950
     meter.pause()
     stats["peak_bytes_in_use"] = 2000
-    meter.rebase(10)
+    meter.measure_from_here(10)
     assert (meter.planning_peak_bytes, meter.peak_bytes()) == (2000, 950)

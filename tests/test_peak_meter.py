@@ -1,17 +1,17 @@
 """The CPU meter and allocator, against blocks that another thread frees late, as XLA's does."""
 
 import contextlib
+import ctypes
 import gc
 import mmap
 import sys
 import threading
+import time
 import types
 
-import jax
 import pytest
 
-from node_train.planning.allocator import Allocator
-from node_train.planning.cpu_peak import PeakMeter
+from node_train.backend.cpu_memory import CpuMemory
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 SIZE = 32 * 2**20
@@ -19,7 +19,7 @@ SIZE = 32 * 2**20
 
 @pytest.fixture
 def meter():
-    with contextlib.closing(PeakMeter(jax.devices("cpu")[:1])) as meter:
+    with contextlib.closing(CpuMemory(2**40)) as meter:
         yield meter
 
 
@@ -32,13 +32,13 @@ def freed_late():
 
 
 def allocator(budget_bytes):
-    found = Allocator("cpu", budget_bytes)
+    found = CpuMemory(budget_bytes)
     found.expect(types.SimpleNamespace(needed_bytes=SIZE, fresh_bytes=SIZE))
     return contextlib.closing(found)
 
 
 def test_calls_wait_for_the_last_workspace_when_two_would_not_fit(meter):
-    meter.rebase(0)
+    meter.measure_from_here(0)
     with allocator(int(1.5 * SIZE)) as tight:
         for _ in range(3):
             tight.run(freed_late)
@@ -56,7 +56,7 @@ def test_nothing_waits_where_there_is_room():
 def test_the_warm_ups_workspace_does_not_hide_the_next(meter):
     release = threading.Timer(0.002, workspace().close)
     release.start()
-    meter.rebase(0)
+    meter.measure_from_here(0)
     release.join()
     with workspace():
         assert meter.peak_bytes() == pytest.approx(SIZE, rel=0.2)
@@ -67,7 +67,7 @@ def test_garbage_that_is_collected_during_training_does_not_hide_the_peak(meter)
     cycle = [workspace()]
     cycle.append(cycle)
     del cycle
-    meter.rebase(0)
+    meter.measure_from_here(0)
     gc.collect(0)
     with workspace():
         assert meter.peak_bytes() == pytest.approx(SIZE, rel=0.2)
@@ -75,7 +75,7 @@ def test_garbage_that_is_collected_during_training_does_not_hide_the_peak(meter)
 
 def test_memory_that_the_user_holds_is_not_waited_for(monkeypatch):
     with allocator(int(1.5 * SIZE)) as tight:
-        tight.rebase()
+        tight.run(list)
         with workspace():
             waits = []
             monkeypatch.setattr("time.sleep", waits.append)
@@ -85,7 +85,6 @@ def test_memory_that_the_user_holds_is_not_waited_for(monkeypatch):
 
 def test_what_a_batch_left_behind_is_given_back_before_a_step_that_fills_the_budget(monkeypatch):
     with allocator(SIZE) as full:
-        full.rebase()
         kept = {"bytes": 3 * 2**18}
         libc = types.SimpleNamespace(mallopt=max, malloc_trim=lambda pad: kept.update(bytes=0))
         monkeypatch.setattr(full, "_libc", libc)
@@ -99,7 +98,7 @@ def mallopt_calls(budget_bytes, monkeypatch):
         libc = types.SimpleNamespace(mallopt=lambda *x: calls.append(x[1]), malloc_trim=abs)
         monkeypatch.setattr(found, "_libc", libc)
         for is_warm_up in (True, False):
-            found.run(lambda: None, keep_nothing=is_warm_up)
+            found.run(lambda: None, is_warm_up=is_warm_up)
     return calls
 
 
@@ -120,3 +119,20 @@ def test_a_tight_budget_puts_back_the_environments_thresholds(settings, threshol
     for name, value in settings.items():
         monkeypatch.setenv(name, value)
     assert mallopt_calls(SIZE, monkeypatch)[-2:] == thresholds
+
+
+def test_a_warm_up_counts_the_workspace_that_malloc_had_kept():
+    libc = ctypes.CDLL("libc.so.6")
+    libc.malloc.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
+
+    def step():
+        # Never written to, so that it adds nothing to resident memory, like a block that was kept.
+        block = libc.malloc(SIZE)
+        time.sleep(0.2)
+        libc.free(block)
+
+    with allocator(100 * SIZE) as roomy:
+        roomy.measure_from_here(0)
+        roomy.run(step, is_warm_up=True)
+    assert roomy.warm_up_peak_bytes == pytest.approx(SIZE, rel=0.1)
+    assert roomy.peak_bytes() >= roomy.warm_up_peak_bytes

@@ -11,9 +11,9 @@ import pytest
 from helpers import relative_error
 
 import node_train as nt
+from node_train.backend import gpu_targets
 from node_train.planning import budget as budgets
-from node_train.planning import targets
-from node_train.planning.search import largest_fitting
+from node_train.planning.sizing import largest_fitting
 
 MIB = 2**20
 RATE, STATE = jnp.array(0.5), np.linspace(0, 1, 2**16, dtype=np.float32)
@@ -117,7 +117,7 @@ def test_a_batch_and_a_second_solve_count_against_the_budget():
     found = plan(two, RATE, STATE.reshape(4, -1), budget="12MiB", strategy="stages")
     memory = found.step.compiled.memory_analysis()
     assert memory.temp_size_in_bytes + memory.argument_size_in_bytes <= 12 * MIB
-    assert [(s.samples, s.attempts) for s in found._solves] == [(4, 40), (1, 100)]
+    assert [(s.samples, s.attempts) for s in found.solves] == [(4, 40), (1, 100)]
 
 
 def test_closed_over_arrays_count():
@@ -196,7 +196,7 @@ def test_a_captured_description_plans_for_a_card_that_is_not_here(tmp_path):
         shared_memory_per_block_optin=101_376,
         memory_stats=lambda: {"bytes_limit": 18 * 2**30},
     )
-    (tmp_path / "target.txt").write_text(targets.capture(card))
+    (tmp_path / "target.txt").write_text(gpu_targets.capture(card))
     found = plan(budget="50%", target=str(tmp_path / "target.txt"))
     assert (found.device, found.budget_bytes) == ("Some card", 9 * 2**30)
     assert found.predicted_bytes > 40 * STATE.nbytes and "compile-time estimate" in str(found)

@@ -8,8 +8,8 @@ from helpers import decay_loss, train
 
 from node_train import solve
 from node_train.planning.program import Program
-from node_train.planning.survey import Survey
-from node_train.strategies.choice import Choice
+from node_train.planning.tracing import TracedStep
+from node_train.strategies.allowed import AllowedStrategies
 
 
 def stacked(block, y):
@@ -59,8 +59,10 @@ def test_solves_are_read_from_the_program(shape):
 
         return loss(rate) if shape is looped else jax.grad(loss)(rate)
 
-    survey = Survey.of(Program(step, (jnp.array(0.5), jnp.array(1.0))), Choice.of("stages"))
-    found = [(s.samples, s.repeats, s.attempts) for s in survey.counted(2**30)[0]]
+    traced = TracedStep.of(
+        Program(step, (jnp.array(0.5), jnp.array(1.0))), AllowedStrategies.of("stages")
+    )
+    found = [(s.samples, s.repeats, s.attempts) for s in traced.counted(2**30).solves]
     assert found == SHAPES[shape]
 
 
@@ -69,5 +71,5 @@ def test_splits_and_devices_add_no_solves():
         return decay_loss(lambda t, y, args: model(t, y), y0, adjoint=adjoint)
 
     plan = train(steps=1, loss=loss, splits=2, devices=2).plan
-    assert [(s.samples, s.repeats, s.attempts) for s in plan._solves] == [(2, 1, 10)]
+    assert [(s.samples, s.repeats, s.attempts) for s in plan.solves] == [(2, 1, 10)]
     assert "Warning" not in str(plan)

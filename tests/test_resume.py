@@ -1,8 +1,6 @@
-import contextlib
 import errno
 import json
 import os
-import resource
 import shutil
 import signal
 import threading
@@ -12,16 +10,27 @@ import jax
 import numpy as np
 import optax
 import pytest
-from helpers import QUICK, ROOT, decay_batch, decay_loss, decay_model, events, flat, losses, train
+from helpers import (
+    QUICK,
+    ROOT,
+    decay_batch,
+    decay_loss,
+    decay_model,
+    disk,
+    events,
+    flat,
+    handling,
+    losses,
+    requeue,
+    train,
+)
 
 import node_train as nt
 from node_train.cli import main
 from node_train.report import write_report
 from node_train.runs import snapshots, structure
 from node_train.runs.folder import claimed
-from node_train.runs.log import Log
 from node_train.tasks import Integrator
-from node_train.training.signals import StopSignals
 
 
 def noisy_loss(model, y0, *, adjoint, key):
@@ -159,20 +168,6 @@ def test_a_field_that_a_class_has_gained_takes_its_default():
     assert list(structure.differences(old, structure.describe(Integrator(rtol=0.1, max_steps=9))))
 
 
-@contextlib.contextmanager
-def disk():
-    """Gives a function that lets no file grow past so many bytes, or with None as far as usual."""
-    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
-
-    def limit(size):
-        resource.setrlimit(resource.RLIMIT_FSIZE, usual if size is None else (size, usual[1]))
-
-    try:
-        yield limit
-    finally:
-        limit(None)
-
-
 def test_a_disk_that_stays_full_does_not_cost_the_model(whole, tmp_path, capsys):
     with disk() as limit:
         result = train(tmp_path, 10, on_step=lambda row, _: row["step"] == 5 and limit(0), **RUN)
@@ -181,19 +176,6 @@ def test_a_disk_that_stays_full_does_not_cost_the_model(whole, tmp_path, capsys)
     assert "does not hold the resulting model" in capsys.readouterr().err
     train(tmp_path, 10, resume=True, **RUN)
     assert_same(tmp_path, whole)
-
-
-def test_the_logs_are_whole_once_there_is_room_again(tmp_path, capsys):
-    with disk() as limit, contextlib.closing(Log(tmp_path, 9, False, False)) as log:
-        log.open(0)
-        for step in range(1, 10):
-            limit(100 if step < 7 else None)  # Cuts the second line short.
-            log.step({"step": step, "loss": step, "warmup": True, "skipped": False})
-            log.event(step, "plan", plan={"notes": 200 * "x"})
-            log.flush()
-        assert log.write_summary({"steps": 9})["unsaved"] == {}
-    assert losses(tmp_path) == [event["step"] for event in events(tmp_path, "plan")]
-    assert losses(tmp_path) == list(range(1, 10))
 
 
 def test_a_command_that_cannot_write_its_model_fails(tmp_path, monkeypatch, capsys):
@@ -240,19 +222,6 @@ def test_the_best_model_is_judged_by_the_validation_of_the_resumed_run(whole, co
     assert best_step(16) is None
 
 
-@contextlib.contextmanager
-def handling(number, handler):
-    previous = signal.signal(number, handler)
-    try:
-        yield
-    finally:
-        signal.signal(number, previous)
-
-
-def requeue(number, frame):
-    raise SystemExit("requeued")
-
-
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR2])
 def test_a_signal_saves_while_the_loader_is_stalled(tmp_path, number):
     released, seen = threading.Event(), []
@@ -274,25 +243,6 @@ def test_a_signal_saves_while_the_loader_is_stalled(tmp_path, number):
     with handling(number, saved_then_requeue), pytest.raises(SystemExit, match="requeued"):
         train(tmp_path, 9, batches=batches, on_step=lambda row, model: seen.append(row))
     assert json.loads((tmp_path / "summary.json").read_text())["status"] == "interrupted"
-
-
-def test_both_signals_of_a_preemption_wait_and_only_a_repeated_one_acts_at_once():
-    with handling(signal.SIGUSR2, requeue), StopSignals() as signals:
-        for number in (signal.SIGTERM, signal.SIGUSR2):
-            signal.raise_signal(number)
-        assert signals.received == signal.SIGTERM
-        with pytest.raises(SystemExit, match="requeued"):
-            signal.raise_signal(signal.SIGUSR2)
-
-
-def test_a_user_signal_without_a_handler_is_held_only_under_slurm(monkeypatch):
-    monkeypatch.delenv("SLURM_JOB_ID", raising=False)
-    with handling(signal.SIGUSR1, signal.SIG_DFL):
-        with StopSignals():
-            assert signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL
-        monkeypatch.setenv("SLURM_JOB_ID", "1")
-        with StopSignals():
-            assert callable(signal.getsignal(signal.SIGUSR1))
 
 
 def test_a_profile_that_cannot_be_written_does_not_end_the_run(tmp_path, monkeypatch):

@@ -145,4 +145,4 @@ def test_a_drawn_run_makes_stock_diffraxs_updates(seed, record_property):
     # Two float32 programs take adaptive steps that differ a little.
     assert max(*errors, *loss_errors) < (1e-4 if "dt" in SOLVERS[program.solver] else 2e-3)
     record_property("largest error", float(max(errors)))
-    record_property("plan", str(plan._candidate))
+    record_property("plan", str(plan.candidate))

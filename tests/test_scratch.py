@@ -13,7 +13,7 @@ import pytest
 from helpers import ROOT
 
 import node_train as nt
-from node_train.planning.cpu_peak import PeakMeter
+from node_train.backend.cpu_memory import CpuMemory
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or jax.default_backend() != "cpu", reason="measures a Linux CPU"
@@ -46,9 +46,9 @@ def test_the_margin_covers_the_librarys_scratch_space(name):
     arrays = [jnp.ones(shape) for shape in shapes]
     adjoint = diffrax.RecursiveCheckpointAdjoint(2)
     plan = nt.plan(step, *arrays, budget="1GiB", strategy=adjoint, progress=False)
-    with contextlib.closing(PeakMeter(jax.devices()[:1])) as meter:
+    with contextlib.closing(CpuMemory(2**30)) as meter:
         jax.block_until_ready(plan.step(*arrays))
-        meter.rebase(sum(array.nbytes for array in arrays))
+        meter.measure_from_here(sum(array.nbytes for array in arrays))
         jax.block_until_ready(plan.step(*arrays))
         assert meter.peak_bytes() <= plan.predicted_bytes + plan.margin_bytes
     assert plan.margin_bytes < 4 * 2**20 + 1.2 * plan.predicted_bytes

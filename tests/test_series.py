@@ -66,6 +66,7 @@ def save(tmp_path):
 
 
 def build(data, field=SMALL, integrator=Integrator(max_steps=64), batch_size=4, **settings):
+    settings = {"method": "gradient", "hidden": 0, "grow_steps": 0} | settings
     return series.build(
         field=field, integrator=integrator, batch_size=batch_size, seed=0, data=data, **settings
     )

@@ -16,8 +16,8 @@ from node_train.adjoints.call import UnsupportedError
 from node_train.adjoints.replay import adjoint as replay
 from node_train.adjoints.trees import size_bytes
 from node_train.planning.program import Program
-from node_train.planning.survey import Survey
-from node_train.strategies.choice import Choice
+from node_train.planning.tracing import TracedStep
+from node_train.strategies.allowed import AllowedStrategies
 
 TIGHT, WHOLE = ReplayAdjoint("stages", 3, 2, 9), ReplayAdjoint("activations", 32, 1, 32)
 STOCK = diffrax.RecursiveCheckpointAdjoint(32)
@@ -160,7 +160,7 @@ def test_the_planner_expects_the_bytes_that_the_forward_pass_leaves(feature, mon
 
     monkeypatch.setattr(replay, "forward", watched)
     program = Program(step, (jnp.array(0.5), jnp.ones((5, 3))))
-    survey = Survey.of(program, Choice.of("stages"))
+    survey = TracedStep.of(program, AllowedStrategies.of("stages"))
     (strategy,), memory = survey.tier, left[-1]
     stored = (memory.window, memory.stack.states)
     assert strategy.store_bytes(survey.solves) == size_bytes(stored)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
-from . import _private
+from ..backend import diffrax_internals
 
 
 class UnsupportedError(ValueError):
@@ -55,7 +55,7 @@ class Call:
         first_end, controller_state = self.stepsize_controller.init(
             *problem, self.solver.func, self.solver.error_order(self.terms)
         )
-        state = _private.with_fields(
+        state = diffrax_internals.with_fields(
             self.init_state,
             tnext=jnp.minimum(first_end, self.t1),
             controller_state=controller_state,
@@ -107,7 +107,7 @@ class Call:
 
     @property
     def direction(self) -> Int[Array, ""]:
-        return _private.direction(self.terms)
+        return diffrax_internals.direction(self.terms)
 
     @property
     def is_adaptive(self) -> bool:

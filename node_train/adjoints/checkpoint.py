@@ -19,13 +19,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PyTree
 
-from . import _private
+from ..backend import diffrax_internals
 from .batch import Vmaps
 from .call import Call
 from .listed_times import AbstractWrappedController, with_sound_time_derivatives
 from .precision import full_precision
 from .sample import Arrays, Function, finish_loop, trace_loop, whole
-from .shielded import Shielded
+from .skip_rejected import SkipRejectedSolver
 from .trees import tangent
 
 TAPE_COLUMNS = 3
@@ -53,7 +53,7 @@ class _Decision(NamedTuple):
         return cls(*bits, start=start, end=end)
 
 
-class _Obedient(AbstractWrappedController):
+class _TapedController(AbstractWrappedController):
     """Accepts what the tape accepted. Its state is the wrapped state and this step's decision."""
 
     def adapt_step_size(self, *args: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
@@ -97,16 +97,19 @@ def _taped_loop(
     def taped_body(carry: PyTree) -> PyTree:
         state, index, is_going, tape = carry
         # Blank on the way forward; filled in when the step is recomputed.
-        old = _Decision.unpack(tape[index])
+        # XLA would repeat the read in each of its uses, and copy the whole tape so that those come
+        # before the write. It never repeats a division, so the row is divided by ones.
+        ones = (index + jnp.arange(TAPE_COLUMNS) >= 0).astype(tape.dtype)
+        old = _Decision.unpack(tape[index] / ones)
         is_void = ~is_going | (old.recorded & ~old.accepted)
         told = {"solver_state": (state.solver_state, is_void)}
         if adaptive:
             told["controller_state"] = (state.controller_state, old)
-        new = body(_private.with_fields(state, **told))
+        new = body(diffrax_internals.with_fields(state, **told))
 
         accepted = new.num_accepted_steps > state.num_accepted_steps
         decision = _as_recorded(old, new, cond(new))._replace(accepted=accepted)
-        new = _private.with_fields(
+        new = diffrax_internals.with_fields(
             new,
             tprev=decision.start,
             tnext=decision.end,
@@ -116,8 +119,8 @@ def _taped_loop(
         return new, index + 1, decision.went_on, tape.at[index].set(decision.pack())
 
     wrapped = ["solver_state", *["controller_state"] * adaptive]
-    bare = _private.with_fields(init, **{name: getattr(init, name)[0] for name in wrapped})
-    last, *_ = _private.checkpointed_loop(
+    bare = diffrax_internals.with_fields(init, **{name: getattr(init, name)[0] for name in wrapped})
+    last, *_ = diffrax_internals.checkpointed_loop(
         lambda carry: carry[2],
         taped_body,
         (bare, 0, cond(init), jnp.zeros((max_steps, TAPE_COLUMNS), init.tprev.dtype)),
@@ -125,7 +128,7 @@ def _taped_loop(
         buffers=lambda carry: [*buffers(carry[0]), carry[3]],
         checkpoints=checkpoints,
     )
-    return _private.with_fields(
+    return diffrax_internals.with_fields(
         last, **{name: (getattr(last, name), getattr(init, name)[1]) for name in wrapped}
     )
 
@@ -151,24 +154,28 @@ def _with_own_copies(
     return whole(function, Vmaps(vmaps.shape, mapped), arrays)
 
 
-def _shielded(call: Call, loop: Callable[[Call], Any]) -> Any:
+def _skipping_rejected(call: Call, loop: Callable[[Call], Any]) -> Any:
     """`loop(call)`, with a gradient that only the steps which count have a part in."""
     with full_precision(call.solver, call.is_adaptive):
-        if call.max_steps == 0 or _private.is_unsafe_sde(call.terms):
+        if call.max_steps == 0 or diffrax_internals.is_unsafe_sde(call.terms):
             return loop(call)
         call = with_sound_time_derivatives(call)
         state = call.init_state
-        state = _private.with_fields(state, solver_state=(state.solver_state, jnp.array(False)))
-        last, stats = loop(
-            dataclasses.replace(call, solver=Shielded.around(call), init_state=state)
+        state = diffrax_internals.with_fields(
+            state, solver_state=(state.solver_state, jnp.array(False))
         )
-    return _private.with_fields(last, solver_state=last.solver_state[0]), stats
+        last, stats = loop(
+            dataclasses.replace(call, solver=SkipRejectedSolver.around(call), init_state=state)
+        )
+    return diffrax_internals.with_fields(last, solver_state=last.solver_state[0]), stats
 
 
 def _untaped(call: Call) -> dict[str, Any]:
     """Hiding the controller's constants from the compiler makes both passes compute times alike."""
     hidden = jax.lax.optimization_barrier(call.controller_state)
-    return call.keywords(init_state=_private.with_fields(call.init_state, controller_state=hidden))
+    return call.keywords(
+        init_state=diffrax_internals.with_fields(call.init_state, controller_state=hidden)
+    )
 
 
 @final
@@ -177,8 +184,8 @@ class DirectAdjoint(diffrax.DirectAdjoint):
 
     def loop(self, **keywords: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
         call, loop = Call(**keywords), super().loop
-        call = dataclasses.replace(call, solver=_private.with_bounded_stages(call.solver))
-        return _shielded(call, lambda call: loop(**_untaped(call)))
+        call = dataclasses.replace(call, solver=diffrax_internals.with_bounded_stages(call.solver))
+        return _skipping_rejected(call, lambda call: loop(**_untaped(call)))
 
 
 class CheckpointAdjoint(diffrax.RecursiveCheckpointAdjoint):
@@ -186,13 +193,16 @@ class CheckpointAdjoint(diffrax.RecursiveCheckpointAdjoint):
 
     def loop(self, **keywords: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
         call = Call(**keywords)
-        sample = trace_loop(call, lambda: _shielded(call, self._one_sample))
-        marked = sample.among(_private.carried_values(call.init_state)), sample.among(call.times)
+        sample = trace_loop(call, lambda: _skipping_rejected(call, self._one_sample))
+        marked = (
+            sample.among(diffrax_internals.carried_values(call.init_state)),
+            sample.among(call.times),
+        )
         run = functools.partial(_with_own_copies, sample.functions[0], *marked)
         return finish_loop(call, sample, run)
 
     def _one_sample(self, call: Call) -> Any:
-        if not isinstance(call.solver, Shielded):
+        if not isinstance(call.solver, SkipRejectedSolver):
             return super().loop(**call.keywords())
         if call.max_steps is None:
             # With no bound there is no tape.
@@ -207,13 +217,13 @@ class CheckpointAdjoint(diffrax.RecursiveCheckpointAdjoint):
             _taped_loop, checkpoints=self.checkpoints, adaptive=call.is_adaptive
         )
         if not call.is_adaptive:
-            return _private.diffrax_loop(self, loop, **call.keywords())
+            return diffrax_internals.diffrax_loop(self, loop, **call.keywords())
         blank = _Decision.unpack(jnp.zeros(TAPE_COLUMNS, call.t0.dtype))
         keywords = call.keywords(
-            stepsize_controller=_Obedient(call.stepsize_controller),  # pyright: ignore[reportCallIssue]
-            init_state=_private.with_fields(
+            stepsize_controller=_TapedController(call.stepsize_controller),  # pyright: ignore[reportCallIssue]
+            init_state=diffrax_internals.with_fields(
                 call.init_state, controller_state=(call.controller_state, blank)
             ),
         )
-        last, stats = _private.diffrax_loop(self, loop, **keywords)
-        return _private.with_fields(last, controller_state=last.controller_state[0]), stats
+        last, stats = diffrax_internals.diffrax_loop(self, loop, **keywords)
+        return diffrax_internals.with_fields(last, controller_state=last.controller_state[0]), stats

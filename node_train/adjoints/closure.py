@@ -1,7 +1,7 @@
 """Makes the arrays that a function closes over into its arguments."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -11,15 +11,8 @@ import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
 from jaxtyping import Array, PyTree
 
+from ..backend.jaxprs import equations
 from .call import UnsupportedError
-
-
-def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
-    """Those of `jaxpr` and of all that is nested in it."""
-    for equation in jaxpr.eqns:
-        yield equation
-        for inner in jaxprs_in_params(equation.params):
-            yield from equations(inner)
 
 
 def _is_collective(equation: JaxprEqn) -> bool:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, PyTree
 
-from . import _private
+from ..backend import diffrax_internals
 from .call import Call
 from .trees import put
 
@@ -78,7 +78,7 @@ def end_state(call: Call, values: tuple, counts: tuple) -> Any:
 
     cut_short = (t < t1) & (result == diffrax.RESULTS.successful)
     attempts, accepted = jnp.where(t0 == t1, 0, attempts), jnp.where(t0 == t1, 0, accepted)
-    return _private.end_state(
+    return diffrax_internals.end_state(
         call.init_state,
         [saves(sub) for sub in call.subs],
         y=y,

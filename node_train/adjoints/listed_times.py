@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from . import _private
+from ..backend import diffrax_internals
 from .call import Call
 from .trees import tangent
 
@@ -24,7 +24,7 @@ def _listed_ends(controller: Any) -> list[tuple[Array, Array]]:
         return []
     steps, jumps = controller.step_ts, controller.jump_ts
     found = [] if steps is None else [(steps, steps)]
-    found += [] if jumps is None else [(jumps, _private.just_before(jumps))]
+    found += [] if jumps is None else [(jumps, diffrax_internals.just_before(jumps))]
     return [*_listed_ends(controller.controller), *found]
 
 
@@ -70,5 +70,5 @@ def with_sound_time_derivatives(call: Call) -> Call:
     return dataclasses.replace(
         call,
         stepsize_controller=_ConstantLengths(controller),  # pyright: ignore[reportCallIssue]
-        init_state=_private.with_fields(call.init_state, tnext=first_end),
+        init_state=diffrax_internals.with_fields(call.init_state, tnext=first_end),
     )

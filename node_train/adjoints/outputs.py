@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from ._private import any_in_batch
+from ..backend.diffrax_internals import any_in_batch
 from .trees import Time, accumulate, add, combine, dot, scale, select, zeros_like
 
-Cursor = Int[Array, "*clock"]
-Times = Float[Array, "*clock times"]
+Cursor = Int[Array, "*grids"]
+Times = Float[Array, "*grids times"]
 
 
 class Step(NamedTuple):
@@ -60,16 +60,16 @@ class Outputs:
     fn: Callable | None
     batch_axes: int
 
-    def _each_clock(self, fn: Callable) -> Callable:
+    def _each_time_grid(self, fn: Callable) -> Callable:
         """Map `fn(buffer, cursor, ..., axis)` over the samples if they keep their own time."""
-        clock_axes = self.times.ndim - 1
-        mapped = lambda *args: fn(*args, self.batch_axes - clock_axes)  # noqa: E731
-        for _ in range(clock_axes):
+        time_axes = self.times.ndim - 1
+        mapped = lambda *args: fn(*args, self.batch_axes - time_axes)  # noqa: E731
+        for _ in range(time_axes):
             mapped = jax.vmap(mapped)
         return mapped
 
     def _read(self, buffer: PyTree, cursor: Cursor) -> PyTree:
-        read = self._each_clock(
+        read = self._each_time_grid(
             lambda x, i, axis: jax.lax.dynamic_index_in_dim(
                 x, i, axis, keepdims=False, allow_negative_indices=False
             )
@@ -77,7 +77,7 @@ class Outputs:
         return jax.tree.map(lambda x: read(x, cursor), buffer)
 
     def _write(self, buffer: PyTree, cursor: Cursor, value: PyTree) -> PyTree:
-        write = self._each_clock(
+        write = self._each_time_grid(
             lambda x, i, v, axis: jax.lax.dynamic_update_index_in_dim(
                 x, v, i, axis, allow_negative_indices=False
             )
@@ -93,7 +93,7 @@ class Outputs:
         return Saved(jnp.zeros(t.shape, jnp.int32), None, values)
 
     def _appended(
-        self, saved: Saved, now: Bool[Array, "*clock"], params: PyTree, t: Time, y: PyTree
+        self, saved: Saved, now: Bool[Array, "*grids"], params: PyTree, t: Time, y: PyTree
     ) -> Saved:
         cursor, times, values = saved
         value = y if self.fn is None else self.fn(params, t, y)
@@ -103,14 +103,14 @@ class Outputs:
     def save(
         self,
         saved: Saved,
-        accepted: Bool[Array, "*clock"],
+        accepted: Bool[Array, "*grids"],
         params: PyTree,
         step: Step,
         reached: Any = None,
     ) -> Saved:
         """Write the outputs up to the end of `step`."""
 
-        def due(cursor: Cursor) -> Bool[Array, "*clock"]:
+        def due(cursor: Cursor) -> Bool[Array, "*grids"]:
             is_left = cursor < self.times.shape[-1]
             return accepted & is_left & (time_at(self.times, cursor) <= step.t1)
 
@@ -141,13 +141,13 @@ class Outputs:
         t0, t1, y0, slopes = step
         is_timed = place.times_bar is not None
 
-        def due(cursor: Cursor) -> Bool[Array, "*clock"]:
+        def due(cursor: Cursor) -> Bool[Array, "*grids"]:
             return (cursor > 0) & (time_at(self.times, cursor - 1) > after)
 
         def transpose_one(carry: tuple[Place, tuple[Step, PyTree]]) -> PyTree:
             (cursor, times_bar), (step_bar, params_bar) = carry
             now, t_bar = due(cursor), None
-            # A sample with nothing due is parked at t0, where it cannot extrapolate to NaN.
+            # A sample with nothing due is moved_to_start at t0, where it cannot extrapolate to NaN.
             t = jnp.where(now, time_at(self.times, cursor - 1), t0)
             weights = self.weights(t0, t1, t)
             y_bar = self._read(values_bar, cursor - 1)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, PyTree
 
-from . import _private
+from ..backend import diffrax_internals
 from .batch import Vmaps, call_with_batch
 from .call import Call
 from .closure import has_collectives, strong
@@ -109,7 +109,7 @@ def trace_loop(call: Call, loop: Callable[[], tuple[Any, dict]]) -> Sample:
 
     def reported() -> tuple[dict, dict]:
         state, stats = loop()
-        return _private.reported(state, call.saveat), stats
+        return diffrax_internals.reported(state, call.saveat), stats
 
     return Sample.trace(reported)
 
@@ -117,7 +117,7 @@ def trace_loop(call: Call, loop: Callable[[], tuple[Any, dict]]) -> Sample:
 def finish_loop(call: Call, sample: Sample, run: Callable[[Vmaps, Arrays], Arrays]) -> Any:
     """What an adjoint returns, for the `sample` that `trace_loop` gave."""
     fields, stats = sample.on_batch(run)
-    return _private.with_fields(call.init_state, **fields), stats
+    return diffrax_internals.with_fields(call.init_state, **fields), stats
 
 
 def wrap_loop(adjoint: diffrax.AbstractAdjoint, call: Call, run: Callable[..., Arrays]) -> Any:
@@ -130,7 +130,7 @@ def wrap_loop(adjoint: diffrax.AbstractAdjoint, call: Call, run: Callable[..., A
             state = own.init_state
             if not call.passed_solver_state:
                 fresh = call.solver.init(call.terms, call.t0, own.first_end, call.y0, call.args)
-                state = _private.with_fields(state, solver_state=fresh)
+                state = diffrax_internals.with_fields(state, solver_state=fresh)
         return adjoint.loop(**own.keywords(init_state=state))
 
     sample = trace_loop(call, loop)

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PyTree
 
-# One time for a batch that shares a clock, or one for each sample.
-Time = Float[Array, "*clock"]
+# One time for a batch that shares a time grid, or one for each sample.
+Time = Float[Array, "*grids"]
 
 
 def per_sample(scalar: Array, like: Array) -> Array:
@@ -17,7 +17,7 @@ def per_sample(scalar: Array, like: Array) -> Array:
     return jnp.reshape(scalar, jnp.shape(scalar) + (1,) * (like.ndim - jnp.ndim(scalar)))
 
 
-def select(where: Bool[Array, "*clock"], a: PyTree, b: PyTree) -> PyTree:
+def select(where: Bool[Array, "*grids"], a: PyTree, b: PyTree) -> PyTree:
     return jax.tree.map(lambda x, y: jnp.where(per_sample(where, x), x, y), a, b)
 
 
@@ -37,10 +37,12 @@ def combine(weights: Sequence[Any] | np.ndarray, trees: Sequence[PyTree]) -> PyT
     return add(*(scale(w, tree) for w, tree in pairs if isinstance(w, jax.Array) or w != 0))
 
 
-def dot(a: PyTree, b: PyTree, clock: Time) -> Time:
-    """The inner product, over all the samples that share each time in `clock`."""
+def dot(a: PyTree, b: PyTree, solve_times: Time) -> Time:
+    """The inner product, over all the samples that share each time in `solve_times`."""
     products = jax.tree.leaves(jax.tree.map(jnp.multiply, a, b))
-    sums = [x.sum(tuple(range(clock.ndim, x.ndim))).astype(clock.dtype) for x in products]
+    sums = [
+        x.sum(tuple(range(solve_times.ndim, x.ndim))).astype(solve_times.dtype) for x in products
+    ]
     return add(*sums)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from hydra.errors import HydraException, InstantiationException
 from omegaconf.errors import OmegaConfBaseException
 
-from ..planning.exhaustion import is_out_of_memory
+from ..backend.footprint import is_out_of_memory
 from ..training import TrainingError
 
 # Read before `main` sets the variable for its own purposes.

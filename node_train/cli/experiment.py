@@ -18,7 +18,7 @@ from jaxtyping import PyTree
 from ..checks import require_count
 from ..planning.budget import parse_budget
 from ..runs.changes import FILE_CHECKSUMS, flattened
-from ..strategies.choice import pinned_from_json
+from ..strategies.allowed import pinned_from_json
 from ..tasks import Task
 from ..tasks.task import Fitter
 from ..training import FitOptions
@@ -117,7 +117,7 @@ def build_task(config: Config) -> Task:
 
 def series_method(config: Config) -> str | None:
     """`task.method` once the other keys have had their say. With "auto", the model decides."""
-    method = config["task"].get("method") if _is_series(config) else None
+    method = config["task"].get("method", "auto") if _is_series(config) else None
     if not (asked := _gradient_keys(config)):
         return method
     if method == "least_squares":
@@ -131,20 +131,20 @@ def _gradient_keys(config: Config) -> list[str]:
 
 def build_for_training(config: Config) -> Task | Fitter:
     method = series_method(config)
-    if method and method != config["task"]["method"]:
+    if method and method != config["task"].get("method", "auto"):
         note = f"Note: {_gradient_keys(config)[0]} is set, so this uses task.method=gradient."
         print(note, file=sys.stderr)
         config = config | {"task": config["task"] | {"method": method}}
     if method not in ("auto", "least_squares"):
         return _on_host(config, _built(config))
-    # JAX takes its pool from a card at the first operation there, and least squares needs none.
+    # JAX takes its pool from a GPU at the first operation there, and least squares needs none.
     with jax.default_device(jax.local_devices(backend="cpu")[0]):
         task = _built(config)
     return _on_host(config, task) if isinstance(task, Task) else task
 
 
 def may_use_least_squares(config: Config) -> bool:
-    return _is_series(config) and config["task"].get("method") in ("auto", "least_squares")
+    return _is_series(config) and config["task"].get("method", "auto") in ("auto", "least_squares")
 
 
 def _is_series(config: Config) -> bool:
@@ -164,7 +164,7 @@ def _built(config: Config) -> Any:
 def _on_host(config: Config, task: Any) -> Task:
     if not isinstance(task, Task):
         raise ValueError(f"{config['task']['_target_']} must return a node_train.tasks.Task.")
-    # Training makes its own copy of the weights, and this one need not stay on the card.
+    # Training makes its own copy of the weights, and this one need not stay on the GPU.
     arrays, rest = eqx.partition(task.model, eqx.is_inexact_array)
     task = dataclasses.replace(task, model=eqx.combine(jax.device_get(arrays), rest))
     if jax.process_count() > 1:

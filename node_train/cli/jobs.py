@@ -11,7 +11,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from ..planning import BudgetError, targets
+from ..backend import gpu_targets
+from ..planning import BudgetError
 from .errors import message
 from .experiment import Config
 from .start import keep_cpu_backend
@@ -31,7 +32,7 @@ def run(verb: str, config: Config) -> None:
         sys.path.append(os.getcwd())
     # Tracing makes millions of objects, which Python would otherwise search for cycles.
     gc.set_threshold(100_000)
-    targets.expect_no_card_without_driver()
+    gpu_targets.expect_no_gpu_without_driver()
     keep_cpu_backend()
     # One at a time, as pandas and matplotlib are slow to import.
     importlib.import_module(f"{__package__}.{verb}").run(config)

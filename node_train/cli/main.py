@@ -18,7 +18,7 @@ from omegaconf import DictConfig, OmegaConf
 from . import jobs, overrides
 from .errors import short_errors
 from .experiment import Config
-from .released import keep_earlier_defaults
+from .stored_config import named_code, with_stored_keys
 
 _USAGE = """\
 Usage: node-train VERB [key=value ...]
@@ -90,6 +90,11 @@ def _declared(verb: str) -> Config:
     return keys
 
 
+def _built_in_code() -> set[str]:
+    files = (path for group in _GROUPS for path in (_config_folder() / group).glob("*.yaml"))
+    return {name for path in files for name, _ in named_code(_unresolved(OmegaConf.load(path)))}
+
+
 def _no_such_key(verb: str, key: str, words: list[str]) -> str:
     known = _declared(verb)
     if verb in _PLANNING_VERBS:
@@ -117,7 +122,7 @@ def _warn_of_unread_keys(verb: str, composed: DictConfig) -> None:
         )
 
 
-def _unresolved(config: DictConfig) -> Any:
+def _unresolved(config: Any) -> Any:
     return OmegaConf.to_container(config)
 
 
@@ -134,11 +139,13 @@ def _dispatch(verb: str, composed: DictConfig) -> None:
         settled["run_dir"] = _run_dir(composed, is_one_of_many, needed=verb != "plan")
     if verb == "train" and os.environ.get("SLURM_RESTART_COUNT", "0") != "0":
         settled["resume"] = True
-    if verb == "sweep" or (verb == "train" and settled.get("resume", composed.resume)):
-        stored = Path(str(settled["run_dir"]), "sweep.json" if verb == "sweep" else "config.json")
-        overridden = [word.partition("=")[0].lstrip("+~") for word in state.overrides.task]
-        keep_earlier_defaults(composed, stored, overridden)
+    if verb == "train":
+        settled["experiment"] = state.runtime.choices.get("experiment")
     config = _plain(composed) | settled
+    if verb == "sweep" or (verb == "train" and config["resume"]):
+        stored = Path(str(config["run_dir"]), "sweep.json" if verb == "sweep" else "config.json")
+        typed = [word.partition("=")[0].lstrip("+~") for word in state.overrides.task]
+        config = with_stored_keys(config, _unresolved(composed), stored, typed, _built_in_code())
     is_submitted = is_one_of_many and "submitit" in state.launcher._target_
     if verb == "train" and is_submitted and int(os.environ.get("SLURM_NTASKS", "1")) > 1:
         # Each GPU has a process, and together they make one run.

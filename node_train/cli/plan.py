@@ -7,10 +7,10 @@ from pathlib import Path
 
 import jax
 
-from ..planning import targets
-from ..planning.budget import format_seconds
+from ..backend import gpu_targets
 from ..runs.folder import claimed, write_json
 from ..training.dry_run import dry_run
+from ..units import format_seconds
 from .experiment import Config, build_optimizer, build_task, checked_options, trainable
 from .start import start_jax
 
@@ -21,7 +21,7 @@ def run(config: Config) -> None:
         raise ValueError("A plan for a target cannot be run here, so drop time=true or target.")
     budget = start_jax(config)
     if target:
-        targets.load(target)
+        gpu_targets.load(target)
     folder = Path(config["run_dir"]) if config["run_dir"] else None
     remedy = "Choose another run_dir, or leave it out to only print the plan."
     with claimed(folder, continues=None, remedy=remedy) if folder else contextlib.nullcontext():
@@ -37,7 +37,7 @@ def run(config: Config) -> None:
         for warning in dry.warnings:
             print(f"Warning: {warning}", file=sys.stderr)
         print(dry.run_plan.plan)
-        content, device = dry.run_plan.to_json(), jax.local_devices()[0]
+        content, device = dry.run_plan.record().to_json(), jax.local_devices()[0]
         if config["time"]:
             content["step_s"] = {device.device_kind: dry.step_s()}
             if device.platform != "cpu":
@@ -49,4 +49,4 @@ def run(config: Config) -> None:
         if folder:
             write_json(folder / "plan.json", content)
             if device.platform == "gpu":
-                (folder / "target.txt").write_text(targets.capture(device))
+                (folder / "target.txt").write_text(gpu_targets.capture(device))

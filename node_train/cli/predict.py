@@ -20,7 +20,7 @@ def run(config: dict[str, Any]) -> None:
     run_dir = Path(str(config["run_dir"])).expanduser()
     if (stored := run_dir / "config.json").exists():
         jax.config.update("jax_enable_x64", bool(read_json(stored).get("float64")))
-    # Predicting takes little, so it should not claim most of a card.
+    # Predicting takes little, so it should not claim most of a GPU.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     data = {key: value for key, value in config["data"].items() if value is not None}
     predict(run_dir, data, Path(str(config["output"])), config["trust"] or ())

@@ -1,4 +1,4 @@
-"""Starts JAX for a command: its precision, its devices, its hosts and its share of each card."""
+"""Starts JAX for a command: its precision, its devices, its hosts and its share of each GPU."""
 
 import contextlib
 import os
@@ -7,12 +7,11 @@ from typing import Any
 
 import jax
 
+from ..backend.gpu_memory import may_use_cuda, visible_gpus
 from ..checks import require_count
 from ..planning import reserve
 from ..planning.budget import Budget
 from ..planning.cache import keep_compiled_programs
-from ..planning.cards import visible_cards
-from ..planning.pool import may_use_cuda
 from .experiment import Config, usable_cores
 
 
@@ -28,8 +27,8 @@ def start_jax(config: Config, *, cpu_only: bool = False) -> Budget:
     if cpu_only and may_use_cuda():
         jax.config.update("jax_platforms", "cpu")
     budget = config["budget"]
-    # Which of its host's cards a process gets is settled only when the hosts have met.
-    devices = max(len(visible_cards()), 1) if has_hosts else config["devices"] or 1
+    # Which of its host's GPUs a process gets is settled only when the hosts have met.
+    devices = max(len(visible_gpus()), 1) if has_hosts else config["devices"] or 1
     # A sweep asks for the least budget by planning for one byte, which is no size for a pool.
     if "reserved" in config:
         reserve(config["reserved"], devices=devices)
@@ -46,9 +45,9 @@ def start_jax(config: Config, *, cpu_only: bool = False) -> Budget:
             jax.config.update("jax_num_cpu_devices", usable_cores(config))
     if jax.default_backend() != "cpu":
         return budget
-    if not cpu_only and os.environ.get("JAX_PLATFORMS") != "cpu" and (cards := visible_cards()):
+    if not cpu_only and os.environ.get("JAX_PLATFORMS") != "cpu" and (gpus := visible_gpus()):
         print(
-            f"Warning: the {cards[0].name} is left idle, because this JAX has no working GPU "
+            f"Warning: the {gpus[0].name} is left idle, because this JAX has no working GPU "
             'support. Run pip install ".[cuda]", or ".[cuda12]" for a driver before 580 or a V100.',
             file=sys.stderr,
         )
@@ -56,7 +55,7 @@ def start_jax(config: Config, *, cpu_only: bool = False) -> Budget:
 
 
 def keep_cpu_backend() -> None:
-    """JAX runs host callbacks, such as diffrax's error checks, on it. A card stays the default."""
+    """JAX runs host callbacks, such as diffrax's error checks, on it. A GPU stays the default."""
     platforms = jax.config.jax_platforms  # pyright: ignore[reportAttributeAccessIssue]
     if platforms and "cpu" not in platforms.split(","):
         jax.config.update("jax_platforms", f"{platforms},cpu")

@@ -12,11 +12,14 @@ from typing import Any
 import numpy as np
 
 from ..checks import require_count
-from ..planning.budget import Budget, format_bytes, parse_budget
+from ..planning.budget import Budget, parse_budget
 from ..report import write_report
 from ..report.sweep import Row, table, write_csv
+from ..runs import migrations
 from ..runs.changes import of_config
 from ..runs.folder import claimed, read_json, read_lines, write_json
+from ..runs.records import Summary
+from ..units import format_bytes
 from . import jobs
 from .experiment import Config, checked_options, may_use_least_squares
 
@@ -73,7 +76,7 @@ class _Sweep:
         self.rows: list[Row] = []
         if not (folder / "sweep.json").exists():
             self._save()
-        earlier = read_json(folder / "sweep.json")["config"]
+        earlier = migrations.config(read_json(folder / "sweep.json")["config"])
         if changes := of_config(earlier, self._shared):
             raise FileExistsError(
                 f"{folder} holds a sweep with other settings: config.{changes[0]}. Choose "
@@ -153,10 +156,9 @@ class _Sweep:
         }
         if failure:
             return dataclasses.replace(row, **figures, reason=failure)
-        summary = read_json(folder / "summary.json")
-        measured = ("peak_bytes", "median_step_s", "step_s_p25", "step_s_p75", "forward_s")
-        figures |= {key: summary[key] for key in measured}
-        figures["planning_peak_bytes"] = summary.get("planning_peak_bytes")
+        summary = Summary.from_json(read_json(folder / "summary.json"))
+        measured = "peak_bytes planning_peak_bytes median_step_s step_s_p25 step_s_p75 forward_s"
+        figures |= {key: getattr(summary, key) for key in measured.split()}
         *_, last = read_lines(folder / "steps.jsonl")
         return dataclasses.replace(row, **figures, fits=True, loss=last["loss"], run=run)
 

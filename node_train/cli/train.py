@@ -3,15 +3,14 @@
 import dataclasses
 import sys
 from pathlib import Path
-from typing import Any
 
 import jax
 
-from ..planning.budget import format_seconds
-from ..runs.peak import peak_in_words
+from ..runs.display import print_summary
+from ..runs.recorder import require_free_run_dir
+from ..runs.records import Summary
 from ..tasks import Task
 from ..training import fit
-from ..training.fit import require_free_run_dir
 from . import experiment, weights
 from .experiment import Config
 from .start import start_jax
@@ -32,7 +31,7 @@ def run(config: Config) -> None:
     except MemoryError as error:
         if method != "auto":
             raise
-        # A full card matters only if the model turns out to need gradients.
+        # A full GPU matters only if the model turns out to need gradients.
         budget, no_room = start_jax(config, cpu_only=True), error
     is_writer = jax.process_index() == 0
     if is_writer:
@@ -42,10 +41,10 @@ def run(config: Config) -> None:
     if not isinstance(task, Task):
         if options.progress:
             print(_LEAST_SQUARES, file=sys.stderr)
-        # It runs in the host's memory, so a share is of that, and not of a card.
+        # It runs in the host's memory, so a share is of that, and not of a GPU.
         budget = config["budget"]
         finished = task(steps=config["steps"], budget=budget, run_dir=run_dir, options=options)
-        _print_summary(finished.summary)
+        print_summary(finished.summary)
         finished.present(run_dir)
         _require_saved(finished.summary, run_dir)
         print(f"Saved in {run_dir}")
@@ -71,29 +70,19 @@ def run(config: Config) -> None:
         trainable=experiment.trainable(config, model),
         options=options,
     )
+    summary = Summary.from_json(result.summary)
     if is_writer and is_scored:
-        _print_summary(result.summary)
+        print_summary(summary)
         if task.present:
             task.present(result.model, run_dir)
-    _require_saved(result.summary, run_dir)
+    _require_saved(summary, run_dir)
     if is_writer and is_scored:
         print(f"Saved in {run_dir}")
 
 
-def _require_saved(summary: dict[str, Any], run_dir: Path) -> None:
-    if unsaved := [f"{name} ({reason})" for name, reason in summary["unsaved"].items()]:
+def _require_saved(summary: Summary, run_dir: Path) -> None:
+    if unsaved := [f"{name} ({reason})" for name, reason in summary.unsaved.items()]:
         raise OSError(
             f"Training has ended, but these in {run_dir} were not written: {', '.join(unsaved)}. "
             "If the disk is full, make room and run the command again with resume=true."
         )
-
-
-def _print_summary(summary: dict[str, Any]) -> None:
-    for name, value in summary["metrics"].items():
-        print(f"{name}: {value:.4g}")
-    if summary["median_step_s"]:
-        ratio = summary["gradient_to_forward"]
-        cost = f", {ratio:.1f} forward solves" if ratio else ""
-        print(f"median step: {format_seconds(summary['median_step_s'])}{cost}")
-    for label, text in peak_in_words(summary).items():
-        print(f"{label}: {text}")

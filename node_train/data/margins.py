@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from node_train.data.header import Header, split
+from .header import Header, split
 
 _DATA = re.compile(r".*\d\d.*|[-+]?[\d.,]+([eE][-+]?\d)?|[-+]?inf(inity)?|true|false|#.+")
 _SUMMARY = re.compile(r"(grand |sub)?(totals?|sum|mean|average):?")

@@ -8,7 +8,7 @@ import numpy as np
 import scipy.io
 from scipy.io.matlab import MatReadError
 
-from node_train.data import files
+from . import files
 
 
 def load(path: str | Path, names: Sequence[str]) -> dict[str, np.ndarray]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from node_train.data import files
+from . import files
 
 
 def read_arrays(

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 from jaxtyping import Float, Int
 
-from node_train.data.table import Dialect, column_names
+from .table import Dialect, column_names
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,13 +68,13 @@ class Source:
         return Dialect(self.encoding, self.names, self.missing, self.sheet)
 
     def to_store(self) -> dict[str, Any]:
-        """The keys that a model keeps. Those that the first release lacked count only if set."""
-        keys, later = dataclasses.asdict(self), ("doses", *dataclasses.asdict(self.dialect))
-        return {k: v for k, v in keys.items() if k != "path" and (v or k not in later)}
+        """The keys that a model keeps. The seldom used ones count only if they are set."""
+        keys, seldom = dataclasses.asdict(self), ("doses", *dataclasses.asdict(self.dialect))
+        return {k: v for k, v in keys.items() if k != "path" and (v or k not in seldom)}
 
 
 @dataclasses.dataclass(frozen=True)
-class Records:
+class SeriesData:
     """Series end to end, each in order of time. NaN marks a missing value."""
 
     ids: tuple[str, ...]

@@ -11,10 +11,10 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 
-from node_train.data import files, mat, npz
-from node_train.data.records import Records, Source
-from node_train.data.table import open_table
-from node_train.data.times import read_times
+from . import files, mat, npz
+from .records import SeriesData, Source
+from .table import open_table
+from .times import read_times
 
 Columns = dict[str, Float[np.ndarray, " rows"]]
 
@@ -30,7 +30,7 @@ class _Rows(NamedTuple):
     place: Callable[[int], str]
 
 
-def read_series(source: Source) -> Records:
+def read_series(source: Source) -> SeriesData:
     with files.room_to_read(Path(source.path)):
         load = {".npz": npz.load, ".mat": mat.load}.get(Path(source.path).suffix.lower())
         rows = (
@@ -40,7 +40,7 @@ def read_series(source: Source) -> Records:
         return _one_row_for_each_time(source, _in_order(source, rows), rows)
 
 
-def _in_order(source: Source, rows: _Rows) -> Records:
+def _in_order(source: Source, rows: _Rows) -> SeriesData:
     observed = np.stack(list(rows.observed.values()), axis=1)
     inputs = np.array(list(rows.inputs.values())).reshape(len(rows.inputs), len(observed)).T
     ids, series = _number_series(rows.ids, len(observed))
@@ -66,10 +66,12 @@ def _in_order(source: Source, rows: _Rows) -> Records:
     if rows.doses:
         amounts = np.nan_to_num(np.stack(list(rows.doses.values()), axis=1))[order]
         doses = np.stack([amounts, np.zeros_like(amounts)], axis=1)
-    return Records(ids, bounds, times, observed[order], inputs[order], *names, dates, doses, order)
+    return SeriesData(
+        ids, bounds, times, observed[order], inputs[order], *names, dates, doses, order
+    )
 
 
-def _one_row_for_each_time(source: Source, records: Records, rows: _Rows) -> Records:
+def _one_row_for_each_time(source: Source, records: SeriesData, rows: _Rows) -> SeriesData:
     """Joins rows of one time that complete each other, such as a dose and an observation."""
     is_new = (records.offsets == 0) | (np.diff(records.times, prepend=np.nan) != 0)
     if is_new.all():

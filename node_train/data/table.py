@@ -12,8 +12,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
 
-from node_train.data import files, numbers
-from node_train.data.header import (
+from . import files, numbers
+from .header import (
     COMMENT,
     NAME_THEM,
     SEARCHED_LINES,
@@ -23,8 +23,8 @@ from node_train.data.header import (
     position,
     split,
 )
-from node_train.data.margins import without_margins
-from node_train.data.text import read_text
+from .margins import without_margins
+from .text import read_text
 
 # Short rows are filled up to the header's width, so the file's size alone does not bound memory.
 MAX_CELLS = 200_000_000

@@ -5,8 +5,8 @@ import re
 import numpy as np
 import pandas as pd
 
-from node_train.data import numbers
-from node_train.data.table import Table, is_numeric
+from . import numbers
+from .table import Table, is_numeric
 
 _DAY_AND_MONTH = re.compile(r"\d{1,2}([./-])\d{1,2}\1(\d{4}|\d{2})\b")
 _SHORT_NAMED = re.compile(r"\d{1,2}([ /-])[A-Za-z]{3}\1\d{2}\b")

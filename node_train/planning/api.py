@@ -1,28 +1,38 @@
-"""`nt.plan`."""
+"""`nt.plan`, and the step that it returns."""
 
 import dataclasses
 import inspect
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxtyping import PyTree
+from tqdm import tqdm
 
-from ..strategies.choice import Asked, Choice
-from .allocator import Allocator
-from .budget import Budget, BudgetError
-from .planner import Planner
-from .pool import oversized
+from ..backend.cpu_memory import CpuMemory
+from ..backend.gpu_memory import GpuMemory
+from ..backend.gpu_targets import compiling_for
+from ..strategies.allowed import AllowedStrategies, StrategyArgument
+from .arguments import Shapes, changed_shapes, shapes_of, split
+from .budget import Budget, BudgetError, oversized
+from .planner import plan_program
 from .program import Executable, Program
 from .result import Plan
-from .step import Step
+
+# A short last batch is one more shape, and a growing horizon a few.
+MANY_SHAPES = 5
+MANY_SHAPES_ADVICE = (
+    f"That makes {MANY_SHAPES} shapes, and each is compiled anew. Pad the arrays to one shape, or "
+    "to a few."
+)
 
 
 def plan(
     step: Callable[..., Any],
     *args: PyTree,
     budget: Budget = "auto",
-    strategy: Asked = "auto",
+    strategy: StrategyArgument = "auto",
     checkpoints: int | None = None,
     steps: int | None = None,
     donate: Sequence[int] = (),
@@ -50,21 +60,64 @@ def plan(
         inspect.signature(step).bind(*args, adjoint=None)
     except TypeError as error:
         raise TypeError(f"nt.plan calls step(*args, adjoint=...), which fails: {error}.") from None
-    choice = Choice.of(strategy, checkpoints)
-    program = Program(step, args, donate=donate, target=target)
-    found = Planner(program, choice, budget, progress).plan(steps)
+    allowed = AllowedStrategies.of(strategy, checkpoints)
 
+    def plan_for(
+        args: tuple, allowed: AllowedStrategies, budget: Budget, calls: int | None
+    ) -> Plan:
+        program = Program(step, args, donate=donate, target=target)
+        with compiling_for(target):
+            return plan_program(program, allowed, budget, calls=calls, progress=progress)
+
+    found, program = plan_for(args, allowed, budget, steps), Program(step, args)
     if not target and (warning := oversized(program.device, found.budget_bytes)):
         warnings.warn(warning, stacklevel=2)
 
     def replan(args: tuple) -> Executable:
-        other = Program(step, args, donate=donate, target=target)
         try:
-            planner = Planner(other, choice.narrowed(found._recipe), found.budget_bytes, progress)
-            return planner.plan(steps)._executable
+            same = allowed.narrowed(found.candidate.to_json())
+            return plan_for(args, same, found.budget_bytes, steps).executable
         except BudgetError:
-            # Another strategy may have a lower floor.
-            return Planner(other, choice, found.budget_bytes, progress).plan(1)._executable
+            # Another strategy may need less.
+            return plan_for(args, allowed, found.budget_bytes, 1).executable
 
-    allocator = Allocator(program.platform, found.budget_bytes, program.local_device_count)
-    return dataclasses.replace(found, step=Step(found._executable, allocator, replan))
+    memory = GpuMemory([program.device])
+    if program.platform == "cpu":
+        memory = CpuMemory(found.budget_bytes, program.local_device_count)
+    return dataclasses.replace(found, step=_Step(found.executable, memory, replan))
+
+
+class _Step:
+    """Calls the compiled step inside its budget. `replan(args)` compiles it for other shapes."""
+
+    def __init__(
+        self,
+        executable: Executable,
+        memory: CpuMemory | GpuMemory,
+        replan: Callable[[tuple], Executable],
+    ) -> None:
+        self._first, self._memory, self._replan = executable, memory, replan
+        self._executables = {executable.shapes: executable}
+        memory.expect(executable.footprint)
+
+    @property
+    def compiled(self) -> Any:
+        """JAX's executable for the shapes that were planned first."""
+        return self._first.compiled
+
+    def __call__(self, *args: PyTree) -> PyTree:
+        arrays, layout = split(args)
+        self._first.require_layout(layout)
+        shapes = shapes_of(arrays)
+        if shapes not in self._executables:
+            self._add(args, shapes)
+        return self._memory.run(lambda: self._executables[shapes].on_arrays(arrays))
+
+    def _add(self, args: tuple, shapes: Shapes) -> None:
+        change = changed_shapes(self._first.names, args, self._first.shapes)
+        tqdm.write(f"plan: {change}, so that is planned in the same budget.", file=sys.stderr)
+        self._memory.pause()
+        self._executables[shapes] = self._replan(args)
+        self._memory.expect(*(each.footprint for each in self._executables.values()))
+        if len(self._executables) == MANY_SHAPES:
+            warnings.warn(f"{change}. {MANY_SHAPES_ADVICE}", stacklevel=3)

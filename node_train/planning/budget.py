@@ -1,16 +1,13 @@
-"""What a budget means in bytes, and the error for a step that cannot meet it."""
+"""What a budget means in bytes, the error for a step that cannot meet it, and `nt.reserve`."""
 
-import math
 import numbers
-import os
 import re
+import warnings
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-import psutil
-
-from .cards import visible_cards
+from ..backend import cpu_memory, gpu_memory
+from ..units import format_bytes
 
 Budget = int | str
 
@@ -20,9 +17,7 @@ _UNITS = {"": 1, "b": 1} | {
     for suffix, base in (("b", 1000), ("ib", 1024))
 }
 _AUTO_SHARE = 0.9
-# So much of the margin's fixed part is meant for the scratch space of a library.
-_SCRATCH_IN_FLOOR_BYTES = 2**20
-PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
+_OVERSIZE_FACTOR, _OVERSIZE_BYTES = 2, 2**30
 
 
 class BudgetError(MemoryError):
@@ -34,17 +29,6 @@ class BudgetError(MemoryError):
 
     def __str__(self) -> str:
         return self.args[0]
-
-
-def format_bytes(count: float) -> str:
-    for unit in ("TiB", "GiB", "MiB", "KiB"):
-        if count >= _UNITS[unit.lower()]:
-            return f"{count / _UNITS[unit.lower()]:.1f} {unit}"
-    return f"{count:.0f} B"
-
-
-def format_seconds(seconds: float) -> str:
-    return f"{seconds * 1e3:.3g} ms" if seconds < 0.9995 else f"{seconds:.2f} s"
 
 
 def parse_budget(budget: Budget, free_bytes: Callable[[], int]) -> int:
@@ -65,64 +49,68 @@ def parse_budget(budget: Budget, free_bytes: Callable[[], int]) -> int:
     )
 
 
-def margin_bytes(predicted_bytes: int, platform: str, scratch_bytes: int = 0) -> int:
-    """Room for what the compiler does not count: library scratch space and fragmentation."""
-    share, floor = (0.02, 3 * 2**20) if platform == "cpu" else (0.05, 2**23)
-    uncovered_bytes = max(scratch_bytes - _SCRATCH_IN_FLOOR_BYTES, 0)
-    return math.ceil(share * predicted_bytes) + floor + uncovered_bytes
-
-
-def _preallocates() -> bool:
-    return os.environ.get(PREALLOCATE, "true").lower() not in ("false", "0")
-
-
 def free_bytes(device: Any) -> int | None:
-    """What `device`'s allocator could still hand out, or None if it does not say."""
-    stats = device.memory_stats()
-    if not (stats and stats.get("bytes_limit")):
-        return _host_free_bytes() if device.platform == "cpu" else None
-    # On a shared card the limit is still a share of the whole card, which JAX cannot have.
-    capacity, pool_bytes = stats["bytes_limit"], stats.get("pool_bytes")
-    if pool_bytes and _preallocates():
-        capacity = min(capacity, pool_bytes)
-    elif pool_bytes is not None:
-        cards, index = visible_cards(), getattr(device, "local_hardware_id", None) or 0
-        if index < len(cards):
-            capacity = min(capacity, pool_bytes + cards[index].free_bytes)
-    return capacity - stats["bytes_in_use"]
+    """None if the device does not say."""
+    free = gpu_memory.free_bytes(device)
+    return cpu_memory.free_bytes() if free is None and device.platform == "cpu" else free
 
 
-def _host_free_bytes() -> int:
-    return min(psutil.virtual_memory().available, _container_room_bytes())
+def reserve(budget: Budget = "auto", *, devices: int = 1) -> Budget:
+    """Make JAX take only what `budget` needs from each GPU, and not its usual 75% of the GPU.
 
+    Call it before making any array, and give its result to `nt.fit` or `nt.plan` as the budget.
+    It does nothing without an NVIDIA GPU and JAX's support for it, or if you have set JAX's
+    allocator yourself. Until JAX has started, a later call replaces an earlier one.
 
-def _container_room_bytes(
-    root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
-) -> int:
-    """In a container or a Slurm job, the machine's free RAM is not all ours.
+    Args:
+        budget: A size, a share of what is free on the GPU now, or "auto" for 90% of that.
+        devices: How many GPUs will be used.
 
-    File cache is given back under pressure, so only anonymous memory counts as used.
+    Returns:
+        The budget in bytes, or unchanged if nothing was done.
     """
-    groups = membership.read_text() if membership.exists() else ""
+    parse_budget(budget, lambda: 0)
+    if not (gpus := gpu_memory.gpus_to_reserve()[:devices]):
+        return budget
+    if gpu_memory.backends_are_initialized():
+        warnings.warn(
+            "nt.reserve has no effect, because JAX has started already. Call it before making any "
+            "array or asking for jax.devices().",
+            stacklevel=2,
+        )
+        return budget
+    fullest = min(gpus, key=lambda gpu: gpu.free_bytes)
+    room_bytes = fullest.free_bytes - gpu_memory.CONTEXT_BYTES
+    if room_bytes < gpu_memory.SLACK_BYTES:
+        raise MemoryError(
+            f"Only {format_bytes(fullest.free_bytes)} is free on the {fullest.name}, which is too "
+            "little to start. Stop other programs on it, or choose another GPU with "
+            "CUDA_VISIBLE_DEVICES."
+        )
+    budget_bytes = parse_budget(budget, lambda: room_bytes)
+    gpu_memory.size_pool(budget_bytes, room_bytes, min(gpu.total_bytes for gpu in gpus))
+    return budget_bytes
 
-    def folders(mount: Path, controller: str) -> list[Path]:
-        # A container may see its own group as the mount's root, whatever its path is.
-        found = re.search(rf"^\d+:{controller}:/(.*)$", groups, re.MULTILINE)
-        group = Path(found[1] if found else "")
-        return [mount / x for x in (group, *group.parents) if (mount / x / "memory.stat").exists()]
 
-    room = 2**62
-    for folder in folders(root, ""):  # Version 2 of control groups.
-        limit = folder / "memory.max"
-        if limit.exists() and (text := limit.read_text().strip()).isdigit():
-            room = min(room, int(text) - _memory_statistics(folder)["anon"])
-    for folder in folders(root / "memory", r"(?:\w+,)*memory(?:,\w+)*"):  # Version 1.
-        stat = _memory_statistics(folder)
-        if "hierarchical_memory_limit" in stat:
-            room = min(room, stat["hierarchical_memory_limit"] - stat["total_rss"])
-    return room
+def oversized(device: Any, budget_bytes: int) -> str | None:
+    """A warning, if JAX holds far more of the GPU than the budget and nobody asked for that."""
+    pool_bytes = (device.memory_stats() or {}).get("pool_bytes") or 0
+    if (
+        gpu_memory.is_configured()
+        or pool_bytes <= _OVERSIZE_FACTOR * budget_bytes + _OVERSIZE_BYTES
+    ):
+        return None
+    return (
+        f"JAX holds {format_bytes(pool_bytes)} of the GPU for a budget of "
+        f"{format_bytes(budget_bytes)}, and no other program can use it. Call nt.reserve(budget) "
+        "before making any array."
+    )
 
 
-def _memory_statistics(group: Path) -> dict[str, int]:
-    rows = map(str.split, (group / "memory.stat").read_text().splitlines())
-    return {name: int(value) for name, value in rows}
+def limit_advice() -> str:
+    """For when the device has less free than the budget."""
+    if gpu_memory.is_configured():
+        return ""
+    if gpu_memory.is_reserved():
+        return " nt.reserve has sized JAX's pool. Give it this budget, before JAX starts."
+    return " JAX starts with 75% of a GPU unless nt.reserve(budget) is called first."

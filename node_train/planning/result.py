@@ -1,4 +1,4 @@
-"""The outcome of planning."""
+"""`Plan`, the outcome of planning."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -6,12 +6,11 @@ from typing import Any
 
 import diffrax
 
+from ..backend.footprint import WORKING, Footprint
 from ..strategies import Solve
 from ..strategies.candidate import Candidate
-from .program import WORKING, Executable
-from .wording import STORED, TAPE, describe
-
-FORMAT_VERSION = 1
+from .messages import STORED, TAPE, describe
+from .program import Executable
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -29,6 +28,10 @@ class Plan:
         compilations: How many programs planning compiled.
         compile_s: The time that tracing and compiling them took.
         notes: What was timed, and the reason for any fallback.
+        executable: `step` for the planned shapes alone. This and the next two are internal.
+        candidate: The strategy, with all else that it takes to compile the same program again.
+        solves: What is known of each solve in the step.
+        is_estimate: Whether it was compiled for a GPU that is not here.
         host_bytes: What training keeps in the host's memory, where that is not the device's.
     """
 
@@ -42,53 +45,36 @@ class Plan:
     compilations: int
     compile_s: float
     notes: tuple[str, ...]
-    _executable: Executable
-    _candidate: Candidate
-    _solves: tuple[Solve, ...]
-    _estimated: bool
+    executable: Executable
+    candidate: Candidate
+    solves: tuple[Solve, ...]
+    is_estimate: bool
     host_bytes: int = 0
 
     @property
     def strategy(self) -> str:
         """Its name."""
-        return self._candidate.strategy.name
+        return self.candidate.strategy.name
 
     @property
     def checkpoints(self) -> int:
         """For how many solver steps something is stored."""
-        return self._candidate.strategy.stored_steps(self._candidate.as_stored(self._solves))
+        return self.candidate.strategy.stored_steps(self.candidate.as_stored(self.solves))
 
     @property
     def max_steps(self) -> int | None:
         """The largest of any solve."""
-        return max(solve.max_steps or 0 for solve in self._solves) or None
+        return max(solve.max_steps or 0 for solve in self.solves) or None
 
     @property
     def solver_steps(self) -> int | None:
         """The most steps that a solve attempted on the example arguments, if they could be run."""
-        return max(solve.attempts or 0 for solve in self._solves) or None
+        return max(solve.attempts or 0 for solve in self.solves) or None
 
     @property
     def recomputation(self) -> float | None:
         """Steps taken again for each solver step, derived from the schedule."""
-        return self._candidate.recomputation(self._solves)
-
-    def _times(self, copies: int) -> "Plan":
-        """With the figures of that many devices together."""
-        executable = self._executable.times(copies)
-        return dataclasses.replace(
-            self,
-            budget_bytes=copies * self.budget_bytes,
-            predicted_bytes=executable.predicted_bytes,
-            margin_bytes=copies * self.margin_bytes,
-            parts={name: copies * size for name, size in self.parts.items()},
-            _executable=executable,
-        )
-
-    @property
-    def _recipe(self) -> dict[str, Any]:
-        """Enough to compile the very same program again."""
-        return self._candidate.to_json()
+        return self.candidate.recomputation(self.solves)
 
     def to_json(self) -> dict[str, Any]:
         names = (
@@ -96,23 +82,20 @@ class Plan:
             "max_steps solver_steps recomputation compilations compile_s notes host_bytes"
         )
         return {
-            "version": FORMAT_VERSION,
             **{name: getattr(self, name) for name in names.split()},
-            "adjoint": self._recipe,
-            "adaptive": any(solve.adaptive for solve in self._solves),
-            "tolerance": max(solve.tolerance or 0 for solve in self._solves) or None,
-            "estimated_without_device": self._estimated,
+            "adjoint": self.candidate.to_json(),
+            "adaptive": any(solve.adaptive for solve in self.solves),
+            "tolerance": max(solve.tolerance or 0 for solve in self.solves) or None,
+            "estimated_without_device": self.is_estimate,
         }
 
     def __repr__(self) -> str:
         return describe(self.to_json())
 
 
-def itemise(
-    executable: Executable, candidate: Candidate, solves: Sequence[Solve]
-) -> dict[str, int]:
+def itemise(footprint: Footprint, candidate: Candidate, solves: Sequence[Solve]) -> dict[str, int]:
     """The compiler's temporaries, split by our estimate of what the strategy stores."""
-    working = executable.parts[WORKING]
+    working = footprint.parts[WORKING]
     stored = min(candidate.store_bytes(solves), working)
     tape = min(candidate.tape_bytes(solves), working - stored)
-    return executable.parts | {WORKING: working - stored - tape, STORED: stored, TAPE: tape}
+    return footprint.parts | {WORKING: working - stored - tape, STORED: stored, TAPE: tape}

@@ -1,43 +1,126 @@
-"""Finds the best option that fits, from a rough model of sizes and few true measurements."""
+"""Chooses the fastest candidate that fits a limit."""
 
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Iterator
+from typing import NamedTuple
 
-Option = TypeVar("Option")
-_SHRINKS = (0.02, 0.02, 0.06, 0.18, 0.54)
+from ..backend.compile_options import CompileOptions
+from ..strategies.candidate import Candidate
+from .parts import leanest
+from .sizing import MAX_RECOMPUTATION, Measure, Sizing, Space
+
+_MAX_TIMED_COMPILATIONS = 5
+# The share of a run's time that trying one more candidate might plausibly save.
+_HOPED_GAIN = 0.2
+# Recomputed steps for each solver step, above which solving in parts may be faster.
+_WORTH_SPLITTING = 2.0
 
 
-def largest_fitting(
-    within: Callable[[float], Option],
-    estimate: Callable[[Option], int],
-    measure: Callable[[Option], int],
-    start: tuple[int, int],
-    limit: int,
-) -> Option | None:
-    """The largest option whose measured size is at most `limit`, or None if the smallest is over.
+class SearchResult(NamedTuple):
+    # The winner or, if nothing fits, the candidate with the least need.
+    candidate: Candidate
+    fits: bool
 
-    `within(room)` proposes the best option whose `estimate` is at most `room`, or else the
-    smallest. `start` is an (estimate, measurement) pair known already. The true size need not
-    grow with the estimate: nothing is returned unless it was itself measured to fit.
-    """
-    points, best, ceiling = [start], None, float("inf")
-    slope = 1.0
-    for attempt in range(64):
-        room = points[-1][0] + (limit - points[-1][1]) / slope
-        # Each miss shrinks the next try more, so that a model that is far off still ends soon.
-        shrink = _SHRINKS[min(attempt, len(_SHRINKS) - 1)]
-        option = within(min(room, ceiling * (1 - shrink)))
-        size = estimate(option)
-        if size >= ceiling or (best is not None and size <= 1.15 * estimate(best)):
-            break
-        measured = measure(option)
-        if measured > limit:
-            ceiling = size
-        else:
-            best = option
-        if best is not None and attempt > 0:
-            break
-        if size != points[-1][0]:
-            slope = min(max((measured - points[-1][1]) / (size - points[-1][0]), 0.25), 64.0)
-        points.append((size, measured))
-    return best
+
+def search(space: Space, measure: Measure, limit_bytes: int) -> SearchResult:
+    is_ample = limit_bytes >= space.rough_bytes and space.allowed.is_resized
+    while True:
+        sizing = Sizing(space, measure, limit_bytes, space.first, is_ample)
+        if not is_ample:
+            sizing = sizing.starting_at(_smallest(sizing))
+            if not sizing.fits(sizing.smallest):
+                return SearchResult(sizing.smallest, fits=False)
+        if found := _best(sizing):
+            measure.check_peak(found)
+            if sizing.fits(found):
+                return SearchResult(found, fits=True)
+        # The guess was wrong, or all footprints have been corrected by a real peak.
+        is_ample = False
+
+
+def _smallest(sizing: Sizing) -> Candidate:
+    """The quickest of the smallest candidates that fits, or else the very smallest."""
+    if fitting := next(filter(sizing.fits, sizing.smallest_candidates()), None):
+        return fitting
+    measure, solves = sizing.measure, sizing.space.solves
+    compiled = filter(measure.footprint, sizing.smallest_candidates())
+    least = measured = min(compiled, key=sizing.needed_bytes, default=sizing.smallest)
+    # With one checkpoint a long solve would take hours. More have the same scratch space.
+    is_slow = (least.recomputation(solves) or 0) > 8 * MAX_RECOMPUTATION
+    if is_slow and sizing.space.allowed.is_resized and sizing.on_cpu:
+        measured = leanest(least, solves)
+    # So that the least budget which a refusal names covers the real peak.
+    measure.check_peak(measured)
+    return least
+
+
+def _best(sizing: Sizing) -> Candidate | None:
+    allowed = sizing.space.allowed
+    if allowed.is_resized:
+        split = sizing.in_parts_if_it_recomputes_over(MAX_RECOMPUTATION)
+        sizing = sizing.starting_at(split or sizing.smallest)
+    elif allowed.pinned or not sizing.smallest.samples_at_once:
+        return sizing.smallest
+    found = _fastest(sizing) if allowed.is_timed else None
+    return (
+        found or sizing.largest(sizing.smallest) or (None if sizing.is_ample else sizing.smallest)
+    )
+
+
+def _fastest(sizing: Sizing) -> Candidate | None:
+    measure, calls = sizing.measure, sizing.space.calls
+    for candidate in _to_time(sizing):
+        footprint = measure.footprint(candidate)
+        if not (measure.time(candidate) or sizing.leader):
+            return candidate
+        if leader := sizing.leader:
+            step_s, compile_times = measure.times[leader], measure.compile_times()
+            cost_s = sum(compile_times) / len(compile_times) + 4 * step_s
+            cannot_pay = calls is not None and _HOPED_GAIN * calls * step_s < cost_s
+            if cannot_pay or len(compile_times) >= _MAX_TIMED_COMPILATIONS:
+                break
+        elif footprint and sizing.needed_bytes(sizing.smallest) <= footprint.retry_budget_bytes:
+            # The device ran out of memory, so it has less than was thought.
+            return search(sizing.space, measure, footprint.retry_budget_bytes).candidate
+    return sizing.leader
+
+
+def _to_time(sizing: Sizing) -> Iterator[Candidate]:
+    """Each is compiled only when it is asked for, and depends on the times of those before it."""
+    if not (first := next(_strategies(sizing), None)):
+        return
+    yield first
+    # Compile options come first, since they differ by more than strategies do.
+    for option in sizing.space.options.rivals(first.options, thorough=bool(sizing.space.calls)):
+        if leader := sizing.leader:
+            yield from _with_options(sizing, leader, leader.options ^ option)
+    options = (sizing.leader or first).options
+    others = _strategies(sizing.starting_at(sizing.smallest.with_(options=options)))
+    yield from (other for other in others if other not in sizing.measure.times)
+
+
+def _strategies(sizing: Sizing) -> Iterator[Candidate]:
+    """Those that fit, likeliest winner first."""
+    smallest, strategies = sizing.smallest, list(sizing.space.strategies)
+    if smallest.memory_savers:
+        yield sizing.largest(smallest) or smallest
+        return
+    strategies = strategies[strategies.index(smallest.strategy) :]
+    for strategy in sorted(strategies, key=lambda s: sizing.on_cpu or not s.leads_on_gpu):
+        sizes = (smallest.with_(strategy=size) for size in strategy.candidates(sizing) if size)
+        yield from filter(sizing.fits, sizes)
+    if split := sizing.in_parts_if_it_recomputes_over(_WORTH_SPLITTING):
+        yield sizing.largest(split) or split
+
+
+def _with_options(
+    sizing: Sizing, leader: Candidate, options: CompileOptions
+) -> Iterator[Candidate]:
+    """`leader`, at another size if the options leave it less room, or more that it can use."""
+    has_more_room = CompileOptions.PRODUCTS in leader.options & ~options
+    is_cramped = (leader.recomputation(sizing.space.solves) or 0) > 1
+    sizing = sizing.starting_at(sizing.smallest.with_(options=options))
+    candidate = leader.with_(options=options)
+    if (has_more_room and is_cramped) or not sizing.fits(candidate):
+        candidate = sizing.largest(candidate) or candidate
+    if sizing.fits(candidate):
+        yield candidate

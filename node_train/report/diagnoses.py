@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..planning.budget import format_bytes
-from ..tasks.series.squares.workspace import METHOD
+from ..runs.records import LEAST_SQUARES
 from ..training.options import DISPATCH_BOUND_S, UPDATES_PER_CALL
+from ..units import format_bytes
 from .run import Run
 
 
@@ -67,12 +67,12 @@ def _rejected(run: Run) -> str | None:
 
 
 def _tf32(run: Run) -> str | None:
-    precision = run.plan.get("matmul_precision")
+    precision = run.plan.matmul_precision
     is_rounded = precision in ("default", "high", "bfloat16", "tensorfloat32")
     steps = run.steady.solver_steps_mean.median()
     # TF32 keeps about three digits, which the controller notices below this tolerance.
-    is_tight = run.plan["adaptive"] and (run.plan["tolerance"] or 1) < 1e-3
-    if is_rounded and is_tight and run.plan["device"] != "cpu" and steps > 25:
+    is_tight = run.plan.adaptive and (run.plan.tolerance or 1) < 1e-3
+    if is_rounded and is_tight and run.plan.device != "cpu" and steps > 25:
         return (
             f"Solves take {steps:.0f} steps with matmul_precision={precision}, whose rounding "
             "looks like solver error. Leave matmul_precision unset, or loosen the tolerances."
@@ -91,7 +91,7 @@ def _hard_sample(run: Run) -> str | None:
 def _loose(run: Run) -> str | None:
     # Any field that has barely begun to learn is easy, so go by the latest solves.
     steps = run.steady.solver_steps_mean.iloc[-10:].median()
-    if run.plan["adaptive"] and steps <= 4 and (run.plan["tolerance"] or 1) > 1e-3:
+    if run.plan.adaptive and steps <= 4 and (run.plan.tolerance or 1) > 1e-3:
         return (
             f"A solve takes only {steps:.0f} steps, so the model may be fitting the solver's error "
             "and not an ODE. Tighten rtol and atol, and see whether the loss changes."
@@ -105,7 +105,7 @@ def _failures(run: Run) -> str | None:
 
 def _over_budget(run: Run) -> str | None:
     # A resumed run may have had a larger budget before.
-    peak, budget = run.steps.peak_bytes.iloc[-1], run.plan["budget_bytes"]
+    peak, budget = run.steps.peak_bytes.iloc[-1], run.plan.budget_bytes
     if peak > budget:
         return (
             f"The peak of {format_bytes(peak)} is above the budget of {format_bytes(budget)}. Look "
@@ -127,7 +127,7 @@ _OF_STEADY_STEPS: dict[str, Callable[[Run], str | None]] = {
 
 def diagnose(run: Run) -> list[Finding]:
     # Their remedies are those of gradient descent, which a least-squares run does not use.
-    is_descent = run.plan["strategy"] != METHOD
+    is_descent = run.plan.strategy != LEAST_SQUARES
     checks = _OF_STEADY_STEPS if len(run.steady) and is_descent else {}
     if len(run.steps):
         checks = checks | {"Skipped updates": _failures, "Over budget": _over_budget}

@@ -10,10 +10,10 @@ from typing import Any
 import jinja2
 from matplotlib.figure import Figure
 
-from ..planning import wording
-from ..planning.budget import format_bytes, format_seconds
+from ..planning import messages
+from ..runs.display import peak_in_words
 from ..runs.folder import read_json, write_atomically
-from ..runs.peak import peak_in_words
+from ..units import format_bytes, format_seconds
 from . import plots, sweep
 from .diagnoses import diagnose
 from .run import Run
@@ -55,7 +55,7 @@ def _saved(figures: Mapping[str, Figure], folder: Path) -> dict[str, str]:
 
 
 def _breakdowns(run: Run) -> dict[str, Figure]:
-    parts = dict(sorted(run.plan["parts"].items(), key=lambda part: -part[1]))
+    parts = dict(sorted(run.plan.parts.items(), key=lambda part: -part[1]))
     return {
         "Where the bytes go": plots.shares(parts, format_bytes),
         "Where the time goes": plots.shares(run.time_parts(), "{:.3g} s".format),
@@ -65,11 +65,11 @@ def _breakdowns(run: Run) -> dict[str, Figure]:
 def _of_run(run: Run) -> dict[str, Any]:
     plan, summary, findings = run.plan, run.summary, diagnose(run)
     facts = {
-        "Status": summary.get("status", "not finished" if len(run.steps) else "planned only"),
-        "Device": plan["device"],
-        "Plan": wording.title(plan),
-        "Budget": format_bytes(plan["budget_bytes"]),
-        "Predicted peak": format_bytes(plan["predicted_bytes"]),
+        "Status": summary.status,
+        "Device": plan.device,
+        "Plan": messages.title(plan.to_json()),
+        "Budget": format_bytes(plan.budget_bytes),
+        "Predicted peak": format_bytes(plan.predicted_bytes),
     }
     if measured := peak_in_words(summary):
         facts |= {f"Measured {label}": text for label, text in measured.items()}
@@ -87,14 +87,14 @@ def _of_run(run: Run) -> dict[str, Any]:
             key.replace("_", " ").capitalize(): f"{value:g}" if isinstance(value, float) else value
             for key, value in run.scores["chosen"].items()
         }
-    if ratio := summary.get("gradient_to_forward"):
+    if ratio := summary.gradient_to_forward:
         facts["Step cost"] = f"{ratio:.1f} forward solves"
-    for name, value in summary.get("metrics", {}).items():
+    for name, value in summary.metrics.items():
         facts[name] = "not finite" if value is None else f"{value:.4g}"
     for name, values in run.metrics.items():
         if values.notna().any():
             facts[f"Last {name}"] = f"{values.dropna().iloc[-1]:.4g}"
-    told = [f"Step {e['step']}: {e['message']}" for e in run.events if e["message"]]
+    told = [f"Step {e.step}: {e.message}" for e in run.events if e.message]
     if len(told) > _SHOWN_EVENTS:
         told[_SHOWN_EVENTS:] = [f"{len(told) - _SHOWN_EVENTS} more are in events.jsonl."]
     return {
@@ -104,7 +104,7 @@ def _of_run(run: Run) -> dict[str, Any]:
         "facts": facts,
         "table": run.scores.get("table"),
         "figures": (plots.of_training(run) if len(run.steps) else {}) | _breakdowns(run),
-        "plan": wording.describe(plan),
+        "plan": messages.describe(plan.to_json()),
         "notes": told,
         "config": run.config and json.dumps(run.config, indent=2, ensure_ascii=False),
     }
@@ -133,7 +133,7 @@ def _of_sweep(folder: Path) -> dict[str, Any]:
         }
         content["findings"] = diagnose(run)
         content["notes"] = [
-            f"Measured on {run.plan['device']}, each row in a process of its own. The findings and "
+            f"Measured on {run.plan.device}, each row in a process of its own. The findings and "
             f"all plots but the first two are of the fastest row: {fastest.model}, {fastest.label}."
         ]
     return content | {

@@ -61,11 +61,11 @@ def _over_steps(steps: Any, ylabel: str, lines: Mapping[str, Any]) -> tuple[Figu
 
 
 def _of_validation(run: Run) -> dict[str, Figure]:
-    scored = [event for event in run.events if event["kind"] == "validation"]
+    scored = [event for event in run.events if event.kind == "validation"]
     if not scored:
         return {}
-    losses = pd.Series([event["metrics"]["loss"] for event in scored], dtype=float)
-    steps = [event["step"] for event in scored]
+    losses = pd.Series([(event.metrics or {})["loss"] for event in scored], dtype=float)
+    steps = [event.step for event in scored]
     return {"Validation loss": _over_steps(steps, "loss", {"loss": losses})[0]}
 
 
@@ -81,8 +81,8 @@ def of_training(run: Run) -> dict[str, Figure]:
     }
     times = {"step": steady.step_s, "forward only": steady.forward_s, "data wait": steady.data_s}
     sizes = {"measured peak": steps.peak_bytes, "predicted": steps.predicted_bytes}
-    if run.plan["budget_bytes"] < 3 * steps.predicted_bytes.max():
-        sizes["budget"] = 0 * steps.step + run.plan["budget_bytes"]
+    if run.plan.budget_bytes < 3 * steps.predicted_bytes.max():
+        sizes["budget"] = 0 * steps.step + run.plan.budget_bytes
     own = {
         f"Metric: {name}": _over_steps(steps.step, "", {name: values})[0]
         for name, values in run.metrics.items()

@@ -6,7 +6,9 @@ from typing import Any
 
 import pandas as pd
 
+from ..runs import migrations
 from ..runs.folder import read_json, read_lines
+from ..runs.records import Event, PlanRecord, Summary
 
 _FIGURES = (
     "step loss step_s data_s memory_wait_s forward_s updates_in_call solver_steps_mean "
@@ -17,11 +19,10 @@ _FIGURES = (
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Run:
-    plan: dict[str, Any]
-    # Empty while the run is going, or if it was killed.
-    summary: dict[str, Any]
+    plan: PlanRecord
+    summary: Summary
     config: dict[str, Any]
-    events: list[dict[str, Any]]
+    events: list[Event]
     # A row of floats for each update, NaN where a figure was not measured.
     steps: Any
     # The same for the metrics that the loss returned.
@@ -35,11 +36,13 @@ class Run:
             return read_json(folder / name) if (folder / name).exists() else {}
 
         records = list(read_lines(folder / "steps.jsonl"))
+        # There is no summary while the run is going, or if it was killed.
+        so_far = {"status": "not finished" if records else "planned only", "steps": len(records)}
         return cls(
-            plan=read_json(folder / "plan.json"),
-            summary=optional("summary.json"),
+            plan=PlanRecord.from_json(migrations.plan(read_json(folder / "plan.json"))),
+            summary=Summary.from_json(so_far | optional("summary.json")),
             config=optional("config.json"),
-            events=list(read_lines(folder / "events.jsonl")),
+            events=list(map(Event.from_json, read_lines(folder / "events.jsonl"))),
             steps=pd.DataFrame(records, columns=_FIGURES.split()).astype(float),
             metrics=pd.DataFrame([record.get("metrics", {}) for record in records]).astype(float),
             scores=optional("scores.json"),
@@ -53,7 +56,7 @@ class Run:
     def time_parts(self) -> dict[str, float]:
         """Seconds over the whole run. The steps' time is shared out by the forward timings."""
         total_s, steady = self.steps.step_s.sum(), self.steady
-        parts = {"compiling": self.summary.get("compile_s", self.plan["compile_s"])}
+        parts = {"compiling": self.summary.compile_s or self.plan.compile_s}
         parts["waiting for data"] = self.steps.data_s.sum()
         parts["waiting for freed memory"] = self.steps.memory_wait_s.sum()
         share = (steady.forward_s / steady.step_s).dropna()

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..planning.budget import format_bytes
 from ..runs.folder import FORMAT_VERSION, write_atomically
+from ..units import format_bytes
 from .cells import as_text
 
 _NEAR_BEST = 1.05

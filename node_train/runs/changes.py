@@ -10,7 +10,7 @@ from jaxtyping import PyTree
 
 # In a config, the checksum of each data file by its key.
 FILE_CHECKSUMS = "file_checksums"
-_UNREMARKABLE = ("version", "resume", "run_dir", "progress", FILE_CHECKSUMS)
+_UNREMARKABLE = ("version", "resume", "run_dir", "progress", "experiment", FILE_CHECKSUMS)
 
 
 def flattened(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -50,7 +50,7 @@ def of_data(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     return [name for name in new if name in old and old[name] != new[name] and is_comparable(name)]
 
 
-def of_ingredients(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+def of_checksums(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     """What can be seen of a run's settings without a config."""
     found = []
     batches = [side.get("data", {}).get("the batches", {}).get("shapes") for side in (old, new)]

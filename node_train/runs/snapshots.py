@@ -1,5 +1,6 @@
 """Models and training state on disk: named tensors in safetensors files, with a checksum."""
 
+import dataclasses
 import hashlib
 import json
 import os
@@ -18,8 +19,8 @@ import safetensors
 import safetensors.numpy
 from jaxtyping import PyTree
 
-from . import checksums, structure
-from .folder import FORMAT_VERSION, require_known_version, write_atomically
+from . import checksums, migrations, structure
+from .folder import FORMAT_VERSION, read_json, require_known_version, write_atomically
 from .trust import is_known_safe, is_trusted
 
 MODEL_FILE = "model.safetensors"
@@ -66,32 +67,32 @@ def require_storable(tree: PyTree) -> None:
             ) from None
 
 
-def _checksum(tensors: Tensors, facts: str) -> str:
-    digest = hashlib.sha256(facts.encode())
+def _checksum(tensors: Tensors, metadata: str) -> str:
+    digest = hashlib.sha256(metadata.encode())
     for name in sorted(tensors):
         digest.update(f"{name}{tensors[name].dtype}{tensors[name].shape}".encode())
         digest.update(tensors[name].reshape(-1).view(np.uint8).data)
     return digest.hexdigest()
 
 
-def write(path: Path, tree: PyTree, facts: Mapping[str, Any]) -> None:
-    tensors, text = named_tensors(tree), json.dumps({"version": FORMAT_VERSION, **facts})
-    metadata = {"node_train": text, "sha256": _checksum(tensors, text)}
-    write_atomically(path, safetensors.numpy.save(tensors, metadata))
+def write(path: Path, tree: PyTree, metadata: Mapping[str, Any]) -> None:
+    tensors, text = named_tensors(tree), json.dumps({"version": FORMAT_VERSION, **metadata})
+    header = {"node_train": text, "sha256": _checksum(tensors, text)}
+    write_atomically(path, safetensors.numpy.save(tensors, header))
 
 
 def read(path: Path) -> tuple[Tensors, dict[str, Any]]:
     try:
         with safetensors.safe_open(path, "numpy") as file:
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            metadata = file.metadata() or {}
+            header = file.metadata() or {}
     except safetensors.SafetensorError as error:
         raise DamagedError(f"{path} is damaged ({error}).") from None
-    if metadata.get("sha256") != _checksum(tensors, metadata.get("node_train", "")):
+    if header.get("sha256") != _checksum(tensors, header.get("node_train", "")):
         raise DamagedError(f"{path} is damaged (its checksum does not match).")
-    facts = json.loads(metadata["node_train"])
-    require_known_version(facts["version"], path)
-    return tensors, facts
+    metadata = json.loads(header["node_train"])
+    require_known_version(metadata["version"], path)
+    return tensors, metadata
 
 
 def fill(like: PyTree, tensors: Tensors, place: Callable = jnp.asarray) -> PyTree:
@@ -144,9 +145,9 @@ def write_model(run_dir: Path, model: PyTree, step: int, reached: int | None = N
     ]
     described = structure.describe(model)
     code = {path: checksums.of_code(structure.find(path)) for path in _users_code(described)}
-    facts = {"step": step, "structure": described, "random_keys": keys, "code": code}
-    facts["reached"] = step if reached is None else reached
-    write(run_dir / MODEL_FILE, model, facts)
+    metadata = {"step": step, "structure": described, "random_keys": keys, "code": code}
+    metadata["reached"] = step if reached is None else reached
+    write(run_dir / MODEL_FILE, model, metadata)
 
 
 def _users_code(described: Any) -> list[str]:
@@ -176,7 +177,7 @@ def load(run_dir: str | os.PathLike, *, like: PyTree = None, trust: Sequence[str
     trust = [trust] if isinstance(trust, str) else list(trust)
     if not all(isinstance(entry, str) and entry for entry in trust):
         raise ValueError(f'trust must list names, such as ["my_module"], not {trust!r}.')
-    tensors, facts = read_model(Path(run_dir))
+    tensors, metadata = read_model(Path(run_dir))
     if like is not None:
         return fill(like, tensors)
     if not jax.config.jax_enable_x64 and any(x.dtype == np.float64 for x in tensors.values()):  # pyright: ignore
@@ -186,18 +187,18 @@ def load(run_dir: str | os.PathLike, *, like: PyTree = None, trust: Sequence[str
             stacklevel=2,
         )
     arrays = {name: jnp.asarray(x) for name, x in tensors.items()}
-    arrays |= {name: jax.random.wrap_key_data(arrays[name]) for name in facts["random_keys"]}
+    arrays |= {name: jax.random.wrap_key_data(arrays[name]) for name in metadata["random_keys"]}
     try:
-        _require_trusted_and_unchanged(facts, trust)
-        return structure.rebuild(facts["structure"], arrays)
+        _require_trusted_and_unchanged(metadata, trust)
+        return structure.rebuild(metadata["structure"], arrays)
     except structure.UndescribedError as error:
         raise ValueError(
             f"The model contains {error}, which cannot be imported here. {_USE_LIKE}"
         ) from None
 
 
-def _require_trusted_and_unchanged(facts: Mapping[str, Any], trust: Sequence[str]) -> None:
-    paths = _users_code(facts["structure"])
+def _require_trusted_and_unchanged(metadata: Mapping[str, Any], trust: Sequence[str]) -> None:
+    paths = _users_code(metadata["structure"])
     if refused := [path for path in paths if not is_trusted(path, trust)]:
         # The message offers a line to paste, so the file must not get to write more of it.
         if not all(re.fullmatch(r"[\w.]+:\w+", path) for path in refused):
@@ -209,7 +210,7 @@ def _require_trusted_and_unchanged(facts: Mapping[str, Any], trust: Sequence[str
             f"or 'trust=[{','.join(wanted)}]' to node-train predict. Or else: {_USE_LIKE}"
         )
     for path in paths:
-        stored = facts.get("code", {}).get(path)
+        stored = metadata.get("code", {}).get(path)
         if not checksums.is_unchanged(structure.find(path), path.partition(":")[2], stored):
             raise ValueError(
                 f"{path} may not be what the model was trained with: the name, its code or a "
@@ -222,10 +223,10 @@ def _snapshots(run_dir: Path) -> list[Path]:
     return sorted((run_dir / "snapshots").glob("step-*.safetensors"))
 
 
-def write_snapshot(run_dir: Path, tree: PyTree, facts: Mapping[str, Any], keep: int) -> None:
-    path = run_dir / "snapshots" / f"step-{facts['step']:09d}.safetensors"
+def write_snapshot(run_dir: Path, tree: PyTree, metadata: Mapping[str, Any], keep: int) -> None:
+    path = run_dir / "snapshots" / f"step-{metadata['step']:09d}.safetensors"
     path.parent.mkdir(exist_ok=True)
-    write(path, tree, facts)
+    write(path, tree, metadata)
     for stale in [
         *[p for p in _snapshots(run_dir) if p <= path][:-keep],
         *path.parent.glob("*.partial"),
@@ -233,19 +234,19 @@ def write_snapshot(run_dir: Path, tree: PyTree, facts: Mapping[str, Any], keep: 
         stale.unlink()
 
 
-def step_of_model(run_dir: Path, warn: Callable[[str], None]) -> int | None:
+def _step_of_model(run_dir: Path, warn: Callable[[str], None]) -> int | None:
     """How far the run had got when it wrote its model. None if there is no sound model."""
     if not (run_dir / MODEL_FILE).exists():
         return None
     try:
-        facts = read_model(run_dir)[1]
+        metadata = read_model(run_dir)[1]
     except DamagedError as error:
         warn(f"{error} It will be written again.")
         return None
-    return facts.get("reached", facts["step"])
+    return metadata.get("reached", metadata["step"])
 
 
-def latest_snapshot(run_dir: Path, warn: Callable[[str], None]) -> tuple[Tensors, dict] | None:
+def _latest_snapshot(run_dir: Path, warn: Callable[[str], None]) -> tuple[Tensors, dict] | None:
     paths = _snapshots(run_dir)
     for path in reversed(paths):
         try:
@@ -255,3 +256,41 @@ def latest_snapshot(run_dir: Path, warn: Callable[[str], None]) -> tuple[Tensors
     if paths:
         raise DamagedError(f"Every snapshot in {run_dir} is damaged. Start in another run_dir.")
     return None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Stored:
+    """The latest sound snapshot of a run."""
+
+    tensors: Tensors
+    metadata: dict[str, Any]
+    config: dict[str, Any] | None
+    # The step at which the folder's model was written. It is later if snapshots have been lost.
+    model_step: int
+
+    @classmethod
+    def find(cls, run_dir: Path, steps: int, warn: Callable[[str], None]) -> "Stored | None":
+        """Refuses to go on to `steps` if that would replace the model with a less trained one."""
+        model_step = _step_of_model(run_dir, warn)
+        found, path = _latest_snapshot(run_dir, warn), run_dir / "config.json"
+        if found is None:
+            if model_step is None:
+                return None
+            raise ValueError(
+                f"{run_dir} has a trained model but no snapshot, so resuming would start afresh "
+                "and replace that model. To go on from its weights, train in another run_dir, "
+                f"from nt.load's model or with init_from={run_dir}."
+            )
+        config = migrations.config(read_json(path)) if path.exists() else None
+        stored = cls(found[0], migrations.snapshot_metadata(found[1]), config, model_step or 0)
+        if max(stored.step, steps) < stored.model_step:
+            raise ValueError(
+                f"The model in {run_dir} is of step {stored.model_step}, but the latest sound "
+                f"snapshot is of step {stored.step}, so steps={steps} would replace it with an "
+                f"earlier one. Set steps to {stored.model_step} or more."
+            )
+        return stored
+
+    @property
+    def step(self) -> int:
+        return self.metadata["step"]

@@ -13,12 +13,11 @@ import equinox as eqx
 import jax
 from jaxtyping import PyTree
 
+from .migrations import MOVED, was_not_described
+
 # Names here outlast their libraries' private layout, so they are tried first.
 _PUBLIC_MODULES = ("jax.nn", "jax.numpy", "equinox.nn", "diffrax")
-# Our classes are stored under the path that they had when first released. This says where those
-# that have moved since are now.
-_MOVED = {"node_train.tasks.integrator:Integrator": "node_train.integrator:Integrator"}
-_TAGS = {path: tag for tag, path in _MOVED.items()}
+_TAGS = {path: tag for tag, path in MOVED.items()}
 
 
 def _markers() -> dict[str, Any]:
@@ -93,11 +92,11 @@ def named_code(node: Any) -> set[str]:
     inner = [
         list(x.values()) if isinstance(x, dict) and k == "fields" else x for k, x in node.items()
     ]
-    return {_MOVED.get(path, path) for path in paths} | named_code(inner)
+    return {MOVED.get(path, path) for path in paths} | named_code(inner)
 
 
 def find(path: str, base: type = object) -> Any:
-    module, _, name = _MOVED.get(path, path).partition(":")
+    module, _, name = MOVED.get(path, path).partition(":")
     try:
         found = getattr(importlib.import_module(module), name)
     except (ImportError, AttributeError):
@@ -164,8 +163,8 @@ def _differ_by_rounding(old: Any, new: Any) -> bool:
 
 def differences(old: Any, new: Any, where: str = "model") -> Iterator[str]:
     """The settings in which two descriptions differ, in words."""
-    if old == {"unknown": "State"}:
-        return  # The first release did not describe it. Its arrays are compared by name.
+    if was_not_described(old, where):
+        return
     if isinstance(old, dict) and isinstance(new, dict) and old.keys() == {"module", "fields"}:
         old = _with_defaults(old) if old["module"] == new.get("module") else old
     if isinstance(old, dict) and isinstance(new, dict) and old.keys() == new.keys():

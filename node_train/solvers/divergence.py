@@ -1,6 +1,5 @@
 """The exact divergence of a locally connected field, by graph colouring."""
 
-import importlib
 import warnings
 from collections.abc import Callable
 from typing import Any, Literal, final
@@ -9,10 +8,10 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
+from ..backend.jaxprs import import_asdex
 from .stages import State, Vector, flatten
 
 _Indices = Int[np.ndarray, " entries"]
@@ -68,7 +67,7 @@ def sparse_divergence(
         mode: Both modes need the same number of passes. Use "reverse" if the field has a
             `custom_vjp`.
     """
-    asdex = _import_asdex()
+    asdex = import_asdex()
     if mode not in ("forward", "reverse"):
         raise ValueError(f'mode must be "forward" or "reverse", but got {mode!r}.')
     flat, unflatten = ravel_pytree(y)
@@ -103,16 +102,9 @@ def sparse_divergence(
     return _SparseDivergence(jnp.asarray(colours), passes, mode)
 
 
-def _import_asdex() -> Any:
-    """Only when it is needed, because it brings in numba, which is slow to import."""
-    # asdex 0.5 takes this name from a private module of JAX's, which lost it in jax 0.12.
-    vars(importlib.import_module("jax._src.core")).setdefault("ClosedJaxpr", ClosedJaxpr)
-    return importlib.import_module("asdex")
-
-
 def _detect(flat_field: Callable, *example: Array) -> tuple[_Indices, _Indices]:
     try:
-        found = _import_asdex().jacobian_sparsity(flat_field, *example, argnums=0)
+        found = import_asdex().jacobian_sparsity(flat_field, *example, argnums=0)
     except NotImplementedError as error:
         raise ValueError(
             "The field uses an operation whose sparsity cannot be detected. Pass "

@@ -14,7 +14,8 @@ from .solves import Solve, Storage
 class Search(Protocol):
     """The planner, as a strategy sees it when proposing candidates."""
 
-    on_cpu: bool
+    @property
+    def on_cpu(self) -> bool: ...
 
     @property
     def solves(self) -> Sequence[Solve]: ...
@@ -49,11 +50,11 @@ class AbstractStrategy(abc.ABC):
     leads_on_gpu: ClassVar[bool] = False
     reverses_rejected_steps: ClassVar[bool] = True
     # Whether the planner may recompute inside the field when no size of it fits.
-    may_be_frugal: ClassVar[bool] = False
+    allows_segments: ClassVar[bool] = False
     # Whether the planner may run its solves on parts of their batches.
-    may_be_split: ClassVar[bool] = True
-    # Whether the planner may compile it in a faster `Form`. A baseline has to stay as it is.
-    may_be_reformed: ClassVar[bool] = True
+    allows_parts: ClassVar[bool] = True
+    # Whether it may be compiled otherwise than by `jax.jit`. A baseline has to stay as it is.
+    allows_compile_options: ClassVar[bool] = True
 
     @abc.abstractmethod
     def adjoint(self) -> diffrax.AbstractAdjoint: ...
@@ -94,7 +95,7 @@ class AbstractStrategy(abc.ABC):
         return None
 
     def tape_bytes(self, solves: Sequence[Solve]) -> int:
-        return sum(s.clocks * s.repeats * s.storage(self.name).tape_bytes for s in solves)
+        return sum(s.time_grids * s.repeats * s.storage(self.name).tape_bytes for s in solves)
 
     def recomputation(self, solves: Sequence[Solve]) -> float | None:
         """Recomputed steps for each solver step, in the longest solve."""

@@ -9,17 +9,14 @@ import diffrax
 
 from ..adjoints import SegmentedAdjoint, SplitAdjoint
 from ..adjoints.step_limit import StepLimitAdjoint
+from ..backend.compile_options import MEMORY_FIRST, PLAIN, CompileOptions
 from .base import AbstractStrategy
-from .form import KEY, PLAIN, Form
 from .solves import Solve
 
-# XLA's usual schedulers start each segment's recomputation early, which undoes the saving.
-_MEMORY_FIRST: dict[str, dict[str, Any]] = {
-    "cpu": {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"},
-    "gpu": {"xla_gpu_enable_latency_hiding_scheduler": False},
-}
+# Where JSON lists the compile options.
+OPTIONS_KEY = "form"
 # Each field of a candidate that saves memory, and what a plan says of it.
-MEASURES = {
+MEMORY_SAVERS = {
     "samples_at_once": "solves take up to {} samples at a time and run again on the way back",
     "step_limit": "the tape has room for {} solver steps and a longer solve fails",
     "segmented": "the field is recomputed in segments",
@@ -27,10 +24,14 @@ MEASURES = {
 }
 
 
+def options_in(stored: Mapping[str, Any]) -> CompileOptions:
+    return CompileOptions.from_json(stored.get(OPTIONS_KEY, ()))
+
+
 @dataclasses.dataclass(frozen=True)
 class Candidate:
     strategy: AbstractStrategy
-    form: Form = PLAIN
+    options: CompileOptions = PLAIN
     # None leaves each solve's batch whole, and keeps its records until the backward pass.
     samples_at_once: int | None = None
     step_limit: int | None = None
@@ -49,7 +50,7 @@ class Candidate:
         return SplitAdjoint(adjoint, self.samples_at_once) if self.samples_at_once else adjoint
 
     def compiler_options(self, platform: str) -> dict[str, Any]:
-        own = _MEMORY_FIRST.get(platform, {}) if self.memory_first else {}
+        own = MEMORY_FIRST.get(platform, {}) if self.memory_first else {}
         return self.strategy.compiler_options(platform) | own
 
     def as_stored(self, solves: Sequence[Solve]) -> list[Solve]:
@@ -75,7 +76,7 @@ class Candidate:
 
     def field_evaluations(self, solve: Solve, attempts: int, accepted: int) -> int | None:
         """None where segments evaluate part of the field, or parts each take their own steps."""
-        if self.segmented or (self.samples_at_once and solve.clocks > 1):
+        if self.segmented or (self.samples_at_once and solve.time_grids > 1):
             return None
         count = self.strategy.field_evaluations(self.as_stored([solve])[0], attempts, accepted)
         if not (count and self.samples_at_once):
@@ -84,20 +85,25 @@ class Candidate:
         return math.ceil(solve.samples / self.samples_at_once) * (count + each * attempts + first)
 
     @property
-    def measures(self) -> dict[str, Any]:
-        return {key: value for key in MEASURES if (value := getattr(self, key))}
+    def memory_savers(self) -> dict[str, Any]:
+        return {key: value for key in MEMORY_SAVERS if (value := getattr(self, key))}
 
     def to_json(self) -> dict[str, Any]:
-        return self.strategy.to_json() | self.measures | self.form.to_json()
+        options = {OPTIONS_KEY: self.options.to_json()} if self.options else {}
+        return self.strategy.to_json() | self.memory_savers | options
 
     @classmethod
     def from_json(cls, strategy: AbstractStrategy, stored: Mapping[str, Any]) -> "Candidate":
         """`strategy`, at the size and with all else that `to_json` wrote."""
-        sizes = {key: value for key, value in stored.items() if key not in (KEY, *MEASURES)}
-        measures = {key: stored[key] for key in MEASURES if key in stored}
-        return cls(strategy.from_json(sizes), Form.from_json(stored), **measures)
+        sizes = {
+            key: value for key, value in stored.items() if key not in (OPTIONS_KEY, *MEMORY_SAVERS)
+        }
+        memory_savers = {key: stored[key] for key in MEMORY_SAVERS if key in stored}
+        return cls(strategy.from_json(sizes), options_in(stored), **memory_savers)
 
     def __str__(self) -> str:
-        words = [key if value is True else f"{key} {value}" for key, value in self.measures.items()]
+        words = [
+            key if value is True else f"{key} {value}" for key, value in self.memory_savers.items()
+        ]
         text = ", ".join([str(self.strategy), *(word.replace("_", " ") for word in words)])
-        return f"{text} with {self.form}" if self.form else text
+        return f"{text} with {self.options}" if self.options else text

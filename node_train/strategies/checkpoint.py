@@ -68,7 +68,7 @@ class _AbstractCheckpointed(AbstractStrategy):
 @dataclasses.dataclass(frozen=True)
 class Checkpoint(_AbstractCheckpointed):
     name: ClassVar[str] = "checkpoint"
-    may_be_frugal: ClassVar[bool] = True
+    allows_segments: ClassVar[bool] = True
     checkpoints: int | None = 1
 
     def adjoint(self) -> CheckpointAdjoint:
@@ -88,12 +88,12 @@ class Checkpoint(_AbstractCheckpointed):
 
 @final
 @dataclasses.dataclass(frozen=True)
-class Stock(_AbstractCheckpointed):
+class DiffraxDefault(_AbstractCheckpointed):
     """diffrax's own adjoint, as a baseline."""
 
     name: ClassVar[str] = "diffrax"
-    may_be_reformed: ClassVar[bool] = False
-    may_be_split: ClassVar[bool] = False
+    allows_compile_options: ClassVar[bool] = False
+    allows_parts: ClassVar[bool] = False
     checkpoints: int | None = None
 
     def adjoint(self) -> diffrax.RecursiveCheckpointAdjoint:

@@ -106,7 +106,7 @@ class _AbstractReplay(AbstractStrategy):
 @dataclasses.dataclass(frozen=True)
 class Stages(_AbstractReplay):
     name: ClassVar[Any] = "stages"
-    may_be_frugal: ClassVar[bool] = True
+    allows_segments: ClassVar[bool] = True
     evaluates_to_transpose: ClassVar[bool] = True
 
     def candidates(self, search: Search) -> Iterator[AbstractStrategy | None]:

@@ -54,7 +54,7 @@ class Solve:
     storages: tuple[tuple[str, Storage], ...]
     # How many the `vmap`s around it solve at once, and how many of those keep their own time.
     samples: int = 1
-    clocks: int = 1
+    time_grids: int = 1
     # How often a loop runs it before the backward pass begins.
     repeats: int = 1
     attempts: int | None = None
@@ -63,7 +63,7 @@ class Solve:
     will_grow: bool = False
     has_event: bool = False
     # Whether the times are differentiated outside a `vmap` whose samples share them.
-    shares_timed_clock: bool = False
+    shares_differentiated_times: bool = False
 
     @classmethod
     def of(cls, call: Call, storages: Mapping[str, Storage]) -> "Solve":
@@ -88,8 +88,13 @@ class Solve:
     def timed(self) -> "Solve":
         """The same solve, differentiated in its times too."""
         storages = tuple((name, storage.timed()) for name, storage in self.storages)
-        is_shared = self.shares_timed_clock or self.samples > self.clocks
-        return dataclasses.replace(self, storages=storages, shares_timed_clock=is_shared)
+        is_shared = self.shares_differentiated_times or self.samples > self.time_grids
+        return dataclasses.replace(self, storages=storages, shares_differentiated_times=is_shared)
+
+    def mapped(self, size: int, *, has_own_times: bool) -> "Solve":
+        """The same solve under a `vmap`."""
+        time_grids = self.time_grids * (size if has_own_times or self.steps_vary else 1)
+        return dataclasses.replace(self, samples=self.samples * size, time_grids=time_grids)
 
     def shared_by(self, devices: int) -> "Solve":
         """One device's part of it."""
@@ -104,7 +109,7 @@ class Solve:
 
     def in_parts(self, samples: int) -> "Solve":
         """What is stored of it at one time, if it is solved again in parts on the way back."""
-        sizes = {"samples": min(self.samples, samples), "clocks": min(self.clocks, samples)}
+        sizes = {"samples": min(self.samples, samples), "time_grids": min(self.time_grids, samples)}
         return dataclasses.replace(self, **sizes, repeats=1)
 
     def limited_to(self, max_steps: int) -> "Solve":

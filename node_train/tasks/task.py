@@ -11,8 +11,9 @@ import numpy as np
 from jaxtyping import PyTree
 
 from ..planning.budget import Budget
+from ..runs.records import Summary
 from ..training import Evaluation, FitOptions
-from ..training.feed import Batches, sample_count
+from ..training.batches import Batches, sample_count
 
 
 @runtime_checkable
@@ -25,7 +26,7 @@ class Predictor(Protocol):
 
 
 class Finished(NamedTuple):
-    summary: dict[str, Any]
+    summary: Summary
     # `present(run_dir)` may print, and write into the folder.
     present: Callable[[Path], None]
 

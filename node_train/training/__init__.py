@@ -3,7 +3,7 @@
 from .evaluation import Evaluation
 from .fit import FitResult, fit
 from .loop import TrainingError
+from .loss import Output
 from .options import FitOptions
-from .output import Output
 
 __all__ = ["Evaluation", "FitOptions", "FitResult", "Output", "TrainingError", "fit"]

@@ -4,24 +4,26 @@ One XLA program keeps to one core unless its operations are large. So each core 
 device with a share of the samples, and the budget is for all of them together.
 """
 
+import contextlib
 import dataclasses
+import functools
 import statistics
 import time
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 from jaxtyping import PyTree
 
 from ..planning import BudgetError, cache
-from ..planning.budget import format_seconds
-from ..planning.race import Load
+from ..planning.timing import MachineLoad, seconds
+from ..units import format_seconds
+from . import replanning
+from .batches import Inputs, sample_count
 from .devices import Devices
-from .engine import Engine
-from .feed import Inputs, sample_count
-from .job import Job
 from .options import DISPATCH_BOUND_S
-from .run_plan import RunPlan, seconds
+from .run_plan import Request, RunPlan
+from .setup import TrainingSetup
 from .state import TrainState
 
 # With fewer samples on a core, an operation's dispatch takes longer than the operation.
@@ -37,106 +39,80 @@ _PROBED_CALLS, _TIMED_ROUNDS = 3, 7
 _UNRELATED_KEYS = ("run_dir", "progress", "resume", "seed", "tensorboard")
 
 
-class _Started(NamedTuple):
-    engine: Engine
-    state: TrainState
-    inputs: Inputs
+def choose_cores(
+    setup: TrainingSetup,
+    state: TrainState,
+    batch: PyTree,
+    done: int,
+    request: Request,
+    stored: Mapping[str, Any] | None,
+) -> tuple[RunPlan, Request]:
+    """A run's first plan, on one core or several. `stored` are the plans of the run it resumes."""
+    options, count = setup.options, _possible_cores(setup, batch)
 
-    def step_s(self) -> float:
-        return seconds(self.engine.run_plan.plan.step, self.state, self.inputs)
+    def plan_on(cores: int, rival: RunPlan | None = None) -> tuple[RunPlan, Request]:
+        own = setup.on(Devices(cores, are_cores=True)) if cores > 1 else setup
+        asked = replanning.resumed(request, own, stored) if stored else request
+        rows = stored["updates_per_call"] if stored and asked.winner else options.updates_per_call
+        inputs = Inputs.of(own.devices, [batch], done, rows or 1)
+        return replanning.plan_shape(own, own.devices.replicate(state), inputs, asked, rival), asked
+
+    def plan_on_or_on_one(cores: int) -> tuple[RunPlan, Request]:
+        if 1 < cores <= count and (sample_count(batch) or 1) % cores == 0:
+            with contextlib.suppress(BudgetError):  # One core needs less.
+                return plan_on(cores)
+        return plan_on(1)
+
+    if stored or count == 1 or not options.times_strategies:
+        return plan_on_or_on_one(stored["cores"] if stored else 1)
+    config = {k: v for k, v in (options.config or {}).items() if k not in _UNRELATED_KEYS}
+    if config and (known := cache.recall(["cores", count, config])):
+        return plan_on_or_on_one(known.get("cores", 1))
+    load, found = MachineLoad(), plan_on(1)[0]
+    if _may_gain(found, count, request.steps or 1, _timer(found, state, batch)):
+        with contextlib.suppress(BudgetError):
+            found = _faster(found, plan_on(count, found)[0], state, batch)
+    if config:
+        choice = {"cores": found.update.devices.cores}
+        cache.remember(["cores", count, config], choice, was_busy=load.is_high())
+    return found, request
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Start:
-    """What the first plan of a run is made from. `job` and `state` are for one core."""
+def _possible_cores(setup: TrainingSetup, batch: PyTree) -> int:
+    options, samples = setup.options, sample_count(batch) or 1
+    if options.devices is not None or setup.devices.count > 1 or setup.devices.has_own_memory:
+        return 1
+    most = min(options.cores or 1, jax.device_count(), samples // _LEAST_SAMPLES)
+    return max((n for n in range(1, most + 1) if samples % n == 0), default=1)
 
-    job: Job
-    state: TrainState
-    batch: PyTree
-    done: int
-    steps: int
-    new_engine: Callable[[Job, TrainState, Inputs], Engine]
-    # The `execution` of the run that this one resumes.
-    earlier: dict[str, Any] | None
 
-    def engine(self) -> Engine:
-        """Started, on one core or on several."""
-        if (count := self._possible_cores()) == 1:
-            return self._on(1).engine
-        if self.earlier:
-            return self._on_or_on_one(self.earlier.get("cores", 1), count)
-        if not self.job.options.times_strategies:
-            return self._on(1).engine
-        config = self.job.options.config or {}
-        key = ["cores", count, {k: v for k, v in config.items() if k not in _UNRELATED_KEYS}]
-        if config and (known := cache.recall(key)):
-            return self._on_or_on_one(known.get("cores", 1), count)
-        load, engine = Load(), self._faster(count)
-        if config:
-            cache.remember(key, {"cores": engine.job.update.devices.cores}, was_busy=load.is_high())
-        return engine
+def _timer(found: RunPlan, state: TrainState, batch: PyTree) -> Callable[[], float]:
+    devices = found.update.devices
+    args = devices.replicate(state), Inputs.of(devices, [batch], 0, found.updates_per_call)
+    return functools.partial(seconds, found.plan.step, *args)
 
-    def _possible_cores(self) -> int:
-        options, devices = self.job.options, self.job.update.devices
-        is_asked = (options.cores or 1) > 1 and options.devices is None
-        if not is_asked or devices.count > 1 or devices.has_own_memory:
-            return 1
-        samples = sample_count(self.batch) or 1
-        most = min(options.cores or 1, jax.device_count(), samples // _LEAST_SAMPLES)
-        return max((n for n in range(1, most + 1) if samples % n == 0), default=1)
 
-    def _on(self, cores: int, rival: RunPlan | None = None) -> _Started:
-        job, state = self.job, self.state
-        if cores > 1:
-            update = dataclasses.replace(job.update, devices=Devices(cores, are_cores=True))
-            job, state = dataclasses.replace(job, update=update), update.devices.replicate(state)
-        rows = job.options.updates_per_call or 1
-        inputs = Inputs.of(job.update.devices, [self.batch], self.done, rows)
-        engine = self.new_engine(job, state, inputs)
-        engine.plans.start(state, inputs, self.earlier, rival)
-        return _Started(engine, state, inputs)
+def _may_gain(one: RunPlan, count: int, steps: int, time_step: Callable[[], float]) -> bool:
+    plan = one.plan
+    has_room = _HEADROOM * plan.predicted_bytes + count * plan.margin_bytes < plan.budget_bytes
+    # A solve of one state has no samples to share out.
+    are_apart = any(solve.samples >= count for solve in plan.solves)
+    if not (has_room and are_apart and one.updates_per_call == one.update.splits == 1):
+        return False
+    time_step()  # The first call loads the code.
+    cpu_started_s = time.process_time()
+    step_s = statistics.mean(time_step() for _ in range(_PROBED_CALLS))
+    busy_cores = (time.process_time() - cpu_started_s) / (_PROBED_CALLS * step_s)
+    is_long = step_s > DISPATCH_BOUND_S and step_s * steps > _LEAST_RUN_S
+    return is_long and busy_cores < _MOST_BUSY_SHARE * count
 
-    def _on_or_on_one(self, cores: int, possible: int) -> Engine:
-        divides = (sample_count(self.batch) or 1) % cores == 0
-        if 1 < cores <= possible and divides:
-            try:
-                return self._on(cores).engine
-            except BudgetError:
-                pass  # One core needs less.
-        return self._on(1).engine
 
-    def _faster(self, count: int) -> Engine:
-        one = self._on(1)
-        if not self._may_gain(one, count):
-            return one.engine
-        try:
-            many = self._on(count, one.engine.run_plan)
-        except BudgetError:
-            return one.engine
-        rounds = [(one.step_s(), many.step_s()) for _ in range(_TIMED_ROUNDS)]
-        one_s, many_s = (statistics.median(times[1:]) for times in zip(*rounds, strict=True))
-        winner, loser = (many, one) if one_s > _LEAST_GAIN * many_s else (one, many)
-        loser.engine.close()
-        winner.engine.plans.compile_s += loser.engine.plans.compile_s
-        winner.engine.plans.note(
-            f"A step takes {format_seconds(one_s)} with the whole batch on one core, and "
-            f"{format_seconds(many_s)} with it shared between {count}."
-        )
-        return winner.engine
-
-    def _may_gain(self, one: _Started, count: int) -> bool:
-        run_plan = one.engine.run_plan
-        plan = run_plan.plan
-        has_room = _HEADROOM * plan.predicted_bytes + count * plan.margin_bytes < plan.budget_bytes
-        # A solve of one state has no samples to share out.
-        are_apart = any(solve.samples >= count for solve in plan._solves)
-        if not (
-            has_room and are_apart and run_plan.updates_per_call == run_plan.update.splits == 1
-        ):
-            return False
-        one.step_s()  # The first call loads the code.
-        cpu_started_s = time.process_time()
-        step_s = statistics.mean(one.step_s() for _ in range(_PROBED_CALLS))
-        busy_cores = (time.process_time() - cpu_started_s) / (_PROBED_CALLS * step_s)
-        is_long = step_s > DISPATCH_BOUND_S and step_s * self.steps > _LEAST_RUN_S
-        return is_long and busy_cores < _MOST_BUSY_SHARE * count
+def _faster(one: RunPlan, many: RunPlan, state: TrainState, batch: PyTree) -> RunPlan:
+    timers = [_timer(each, state, batch) for each in (one, many)]
+    rounds = [[timer() for timer in timers] for _ in range(_TIMED_ROUNDS)]
+    one_s, many_s = (statistics.median(times[1:]) for times in zip(*rounds, strict=True))
+    winner = many if one_s > _LEAST_GAIN * many_s else one
+    return dataclasses.replace(winner, compile_s=one.compile_s + many.compile_s).with_note(
+        f"A step takes {format_seconds(one_s)} with the whole batch on one core, and "
+        f"{format_seconds(many_s)} with it shared between {many.update.devices.cores}."
+    )

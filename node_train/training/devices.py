@@ -1,21 +1,68 @@
 """Where a run's arrays live: on one device, or on a mesh that may span hosts."""
 
+import dataclasses
 from collections.abc import Callable
+from typing import Any, final
 
 import diffrax
+import equinox as eqx
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 
+from ..adjoints.call import Call
 from ..adjoints.shared import SharedAdjoint, without_mesh
+from ..backend import diffrax_internals
 from ..planning.program import default_device
-from .partition import Partition, PartitionedAdjoint
 
 _AXIS = "samples"
 # Inputs are laid out as (updates in this call, samples, ...).
 _BY_SAMPLE = PartitionSpec(None, _AXIS)
+
+
+@dataclasses.dataclass(frozen=True)
+class Partition:
+    """Shares each sample's state between devices, on JAX's own partitioner."""
+
+    mesh: Mesh
+    # Counted from the end, so that it is the same axis of a state, a batch and a trajectory.
+    axis: int
+
+    def cuts(self, shape: tuple[int, ...]) -> bool:
+        return len(shape) >= -self.axis and shape[self.axis] % self.mesh.size == 0
+
+    def sharding(self, shape: tuple[int, ...], leading: int = 0) -> NamedSharding:
+        """An array without that axis, after its `leading` ones, is whole on every device."""
+        names: list[Any] = [None] * len(shape)
+        if self.cuts(shape[leading:]):
+            names[self.axis] = self.mesh.axis_names[0]
+        return NamedSharding(self.mesh, PartitionSpec(*names))
+
+
+@final
+class PartitionedAdjoint(diffrax.AbstractAdjoint):
+    """Pins down how the initial state is shared. The partitioner carries that through the solve."""
+
+    adjoint: diffrax.AbstractAdjoint
+    partition: Partition = eqx.field(static=True)
+
+    def loop(self, **keywords: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
+        call, partition = Call(**keywords), self.partition
+        shapes = [x.shape for x in jax.tree.leaves(call.y0)]
+        if not any(map(partition.cuts, shapes)):
+            raise ValueError(
+                f"state_axis={partition.axis} must name an axis of the state whose length is a "
+                f"multiple of devices={partition.mesh.size}, but the state has shape "
+                f"{', '.join(map(str, shapes))}."
+            )
+
+        def pinned(x: Array) -> Array:
+            return jax.lax.with_sharding_constraint(x, partition.sharding(x.shape))
+
+        state = diffrax_internals.with_fields(call.init_state, y=jax.tree.map(pinned, call.y0))
+        return self.adjoint.loop(**call.keywords(init_state=state))
 
 
 class Devices:
@@ -47,7 +94,7 @@ class Devices:
         self.partition = Partition(self._mesh, state_axis) if self._mesh and state_axis else None
         # Into how many shares a batch's samples are cut.
         self.shares = 1 if self.partition else self.count
-        # A card, as against a CPU, whose memory is the host's.
+        # A GPU, as against a CPU, whose memory is the host's.
         self.has_own_memory = self.first.platform != "cpu"
 
     def _put(self, tree: PyTree, spec: PartitionSpec) -> PyTree:

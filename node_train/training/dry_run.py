@@ -8,15 +8,17 @@ import jax
 import optax
 from jaxtyping import PyTree
 
+from ..backend.gpu_targets import compiling_for
 from ..planning.budget import Budget
+from ..planning.timing import seconds
+from .backup import copied
+from .batches import Batches, Inputs, host_batches
 from .devices import Devices
 from .evaluation import Evaluation
-from .feed import Batches, Inputs, host_batches
-from .job import Job
-from .lifeline import copied
 from .options import FitOptions
-from .plans import first_request
-from .run_plan import RunPlan, plan_run, seconds
+from .replanning import first_request
+from .run_plan import RunPlan, plan_run
+from .setup import TrainingSetup
 from .state import TrainState
 
 
@@ -50,12 +52,12 @@ def dry_run(
 ) -> DryRun:
     first = next(host_batches(batches, 0), None)
     if target and options.state_axis and (options.devices or 1) > 1:
-        raise ValueError("A plan for a target is for one card, so drop state_axis or target.")
+        raise ValueError("A plan for a target is for one GPU, so drop state_axis or target.")
     devices = Devices(None if target else options.devices, options.state_axis)
     if target and options.devices:
         # Every device runs the same program on its share of the samples.
         first = jax.tree.map(lambda x: x[: -(-len(x) // (options.devices or 1))], first)
-    job = Job.of(
+    setup = TrainingSetup.of(
         model,
         loss,
         optimizer,
@@ -65,7 +67,8 @@ def dry_run(
         options=options,
         **evaluations,
     )
-    state = devices.replicate(job.initial_state(model))
+    state = devices.replicate(setup.initial_state(model))
     inputs = Inputs.of(devices, [first], 0, options.updates_per_call or 1)
-    request = first_request(job, model, state, inputs, budget, steps, target)
-    return DryRun(plan_run(job, state, inputs, request), state, inputs, job.warnings)
+    request = first_request(setup, model, state, inputs, budget, steps, target)
+    with compiling_for(target):
+        return DryRun(plan_run(setup, state, inputs, request), state, inputs, setup.warnings)

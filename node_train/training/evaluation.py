@@ -11,15 +11,14 @@ import numpy as np
 from jaxtyping import ArrayLike, PyTree
 
 from ..adjoints import CheckpointAdjoint
-from ..planning.allocator import Allocator
+from ..backend.compile_options import PLAIN, CompileOptions
+from ..backend.cpu_memory import CpuMemory
+from ..backend.footprint import may_run_out
+from ..backend.gpu_memory import GpuMemory
 from ..planning.arguments import split
-from ..planning.exhaustion import may_run_out
+from ..planning.messages import ran_out_while_planning, refusal
 from ..planning.program import Executable, Program, device_bytes
-from ..planning.real_peak import HARMLESS_BYTES, ROOM_TO_SPARE, with_real_peak
-from ..planning.refusal import ran_out_while_planning, refusal
-from ..strategies.form import PLAIN, Form
-from .feed import sample_count, signature, to_numpy
-from .more_steps import model_with_more_steps
+from .batches import sample_count, signature, to_numpy
 from .state import TrainState
 from .update import Update
 
@@ -49,7 +48,7 @@ class Evaluator:
     piece_samples: int
     update: Update
     held: dict[str, int]
-    form: Form
+    options: CompileOptions
 
     @classmethod
     def compile(
@@ -61,7 +60,7 @@ class Evaluator:
         largest_piece: int,
         budget_bytes: int,
         target: str | None,
-        form: Form,
+        options: CompileOptions,
     ) -> "Evaluator":
         evaluation = dataclasses.replace(evaluation, data=to_numpy(evaluation.data))
         if not (count := sample_count(evaluation.data)):
@@ -71,7 +70,7 @@ class Evaluator:
             keywords["adjoint"] = update.wrapped(CheckpointAdjoint(), scores=True)
 
         def measure(state: TrainState, batch: PyTree) -> dict[str, ArrayLike]:
-            model = model_with_more_steps(update.anatomy.model(state), update.max_steps)
+            model = update.layout.model(state, update.max_steps)
             rows = evaluation.measure(model, batch, **keywords)
             if not isinstance(rows, Mapping) or sample_count(dict(rows)) != sample_count(batch):
                 raise ValueError("measure must return a dict of arrays with a row for each sample.")
@@ -86,24 +85,21 @@ class Evaluator:
             program = Program(measure, (local, piece), held=parts, target=target)
             executable = None
             with may_run_out():
-                executable = program.compile(traced := program.trace(), form=form)
-                spare_bytes = max(
-                    program.rough_bytes(traced), ROOM_TO_SPARE * executable.needed_bytes
-                )
-                is_tight = budget_bytes < spare_bytes
-                runs_bytes = max(budget_bytes, HARMLESS_BYTES if size == 1 else 0)
-                if is_tight and executable.needed_bytes <= runs_bytes:
-                    executable = with_real_peak(program, executable)
-            if executable and executable.needed_bytes <= budget_bytes:
-                return cls(evaluation, executable, size, update, held, form)
-            if size == 1 and form:
-                form = PLAIN
+                executable = program.compile(traced := program.trace(), options)
+                if size == 1 or executable.footprint.needed_bytes <= budget_bytes:
+                    rough_bytes = program.rough_bytes(traced)
+                    executable = program.with_real_peak(executable, budget_bytes, rough_bytes)
+            needed_bytes = executable.footprint.needed_bytes if executable else 0
+            if executable and needed_bytes <= budget_bytes:
+                return cls(evaluation, executable, size, update, held, options)
+            if size == 1 and options:
+                options = PLAIN
                 continue
             if size == 1 and executable:
-                raise refusal(executable, budget_bytes, budget_bytes)
+                raise refusal(executable.footprint, budget_bytes, budget_bytes)
             if size == 1:
                 raise ran_out_while_planning(2 * budget_bytes)
-            excess = math.ceil(executable.needed_bytes / budget_bytes) if executable else 0
+            excess = math.ceil(needed_bytes / budget_bytes)
             size = max(1, size // max(2, excess))
 
     def on_data_of(self, other: Evaluation, largest_piece: int) -> "Evaluator | None":
@@ -119,16 +115,16 @@ class Evaluator:
         return dataclasses.replace(self, evaluation=other) if suits else None
 
     def in_pieces_of(self, samples: int, state: TrainState) -> "Evaluator":
-        limit_bytes = self.executable.needed_bytes
+        limit_bytes = self.executable.footprint.needed_bytes
         return self.compile(
-            self.evaluation, self.update, state, self.held, samples, limit_bytes, None, self.form
+            self.evaluation, self.update, state, self.held, samples, limit_bytes, None, self.options
         )
 
-    def beside(self, held: dict[str, int], budget_bytes: int) -> "Evaluator | None":
-        """The same program, if it still fits while training holds this."""
-        executable = dataclasses.replace(self.executable, parts=self.executable.parts | held)
-        fits = executable.needed_bytes <= budget_bytes
-        return dataclasses.replace(self, executable=executable) if fits else None
+    def reuse_if_fits(self, *, held: dict[str, int], budget_bytes: int) -> "Evaluator | None":
+        """This evaluator, if it and what training has `held` fit the budget together."""
+        footprint = self.executable.footprint.with_parts(held)
+        same = dataclasses.replace(self, executable=self.executable.with_footprint(footprint))
+        return same if footprint.needed_bytes <= budget_bytes else None
 
     def load_code(self, state: TrainState) -> None:
         """Run one piece, so that the library code which it needs is in memory."""
@@ -136,7 +132,7 @@ class Evaluator:
         arrays, _ = split(self.update.devices.for_scoring(state, piece))
         jax.block_until_ready(self.executable.on_arrays(arrays))
 
-    def score(self, state: TrainState, allocator: Allocator) -> dict[str, float]:
+    def score(self, state: TrainState, memory: CpuMemory | GpuMemory) -> dict[str, float]:
         """`state` is that of the model alone."""
         data, summarise = self.evaluation.data, self.evaluation.summarise
         count, pieces = sample_count(data) or 0, []
@@ -145,7 +141,7 @@ class Evaluator:
                 state, _piece(data, start, self.piece_samples)
             )
             call = functools.partial(self.executable, state, piece)
-            pieces.append(jax.tree.map(np.array, allocator.run(call)))
+            pieces.append(jax.tree.map(np.array, memory.run(call)))
         rows = jax.tree.map(lambda *x: np.concatenate(x)[:count], *pieces)
         summary = summarise(rows) if summarise else jax.tree.map(np.mean, rows)
         return {name: float(value) for name, value in summary.items()}

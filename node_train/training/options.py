@@ -2,10 +2,12 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal
 
 from ..checks import require_count
-from ..strategies.choice import Asked, Choice
+from ..runs.recorder import Recorder
+from ..strategies.allowed import AllowedStrategies, StrategyArgument
 
 # Feeding and starting a call can take a millisecond, so shorter steps gain from sharing one.
 DISPATCH_BOUND_S = 2e-3
@@ -40,7 +42,7 @@ class FitOptions:
         config: Settings to save as config.json, and to compare on a resume.
     """
 
-    strategy: Asked = "auto"
+    strategy: StrategyArgument = "auto"
     checkpoints: int | None = None
     splits: int | Literal["auto"] | None = None
     updates_per_call: int | None = None
@@ -70,7 +72,7 @@ class FitOptions:
         return self.strategy == "auto" and self.checkpoints is None and not self.fixed_splits
 
     def __post_init__(self) -> None:
-        Choice.of(self.strategy, self.checkpoints)
+        AllowedStrategies.of(self.strategy, self.checkpoints)
         require_count("seed", self.seed, least=0)
         for name in ("snapshot_every", "keep_snapshots", "validate_every", "max_failures"):
             require_count(name, getattr(self, name))
@@ -94,3 +96,10 @@ class FitOptions:
             isinstance(span, tuple | list) and len(span) == 2 and 1 <= span[0] <= span[1]
         ):
             raise ValueError(f"profile_steps must be [first, last], such as [10, 12], not {span}.")
+
+
+def recorder_for(
+    options: FitOptions, run_dir: Path | None, steps: int, is_writer: bool = True
+) -> Recorder:
+    names = ("resume", "progress", "tensorboard", "keep_snapshots", "config")
+    return Recorder(run_dir, steps, is_writer=is_writer, **{x: getattr(options, x) for x in names})

@@ -2,24 +2,27 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
+from ..backend.compile_options import PLAIN
+from ..backend.footprint import Footprint, may_run_out
 from ..planning import BudgetError, Plan
-from ..planning.exhaustion import may_run_out
-from ..planning.planner import Planner
+from ..planning.planner import plan_program
 from ..planning.program import Executable, Program, device_bytes
-from ..strategies.choice import Choice
-from ..strategies.form import PLAIN
+from ..planning.timing import seconds
+from ..runs.records import PlanRecord
+from ..strategies.allowed import AllowedStrategies
+from .batches import PREFETCHED, Inputs
 from .evaluation import Evaluator
-from .feed import PREFETCHED, Inputs
-from .job import Job
 from .options import DISPATCH_BOUND_S, UPDATES_PER_CALL
+from .setup import TrainingSetup
 from .state import TrainState
 from .update import Update
 
@@ -35,7 +38,7 @@ class Request:
     """What to plan for. None leaves a choice to the planner."""
 
     budget_bytes: int
-    choice: Choice
+    allowed: AllowedStrategies
     # Into how many parts the loss is cut. None asks for as few as fit.
     splits: int | None
     max_steps: int | None = None
@@ -48,6 +51,11 @@ class Request:
     # What the caller's own copy of the starting weights takes on the device.
     starting_model_bytes: int = 0
     largest_scored_piece: int | None = None
+    # In place of the longest solve of the example.
+    planned_steps: int = 0
+    # The candidate that won last, as JSON, and the `RunPlan.recipe`s of the run that this resumes.
+    winner: Mapping[str, Any] | None = None
+    recipes: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -55,56 +63,69 @@ class RunPlan:
     update: Update
     plan: Plan
     updates_per_call: int
-    # The loss alone, for timing; None for a card that is not here.
+    # The loss alone, for timing; None for a GPU that is not here.
     forward: Executable | None
     evaluators: dict[str, Evaluator]
     compile_s: float
     # Whether a call overwrites its state.
     donates: bool
+    # The longest solve that it was sized for.
+    planned_steps: int
 
     @property
-    def executables(self) -> list[Executable | None]:
+    def footprints(self) -> list[Footprint]:
+        """Of all that it runs, for all cores together."""
         scoring = [evaluator.executable for evaluator in self.evaluators.values()]
-        others = [x and x.times(self.update.devices.cores) for x in (self.forward, *scoring)]
-        return [self.plan._executable, *others]
+        present = filter(None, [self.plan.executable, self.forward, *scoring])
+        return [each.footprint.times(self.update.devices.cores) for each in present]
 
-    def cost(self, attempts: int, accepted: int) -> tuple[int | None, float | None]:
-        """Field evaluations and recomputed steps for each solver step, if solves take so many."""
-        candidate, solves = self.plan._candidate, self.plan._solves
+    @property
+    def recipe(self) -> dict[str, Any]:
+        """Enough to compile the very same program again."""
+        adjoint, splits = self.plan.candidate.to_json(), self.update.splits
+        return {"adjoint": adjoint, "splits": splits, "planned_steps": self.planned_steps}
+
+    def with_note(self, note: str) -> "RunPlan":
+        plan = dataclasses.replace(self.plan, notes=(*self.plan.notes, note))
+        return dataclasses.replace(self, plan=plan)
+
+    @functools.cached_property
+    def cost(self) -> Callable[[int, int], tuple[int | None, float | None]]:
+        """From attempted and accepted steps: field evaluations, and recomputed steps for each."""
+        return functools.cache(self._cost)
+
+    def _cost(self, attempts: int, accepted: int) -> tuple[int | None, float | None]:
+        candidate, solves = self.plan.candidate, self.plan.solves
         solve = dataclasses.replace(solves[0], attempts=attempts, accepted=accepted)
         # With several solves, the counts do not say which took how many steps.
         is_alone = len(solves) == 1 and solve.repeats == 1
         count = candidate.field_evaluations(solve, attempts, accepted) if is_alone else None
         return count and count * self.update.splits, candidate.recomputation([solve])
 
-    def to_json(self) -> dict[str, Any]:
-        return self.plan.to_json() | {
-            "splits": self.update.splits,
-            "updates_per_call": self.updates_per_call,
-            "devices": self.update.devices.count // self.update.devices.cores,
-            "cores": self.update.devices.cores,
-            "matmul_precision": jax.config.jax_default_matmul_precision,  # pyright: ignore[reportAttributeAccessIssue]
-            "state_axis": self.update.devices.partition and self.update.devices.partition.axis,
-        }
+    def record(self) -> PlanRecord:
+        devices = self.update.devices
+        return PlanRecord(
+            **self.plan.to_json(),
+            splits=self.update.splits,
+            updates_per_call=self.updates_per_call,
+            devices=devices.count // devices.cores,
+            cores=devices.cores,
+            matmul_precision=jax.config.jax_default_matmul_precision,  # pyright: ignore[reportAttributeAccessIssue]
+            state_axis=devices.partition and devices.partition.axis,
+        )
 
 
-def seconds(executable: Callable, *args: Any) -> float:
-    started = time.perf_counter()
-    jax.block_until_ready(executable(*args))
-    return time.perf_counter() - started
+def _has_own_memory(setup: TrainingSetup, request: Request) -> bool:
+    return setup.devices.has_own_memory or request.target is not None
 
 
-def _has_own_memory(job: Job, request: Request) -> bool:
-    return job.update.devices.has_own_memory or request.target is not None
-
-
-def _donates(job: Job, state: TrainState, inputs: Inputs, request: Request) -> bool:
+def _donates(setup: TrainingSetup, state: TrainState, inputs: Inputs, request: Request) -> bool:
     """On a CPU, the host's copy that makes up for an overwritten state would cost what it saves.
 
     A call of several updates may have to be made again from its first, so it keeps its state.
     """
     is_large = device_bytes(state._replace(frozen=[])) >= _LEAST_DONATED_BYTES
-    return _has_own_memory(job, request) and is_large and inputs.rows == 1
+    return _has_own_memory(setup, request) and is_large and inputs.rows == 1
 
 
 def _model_bytes(state: TrainState) -> int:
@@ -112,12 +133,14 @@ def _model_bytes(state: TrainState) -> int:
 
 
 def _host_bytes(state: TrainState, donates: bool) -> int:
-    """On a card's host: the best model, the `Lifeline`, and a snapshot while it is written."""
+    """On a GPU's host: the best model, the `HostBackup`, and a snapshot while it is written."""
     snapshot_bytes = device_bytes(state) + _model_bytes(state)
     return _model_bytes(state) + donates * device_bytes(state) + 3 * snapshot_bytes
 
 
-def held_bytes(job: Job, state: TrainState, inputs: Inputs, request: Request) -> dict[str, int]:
+def _held_bytes(
+    setup: TrainingSetup, state: TrainState, inputs: Inputs, request: Request
+) -> dict[str, int]:
     """All that training keeps on a device between calls."""
     inputs_bytes = max(device_bytes(inputs), request.largest_inputs_bytes)
     held = {
@@ -130,65 +153,84 @@ def held_bytes(job: Job, state: TrainState, inputs: Inputs, request: Request) ->
         # The batch being put together exists on the host too, which on CPU is the same memory.
         PREFETCHED_PART: (PREFETCHED + 1) * inputs_bytes,
     }
-    if _has_own_memory(job, request):
+    if _has_own_memory(setup, request):
         return held | {"starting model": request.starting_model_bytes}
     # The best model so far, and the copies that are made while a snapshot is written.
     return held | {"snapshot buffers": _model_bytes(state) + 2 * device_bytes(state)}
 
 
 def plan_run(
-    job: Job, state: TrainState, inputs: Inputs, request: Request, earlier: RunPlan | None = None
+    setup: TrainingSetup,
+    state: TrainState,
+    inputs: Inputs,
+    request: Request,
+    earlier: RunPlan | None = None,
 ) -> RunPlan:
     """Raises the `BudgetError` with the largest need. What still suits is taken from `earlier`."""
-    if (cores := job.update.devices.cores) == 1:
-        return _plan_device(job, state, inputs, request, earlier)
+    if (cores := setup.devices.cores) == 1:
+        return _plan_device(setup, state, inputs, request, earlier)
     share = dataclasses.replace(request, budget_bytes=request.budget_bytes // cores)
     try:
-        found = _plan_device(job, state, inputs, share, earlier)
+        found = _plan_device(setup, state, inputs, share, earlier)
     except BudgetError as error:
         advice = f"That is for each of {cores} cores, and cores=1 gives one the whole budget."
         raise BudgetError(f"{error} {advice}", cores * error.minimum_bytes) from None
-    notes = (*found.plan.notes, f"{cores} cores share each batch, and these figures are their sum.")
-    plan = dataclasses.replace(found.plan._times(cores), notes=notes)
-    return dataclasses.replace(found, plan=plan)
+    sizes = ("budget_bytes", "predicted_bytes", "margin_bytes")
+    sums: dict[str, Any] = {name: cores * getattr(found.plan, name) for name in sizes}
+    sums["parts"] = {name: cores * size for name, size in found.plan.parts.items()}
+    found = dataclasses.replace(found, plan=dataclasses.replace(found.plan, **sums))
+    return found.with_note(f"{cores} cores share each batch, and these figures are their sum.")
 
 
 def _plan_device(
-    job: Job, state: TrainState, inputs: Inputs, request: Request, earlier: RunPlan | None
+    setup: TrainingSetup,
+    state: TrainState,
+    inputs: Inputs,
+    request: Request,
+    earlier: RunPlan | None,
 ) -> RunPlan:
     refusals, found = [], None
     try:
-        found = _plan_update(job, state, inputs, request)
+        found = _plan_update(setup, state, inputs, request)
     except BudgetError as error:
         refusals.append(error)
     if found and _is_bound_by_dispatch(found, state, inputs, request):
-        same = Choice.exactly(found.plan._candidate)
-        shared = dataclasses.replace(request, choice=same, splits=found.update.splits)
-        many = inputs.repeated(job.update.devices, UPDATES_PER_CALL)
+        same = AllowedStrategies.exactly(found.plan.candidate)
+        shared = dataclasses.replace(request, allowed=same, splits=found.update.splits)
+        many = inputs.repeated(setup.devices, UPDATES_PER_CALL)
         with contextlib.suppress(BudgetError):
-            faster = _plan_update(job, state, many, shared)
+            faster = _plan_update(setup, state, many, shared)
             found = dataclasses.replace(faster, compile_s=found.compile_s + faster.compile_s)
             inputs = many
 
-    held = held_bytes(job, state, inputs, request)
-    if _has_own_memory(job, request):
+    held = _held_bytes(setup, state, inputs, request)
+    if _has_own_memory(setup, request):
         # At the end the best model comes back from the host, beside the last.
-        held["best model"] = _model_bytes(state) * ("validation" in job.evaluations)
+        held["best model"] = _model_bytes(state) * ("validation" in setup.evaluations)
     # Pieces no larger than a training batch seldom add to the peak.
-    samples = inputs.samples_per_device(job.update.devices) or 1
+    samples = inputs.samples_per_device(setup.devices) or 1
     piece = math.ceil(samples / (found.update.splits if found else 1))
     piece = min(piece, request.largest_scored_piece or piece)
-    update = dataclasses.replace(job.update, max_steps=request.max_steps)
+    update = dataclasses.replace(setup.update, max_steps=request.max_steps)
     known = earlier.evaluators if earlier and earlier.update.max_steps == request.max_steps else {}
-    form = found.plan._candidate.form if found else PLAIN
+    options = found.plan.candidate.options if found else PLAIN
     evaluators, started = {}, time.perf_counter()
-    for name, evaluation in job.evaluations.items():
+    for name, evaluation in setup.evaluations.items():
         try:
-            reused = known[name].beside(held, request.budget_bytes) if name in known else None
+            reused = known.get(name) and known[name].reuse_if_fits(
+                held=held, budget_bytes=request.budget_bytes
+            )
             twins = (other.on_data_of(evaluation, piece) for other in evaluators.values())
             reused = reused or next(filter(None, twins), None)
             evaluators[name] = reused or Evaluator.compile(
-                evaluation, update, state, held, piece, request.budget_bytes, request.target, form
+                evaluation,
+                update,
+                state,
+                held,
+                piece,
+                request.budget_bytes,
+                request.target,
+                options,
             )
         except BudgetError as error:
             refusals.append(error)
@@ -224,21 +266,26 @@ def _split_counts(samples: int, wanted: int | None) -> list[int]:
     return counts if wanted is None else [wanted]
 
 
-def _plan_update(job: Job, state: TrainState, inputs: Inputs, request: Request) -> RunPlan:
+def _plan_update(
+    setup: TrainingSetup, state: TrainState, inputs: Inputs, request: Request
+) -> RunPlan:
     """The update with the fewest splits of the loss that fit."""
     samples = inputs.samples or 1
-    counts, held = _split_counts(samples, request.splits), held_bytes(job, state, inputs, request)
-    donates = _donates(job, state, inputs, request)
+    counts, held = (
+        _split_counts(samples, request.splits),
+        _held_bytes(setup, state, inputs, request),
+    )
+    donates = _donates(setup, state, inputs, request)
     donation: dict[str, Any] = {"donate": [0], "keep": state.frozen} if donates else {}
     best, refusals, started = None, [], time.perf_counter()
     while counts:
-        update = dataclasses.replace(job.update, splits=counts[0], max_steps=request.max_steps)
+        update = dataclasses.replace(setup.update, splits=counts[0], max_steps=request.max_steps)
         program = Program(
             update.train, (state, inputs), held=held, target=request.target, **donation
         )
         try:
-            planner = Planner(program, request.choice, request.budget_bytes, job.shows_progress)
-            best = update, planner.plan(request.steps)
+            settings = {"calls": request.steps, "progress": setup.shows_progress}
+            best = update, plan_program(program, request.allowed, request.budget_bytes, **settings)
             break
         except BudgetError as error:
             refusals.append(error)
@@ -254,9 +301,9 @@ def _plan_update(job: Job, state: TrainState, inputs: Inputs, request: Request) 
         program = Program(update.forward, (state, inputs), held=held)
         with may_run_out():
             executable = program.compile(
-                program.trace(adjoint=plan.adjoint), form=plan._candidate.form
+                program.trace(adjoint=plan.adjoint), plan.candidate.options
             )
-            return executable if executable.needed_bytes <= request.budget_bytes else None
+            return executable if executable.footprint.needed_bytes <= request.budget_bytes else None
         return None
 
     forward, notes = compile_forward(update), list(plan.notes)
@@ -275,9 +322,13 @@ def _plan_update(job: Job, state: TrainState, inputs: Inputs, request: Request) 
             "Warning: the model has state, and each part of the batch sees only its own samples. "
             "The parts update the state in turn."
         )
-    host_bytes = _host_bytes(state, donates) if _has_own_memory(job, request) else 0
+    host_bytes = _host_bytes(state, donates) if _has_own_memory(setup, request) else 0
     plan = dataclasses.replace(plan, notes=tuple(notes), host_bytes=host_bytes)
-    return RunPlan(update, plan, inputs.rows, forward, {}, time.perf_counter() - started, donates)
+    compile_s, planned_steps = (
+        time.perf_counter() - started,
+        request.planned_steps or plan.solver_steps or 0,
+    )
+    return RunPlan(update, plan, inputs.rows, forward, {}, compile_s, donates, planned_steps)
 
 
 def _split_note(
@@ -285,7 +336,7 @@ def _split_note(
 ) -> str:
     note = f"The batch is split into {splits} parts, whose gradients are averaged. "
     if part_samples > 1 and any(
-        s.adaptive and s.copies * shares < part_samples for s in plan._solves
+        s.adaptive and s.copies * shares < part_samples for s in plan.solves
     ):
         return note + (
             "Warning: samples share a step size controller, so splitting changes their steps and "

@@ -1,14 +1,18 @@
-"""All that training changes: the arrays that a step takes, and the counts around them."""
+"""All that training changes, and the way from a model to it and back."""
 
 import dataclasses
+import enum
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from jaxtyping import Array
+import jax
+from jaxtyping import Array, PyTree
+
+from ..integrator import Integrator
 
 
 class TrainState(NamedTuple):
-    """Flat lists, which dispatch fastest. `Anatomy` knows where each array belongs."""
+    """Flat lists, which dispatch fastest."""
 
     parameters: list[Array]
     # What the forward pass itself changes, such as running statistics.
@@ -32,6 +36,13 @@ class Counters:
     best_step: int = 0
     validations_since_best: int = 0
 
+    def after(self, were_skipped: list[bool]) -> "Counters":
+        in_a_row = self.failures_in_a_row
+        for was_skipped in were_skipped:
+            in_a_row = in_a_row + 1 if was_skipped else 0
+        step, skipped = self.step + len(were_skipped), self.skipped + sum(were_skipped)
+        return dataclasses.replace(self, step=step, skipped=skipped, failures_in_a_row=in_a_row)
+
 
 @dataclasses.dataclass(frozen=True)
 class Progress:
@@ -42,3 +53,62 @@ class Progress:
 
     def counted(self, **changes: float) -> "Progress":
         return dataclasses.replace(self, counters=dataclasses.replace(self.counters, **changes))
+
+
+class Role(enum.Enum):
+    """Each but the last is a field of `TrainState`."""
+
+    TRAINED = "parameters"
+    STATE = "model_state"
+    FROZEN = "frozen"
+    # Compiled in: what is not an array, and arrays of whole numbers that never change.
+    CONSTANT = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ModelLayout:
+    """Where each array of a `TrainState` belongs in the model."""
+
+    structure: Any
+    # For each leaf of the model.
+    roles: list[Role]
+    constants: list[Any]
+
+    @classmethod
+    def of(cls, model: PyTree, roles: list[Role]) -> "ModelLayout":
+        leaves, structure = jax.tree.flatten(model)
+        pairs = zip(leaves, roles, strict=True)
+        return cls(structure, roles, [leaf for leaf, role in pairs if role is Role.CONSTANT])
+
+    def leaves(self, model: PyTree, wanted: Role) -> list[Any]:
+        pairs = zip(jax.tree.leaves(model), self.roles, strict=True)
+        return [leaf for leaf, role in pairs if role is wanted]
+
+    def state(self, model: PyTree, optimiser_state: PyTree = None) -> TrainState:
+        arrays = (self.leaves(model, role) for role in (Role.TRAINED, Role.STATE, Role.FROZEN))
+        return TrainState(*arrays, optimiser_state=jax.tree.leaves(optimiser_state))
+
+    def model(self, state: TrainState, max_steps: int | None = None) -> PyTree:
+        """Every `Integrator` in it allows `max_steps` at least."""
+        sources = {
+            role: iter(getattr(state, role.value) if role.value else self.constants)
+            for role in Role
+        }
+        model = self.structure.unflatten([next(sources[role]) for role in self.roles])
+
+        def raised(node: Any) -> Any:
+            is_low = isinstance(node, Integrator) and node.max_steps < (max_steps or 0)
+            return dataclasses.replace(node, max_steps=max_steps) if is_low else node
+
+        return (
+            jax.tree.map(raised, model, is_leaf=lambda node: isinstance(node, Integrator))
+            if max_steps
+            else model
+        )
+
+    def trained(self, parameters: list[Array]) -> PyTree:
+        """The model as the optimiser sees it, with None for all that is not trained."""
+        remaining = iter(parameters)
+        return self.structure.unflatten(
+            [next(remaining) if role is Role.TRAINED else None for role in self.roles]
+        )

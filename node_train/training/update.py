@@ -14,16 +14,14 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from ..adjoints.step_limit import StepLimitAdjoint
 from ..adjoints.trees import accumulate, cast_like, widened
-from .anatomy import Anatomy, Role
+from .batches import Inputs, sample_count
 from .devices import Devices
-from .feed import Inputs, sample_count
-from .figures import NOT_FINITE, Figures
-from .inspection import call_loss
-from .output import metric_means
-from .state import TrainState
+from .loss import call_loss, metric_means
+from .state import ModelLayout, Role, TrainState
+from .stats import NOT_FINITE, DeviceStats
 
-# What a pass over some samples gives besides its value: the model's state, and the figures.
-Aside = tuple[list[Array], Figures]
+# What a pass over some samples gives besides its value: the model's state, and the stats.
+Aux = tuple[list[Array], DeviceStats]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -32,7 +30,7 @@ class Update:
 
     loss: Callable
     optimizer: optax.GradientTransformationExtraArgs
-    anatomy: Anatomy
+    layout: ModelLayout
     optimiser_structure: Any
     metric_names: tuple[str, ...]
     devices: Devices
@@ -51,19 +49,19 @@ class Update:
 
     def _part_loss(
         self, parameters: list[Array], state: TrainState, batch: PyTree, key: Array, adjoint: Any
-    ) -> tuple[Array, Aside]:
-        model = self.anatomy.model(state._replace(parameters=parameters))
+    ) -> tuple[Array, Aux]:
+        model = self.layout.model(state._replace(parameters=parameters))
         output = call_loss(self.loss, model, batch, key, self.wrapped(adjoint))
         if (names := tuple(metric_means(output))) != self.metric_names:
             raise ValueError(f"The loss gave the metrics {self.metric_names} and now {names}.")
-        carried = zip(self.anatomy.leaves(output.model, Role.STATE), state.model_state, strict=True)
+        carried = zip(self.layout.leaves(output.model, Role.STATE), state.model_state, strict=True)
         model_state = [jnp.asarray(new, old.dtype) for new, old in carried]
-        figures = Figures.of(output, batch, sample_count(batch) or 1)
-        return jnp.mean(jnp.asarray(output.value)), (model_state, figures)
+        stats = DeviceStats.of(output, batch, sample_count(batch) or 1)
+        return jnp.mean(jnp.asarray(output.value)), (model_state, stats)
 
     def _whole(
         self, part: Callable, state: TrainState, batch: PyTree, key: Array
-    ) -> tuple[PyTree, Aside]:
+    ) -> tuple[PyTree, Aux]:
         """The mean of `part(parameters, state, batch, key)` over the splits.
 
         They run in turn, and each sees the model's state as the last one left it.
@@ -75,18 +73,18 @@ class Update:
         )
         inputs = (parts, jr.split(key, self.splits))
 
-        def run(model_state: list[Array], inputs: tuple) -> tuple[PyTree, Aside]:
+        def run(model_state: list[Array], inputs: tuple) -> tuple[PyTree, Aux]:
             return part(state.parameters, state._replace(model_state=model_state), *inputs)
 
-        def add_part(carry: tuple, inputs: tuple) -> tuple[tuple, Figures]:
-            value, (model_state, figures) = run(carry[1], inputs)
+        def add_part(carry: tuple, inputs: tuple) -> tuple[tuple, DeviceStats]:
+            value, (model_state, stats) = run(carry[1], inputs)
             share = optax.tree.scale(1 / self.splits, widened(value))
-            return (accumulate(carry[0], share), model_state), figures
+            return (accumulate(carry[0], share), model_state), stats
 
         like = jax.eval_shape(run, state.model_state, jax.tree.map(lambda x: x[0], inputs))[0]
         start = (widened(optax.tree.zeros_like(like)), state.model_state)
-        (total, model_state), figures = jax.lax.scan(add_part, start, inputs)
-        return cast_like(total, like), (model_state, figures.over_parts())
+        (total, model_state), stats = jax.lax.scan(add_part, start, inputs)
+        return cast_like(total, like), (model_state, stats.over_parts())
 
     def _key(self, step: Array) -> Array:
         return jr.fold_in(jr.key(self.seed), step)
@@ -99,8 +97,8 @@ class Update:
         """
 
         def run(fn: Callable, parameters: list[Array]) -> tuple[Array, PyTree]:
-            mean, (_, figures) = self._whole(fn, state._replace(parameters=parameters), batch, key)
-            return jnp.where(figures.fault == 0, figures.loss, jnp.inf), mean
+            mean, (_, stats) = self._whole(fn, state._replace(parameters=parameters), batch, key)
+            return jnp.where(stats.fault == 0, stats.loss, jnp.inf), mean
 
         value = jax.custom_jvp(lambda parameters: run(part, parameters)[0])
 
@@ -114,19 +112,19 @@ class Update:
 
     def _update(
         self, state: TrainState, batch: PyTree, step: Array, adjoint: Any
-    ) -> tuple[TrainState, Figures]:
+    ) -> tuple[TrainState, DeviceStats]:
         part, key = functools.partial(self._part_loss, adjoint=adjoint), self._key(step)
-        grads, (model_state, figures) = self._whole(jax.grad(part, has_aux=True), state, batch, key)
+        grads, (model_state, stats) = self._whole(jax.grad(part, has_aux=True), state, batch, key)
         # JAX's gradient in a complex array is the conjugate of the direction of ascent.
-        ascent = self.anatomy.trained(
+        ascent = self.layout.trained(
             grads if self.optimizer_conjugates else list(map(jnp.conj, grads))
         )
-        params = self.anatomy.trained(state.parameters)
+        params = self.layout.trained(state.parameters)
         changes, optimiser_state = self.optimizer.update(
             ascent,
             self.optimiser_structure.unflatten(state.optimiser_state),
             params,
-            value=figures.loss,
+            value=stats.loss,
             grad=ascent,
             value_fn=self._objective(state, batch, key, part),
         )
@@ -134,14 +132,14 @@ class Update:
         before = state._replace(frozen=[])
         after = TrainState(parameters, model_state, [], jax.tree.leaves(optimiser_state))
 
-        checks = [jnp.isfinite(x).all() for x in (figures.loss, *grads)]
+        checks = [jnp.isfinite(x).all() for x in (stats.loss, *grads)]
         checks += jax.tree.leaves(jax.tree.map(_is_sound, after.of_model(), before.of_model()))
         checks += _stay_finite(optimiser_state, state.optimiser_state)
-        fault = jnp.maximum(figures.fault, jnp.where(jnp.stack(checks).all(), 0, NOT_FINITE))
+        fault = jnp.maximum(stats.fault, jnp.where(jnp.stack(checks).all(), 0, NOT_FINITE))
         kept = jax.tree.map(
             lambda new, old: jnp.where(fault == 0, jnp.asarray(new, old.dtype), old), after, before
         )
-        return kept, figures._replace(fault=fault)
+        return kept, stats._replace(fault=fault)
 
     def train(
         self, state: TrainState, inputs: Inputs, *, adjoint: diffrax.AbstractAdjoint
@@ -152,8 +150,8 @@ class Update:
     def _train(self, adjoint: Any, state: TrainState, inputs: Inputs) -> tuple:
         def one(i: Any, now: TrainState) -> tuple:
             now = now._replace(frozen=state.frozen)
-            now, figures = self._update(now, inputs.batch(i), inputs.steps[i], adjoint)
-            return now, figures.row(inputs.stop_signal), figures.sample_faults
+            now, stats = self._update(now, inputs.batch(i), inputs.steps[i], adjoint)
+            return now, stats.row(inputs.stop_signal), stats.sample_faults
 
         if inputs.rows == 1:
             after, row, faults = one(0, state)
@@ -163,7 +161,7 @@ class Update:
             after, row, faults = one(i, carry[0])
             return after, carry[1].at[i].set(row), carry[2].at[i].set(faults)
 
-        rows = jnp.zeros((inputs.rows, Figures.row_length(len(self.metric_names))), float)
+        rows = jnp.zeros((inputs.rows, DeviceStats.row_length(len(self.metric_names))), float)
         faults = jnp.zeros((inputs.rows, inputs.samples or 1), jnp.int8)
         start = (state._replace(frozen=[]), rows, faults)
         return jax.lax.fori_loop(0, jnp.sum(inputs.steps > 0), body, start)

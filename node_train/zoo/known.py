@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from node_train.zoo.mlp import Mlp
+from .mlp import Mlp
 
 
 class KnownField(eqx.Module):

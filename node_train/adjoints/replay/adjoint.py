@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from ..batch import Vmaps, call_with_batch
 from ..call import Call, UnsupportedError
 from ..trees import cotangents, size_bytes
-from .backward import Results, Trail, backward
-from .bound import Bound, Varies
+from .backward import ForwardEnd, Results, backward
+from .batched import BatchedProblem, Varies
 from .finish import Counts, finish
 from .forward import Position, forward, solve, start
 from .memory import Layout
@@ -55,7 +55,7 @@ class ReplayAdjoint(diffrax.AbstractAdjoint):
         like = jax.eval_shape(lambda: _ending(start(_stepper(problem, _ONE_SAMPLE, inputs))))
         ending = call_with_batch(functools.partial(_run, problem, self.keep, layout), inputs, like)
         stats = {BATCH_STEPS: ending[1].batch_steps}
-        return finish(self, call, problem.scheme, inputs.clock, *ending), stats
+        return finish(self, call, problem.scheme, inputs.solve_times, *ending), stats
 
 
 def record_bytes(call: Call, keep: Keep) -> int:
@@ -92,7 +92,7 @@ def _stepper(
     varies: Varies | None = None,
 ) -> Stepper:
     varies = varies or Varies([False] * len(inputs.params))
-    return RungeKutta(Bound(problem, vmaps, inputs, varies), keep)
+    return RungeKutta(BatchedProblem(problem, vmaps, inputs, varies), keep)
 
 
 def _record_bytes(problem: Problem, vmaps: Vmaps, inputs: Inputs, keep: Keep) -> int:
@@ -111,14 +111,16 @@ def _ending(end: Position) -> tuple[Results, Counts]:
 
 def _varies(vmaps: Vmaps, inputs: Inputs, perturbed: Any) -> Varies:
     """`perturbed` is like `inputs`, and says which of them are differentiated."""
-    state = jax.eval_shape(lambda: vmaps.fill(inputs, lambda x: x.clock.controller_state))
-    leaves = zip(*map(jax.tree.leaves, (state, perturbed.clock.controller_state)), strict=True)
+    state = jax.eval_shape(lambda: vmaps.fill(inputs, lambda x: x.solve_times.controller_state))
+    leaves = zip(
+        *map(jax.tree.leaves, (state, perturbed.solve_times.controller_state)), strict=True
+    )
     # Each differentiated number costs a tape, so a whole list of times is too many.
     moves_a_list = any(moves and x.shape != vmaps.shape for x, moves in leaves)
     if moves_a_list or any(perturbed.controller_params):
         raise UnsupportedError("a gradient with respect to the step size controller's settings")
-    is_timed = any(jax.tree.leaves(perturbed.clock))
-    return Varies(perturbed.params, perturbed.clock if is_timed else None)
+    is_timed = any(jax.tree.leaves(perturbed.solve_times))
+    return Varies(perturbed.params, perturbed.solve_times if is_timed else None)
 
 
 def _run(problem: Problem, keep: Keep, layout: Layout, vmaps: Vmaps, inputs: Inputs) -> Any:
@@ -141,26 +143,26 @@ def _run(problem: Problem, keep: Keep, layout: Layout, vmaps: Vmaps, inputs: Inp
     def _(perturbed: Any, inputs: Inputs) -> tuple:
         stepper = _stepper(problem, vmaps, inputs, keep, _varies(vmaps, inputs, perturbed))
         end, memory = forward(stepper, layout)
-        return _ending(end), (memory, Trail.of(end))
+        return _ending(end), (memory, ForwardEnd.of(end))
 
     @run.def_bwd
     def _(kept: tuple, bars: tuple, perturbed: Any, inputs: Inputs) -> Inputs:
         stepper = _stepper(problem, vmaps, inputs, keep, _varies(vmaps, inputs, perturbed))
         like = jax.eval_shape(lambda: Results.of(start(stepper)))
-        (memory, trail), given = kept, cotangents(like, bars[0])
-        y0_bar, params_bar, clock_bar = backward(stepper, layout, memory, trail, given)
+        (memory, forward_end), given = kept, cotangents(like, bars[0])
+        y0_bar, params_bar, solve_times_bar = backward(stepper, layout, memory, forward_end, given)
         y0_bar = vmaps.collect(inputs, lambda x: x.y0, y0_bar)
         found = jax.tree.map(lambda _: None, inputs)._replace(y0=y0_bar, params=params_bar)
-        if clock_bar is None:
+        if solve_times_bar is None:
             return found
-        if stepper.bound.own_time:
-            clock_bar = vmaps.collect(inputs, lambda x: x.clock, clock_bar)
-        return found._replace(clock=clock_bar)
+        if stepper.batched.own_time:
+            solve_times_bar = vmaps.collect(inputs, lambda x: x.solve_times, solve_times_bar)
+        return found._replace(solve_times=solve_times_bar)
 
     results, counts = run(inputs)
 
     def for_each_sample(x: jax.Array) -> jax.Array:
-        """A clock that the batch shares has none of its axes."""
+        """A time grid that the batch shares has none of its axes."""
         return jnp.broadcast_to(x, vmaps.shape + x.shape[results.t.ndim :])
 
     t, times, counts = jax.tree.map(for_each_sample, (results.t, results.times, counts))

@@ -11,7 +11,7 @@ from ..outputs import Place, Saved, Step
 from ..trees import Time, accumulate, add, at, cast_like, select, widened, zeros_like
 from .forward import Position
 from .memory import Layout, Memory, Stack
-from .rates import Rate, clock_bar, pull_time
+from .rates import Rate, pull_time, solve_times_bar
 from .stepper import Cotangents, Index, Stepper
 
 
@@ -30,7 +30,7 @@ class Results(NamedTuple):
         return cls(end.status.t, end.y, times, values)
 
 
-class Trail(NamedTuple):
+class ForwardEnd(NamedTuple):
     """What the backward pass needs of a solve's end."""
 
     # Without their values.
@@ -39,7 +39,7 @@ class Trail(NamedTuple):
     rate: Rate | None
 
     @classmethod
-    def of(cls, end: Position) -> "Trail":
+    def of(cls, end: Position) -> "ForwardEnd":
         rates = end.status.rates
         return cls([each._replace(values=None) for each in end.saved], rates and rates.t)
 
@@ -58,7 +58,7 @@ def _refill(stepper: Stepper, memory: Memory, size: int, end: Index, needed: Arr
         y, carry, window = reached
         t0, t1 = tape.step(i)
         trial, window = stepper.step(t0, t1, y, carry, window, i % size)
-        if stepper.bound.may_idle:
+        if stepper.batched.may_idle:
             return *select(t1 > t0, (trial.y, trial.carry), (y, carry)), window
         return trial.y, trial.carry, window
 
@@ -78,66 +78,68 @@ def _refill(stepper: Stepper, memory: Memory, size: int, end: Index, needed: Arr
     return Memory(tape, window, stack)
 
 
-class _Way(NamedTuple):
+class _BackwardCarry(NamedTuple):
     """What the backward pass carries from step to step."""
 
     bars: Cotangents
     places: list[Place]
-    clock_bar: Rate | None
+    solve_times_bar: Rate | None
 
 
 def backward(
-    stepper: Stepper, layout: Layout, memory: Memory, trail: Trail, given: Results
+    stepper: Stepper, layout: Layout, memory: Memory, forward_end: ForwardEnd, given: Results
 ) -> tuple[PyTree, PyTree, Any]:
-    """The cotangents of y0, the parameters and the clock."""
-    bound, tape, size = stepper.bound, memory.tape, layout.window
+    """The cotangents of y0, the parameters and the time grid."""
+    batched, tape, size = stepper.batched, memory.tape, layout.window
     steps = tape.length
     outputs = [
         each if saved.times is None else dataclasses.replace(each, times=saved.times)
-        for each, saved in zip(bound.outputs, trail.saved, strict=True)
+        for each, saved in zip(batched.outputs, forward_end.saved, strict=True)
     ]
 
-    def transpose(window: PyTree, i: Index, way: _Way) -> _Way:
-        bars, places, directions_bar = way.bars, list(way.places), way.clock_bar
+    def transpose(window: PyTree, i: Index, reached: _BackwardCarry) -> _BackwardCarry:
+        bars, places, directions_bar = reached.bars, list(reached.places), reached.solve_times_bar
         step, seen = stepper.recorded(window, i % size, *tape.step(i)), None
         if outputs:
             # Outputs at t0 belong to a sample's first step, however long it has sat out.
             previous_end = at(tape.ends, i)
-            after = jnp.where(previous_end > bound.clock.t0, previous_end, -jnp.inf)
-            time = step.t0 if bound.is_timed else None
-            slopes = [bars.y] * len(bound.problem.scheme.b)
+            after = jnp.where(previous_end > batched.solve_times.t0, previous_end, -jnp.inf)
+            time = step.t0 if batched.is_timed else None
+            slopes = [bars.y] * len(batched.problem.scheme.b)
             sums = zeros_like(Step(time, time, bars.y, slopes)), bars.params
             for n, each in enumerate(outputs):
                 places[n], sums = each.transpose(
-                    places[n], given.values[n], after, bound.params, step, sums
+                    places[n], given.values[n], after, batched.params, step, sums
                 )
             seen, bars = sums[0], bars._replace(params=sums[1])
         bars, time_bars = stepper.transpose(window, i % size, step, seen, bars)
         for entry, bar in enumerate(time_bars or ()):
             directions_bar = add(directions_bar, pull_time(at(tape.rates, i + entry), bar))
-        return _Way(bars, places, directions_bar)
+        return _BackwardCarry(bars, places, directions_bar)
 
-    def reverse(start: Index, stop: Index, window: PyTree, way: _Way) -> _Way:
+    def reverse(
+        start: Index, stop: Index, window: PyTree, reached: _BackwardCarry
+    ) -> _BackwardCarry:
         stop = jnp.minimum(stop, tape.useful)
         return jax.lax.fori_loop(
             jnp.int32(0),
             stop - start,
-            lambda done, way: transpose(window, stop - 1 - done, way),
-            way,
+            lambda done, reached: transpose(window, stop - 1 - done, reached),
+            reached,
         )
 
     def place(each: Any, saved: Saved, times_bar: Any) -> Place:
-        if not bound.is_timed:
+        if not batched.is_timed:
             return Place(saved.cursor)
         return Place(saved.cursor, zeros_like(each.times) if times_bar is None else times_bar)
 
-    way = _Way(
-        Cotangents(given.y, stepper.last_carry_bar(), zeros_like(widened(bound.params))),
-        list(map(place, outputs, trail.saved, given.times)),
-        None if trail.rate is None else pull_time(trail.rate, given.t),
+    reached = _BackwardCarry(
+        Cotangents(given.y, stepper.last_carry_bar(), zeros_like(widened(batched.params))),
+        list(map(place, outputs, forward_end.saved, given.times)),
+        None if forward_end.rate is None else pull_time(forward_end.rate, given.t),
     )
     if memory.stack is None:
-        way = reverse(jnp.int32(0), steps, memory.window, way)
+        reached = reverse(jnp.int32(0), steps, memory.window, reached)
     else:
         # Far past the expected count, the forward pass's checkpoints would leave a long stretch
         # with none to spare. Placing them afresh costs one more solve at most.
@@ -145,26 +147,28 @@ def backward(
         depth = jnp.where(excess**2 > 2 * size * steps.astype(jnp.float32), 1, memory.stack.depth)
         memory = memory._replace(stack=memory.stack._replace(depth=depth))
 
-        def block(carry: tuple[Index, Index, Memory, _Way]) -> PyTree:
-            start, stop, memory, way = carry
+        def block(carry: tuple[Index, Index, Memory, _BackwardCarry]) -> PyTree:
+            start, stop, memory, reached = carry
             memory = _refill(stepper, memory, size, stop, needed=stop < steps)
-            way = reverse(start, stop, memory.window, way)
-            return jnp.maximum(start - 1, 0) // size * size, start, memory, way
+            reached = reverse(start, stop, memory.window, reached)
+            return jnp.maximum(start - 1, 0) // size * size, start, memory, reached
 
-        first = (jnp.maximum(steps - size, 0), steps, memory, way)
-        *_, way = jax.lax.while_loop(lambda carry: carry[1] > 0, block, first)
+        first = (jnp.maximum(steps - size, 0), steps, memory, reached)
+        *_, reached = jax.lax.while_loop(lambda carry: carry[1] > 0, block, first)
 
-    (y_bar, carry_bar, params_bar), places, directions_bar = way
+    (y_bar, carry_bar, params_bar), places, directions_bar = reached
     if carry_bar is not None:
         parts = stepper.pull_first_carry(carry_bar)
         # With no step, the field was never used, and may have no derivative at y0.
         params_part, start = jax.tree.map(lambda x: jnp.where(tape.useful > 0, x, 0), parts)
         y_bar, params_bar = add(y_bar, start.y), accumulate(params_bar, params_part)
-        if bound.moves_steps:
+        if batched.moves_steps:
             directions_bar = add(directions_bar, pull_time(at(tape.rates, jnp.int32(0)), start.t))
     times_bar = None
-    if bound.varies.clock:
-        pairs = zip(bound.clock.save_times, places, strict=False)
+    if batched.varies.solve_times:
+        pairs = zip(batched.solve_times.save_times, places, strict=False)
         save_time_bars = [None if times is None else place.times_bar for times, place in pairs]
-        times_bar = clock_bar(bound.clock, bound.varies.clock, directions_bar, save_time_bars)
-    return y_bar, cast_like(params_bar, bound.params), times_bar
+        times_bar = solve_times_bar(
+            batched.solve_times, batched.varies.solve_times, directions_bar, save_time_bars
+        )
+    return y_bar, cast_like(params_bar, batched.params), times_bar

@@ -9,17 +9,17 @@ import diffrax
 import jax
 from jaxtyping import Array, PyTree
 
-from .. import _private
+from ...backend import diffrax_internals
 
 
 def levels(terms: PyTree, t: Array) -> PyTree:
     """Shaped like the terms' increment, with None for each term that has no tree."""
     if type(terms) is diffrax.MultiTerm:
         return tuple(levels(part, t) for part in terms.terms)
-    control = getattr(_private.unwrapped(terms), "control", None)
+    control = getattr(diffrax_internals.unwrapped(terms), "control", None)
     if type(control) is not diffrax.VirtualBrownianTree:
         return None
-    return control.evaluate(t * _private.direction(terms).astype(t.dtype))
+    return control.evaluate(t * diffrax_internals.direction(terms).astype(t.dtype))
 
 
 def increment(terms: PyTree, t0: Array, t1: Array, start: PyTree, end: PyTree) -> PyTree:

@@ -14,10 +14,10 @@ class Check(NamedTuple):
     """With an entry for each condition. Only the first that has happened is in the mask."""
 
     values: list[Array]
-    mask: list[Bool[Array, "*clock"]]
+    mask: list[Bool[Array, "*grids"]]
 
     @property
-    def happened(self) -> Bool[Array, "*clock"]:
+    def happened(self) -> Bool[Array, "*grids"]:
         return jnp.stack(self.mask).any(axis=0)
 
 

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Bool, Int, PyTree
 
-from .. import _private
+from ...backend import diffrax_internals
 from ..call import Call
 from ..ending import end_state, times_reached
 from ..trees import scale, select
 from .backward import Results
 from .forward import Position
-from .problem import Clock
+from .problem import SolveTimes
 from .scheme import Scheme
 
 
@@ -22,11 +22,11 @@ class Counts(NamedTuple):
     """All in a solve's end that has no derivative."""
 
     result: diffrax.RESULTS
-    attempts: Int[Array, "*clock"]
-    accepted: Int[Array, "*clock"]
-    cursors: list[Int[Array, "*clock"]]
-    event_mask: list[Bool[Array, "*clock"]] | None
-    batch_steps: Int[Array, "*clock"]
+    attempts: Int[Array, "*grids"]
+    accepted: Int[Array, "*grids"]
+    cursors: list[Int[Array, "*grids"]]
+    event_mask: list[Bool[Array, "*grids"]] | None
+    batch_steps: Int[Array, "*grids"]
 
     @classmethod
     def of(cls, end: Position) -> "Counts":
@@ -37,8 +37,8 @@ class Counts(NamedTuple):
 
 
 @jax.custom_jvp
-def _constant_unless(times: PyTree, clock: Clock) -> PyTree:
-    """`times`, which JAX is to know for constants unless `clock` is differentiated.
+def _constant_unless(times: PyTree, solve_times: SolveTimes) -> PyTree:
+    """`times`, which JAX is to know for constants unless `solve_times` is differentiated.
 
     Otherwise a later solve that starts from one of them would differentiate its times for nothing.
     """
@@ -59,11 +59,11 @@ def finish(
     adjoint: diffrax.AbstractAdjoint,
     call: Call,
     scheme: Scheme,
-    clock: Clock,
+    solve_times: SolveTimes,
     results: Results,
     counts: Counts,
 ) -> Any:
-    t, times = _constant_unless((results.t, results.times), clock)
+    t, times = _constant_unless((results.t, results.times), solve_times)
     results = results._replace(t=t, times=times)
     if call.event is None and not call.saves_steps:
         return end_state(call, (results.y, results.values), (t, *counts[:4]))
@@ -73,7 +73,7 @@ def finish(
 
     # diffrax finds the event's root and saves the last row, as if its own loop had ended here.
     # That traces its step, which the common case above can do without.
-    return _private.diffrax_loop(adjoint, loop, **call.keywords())[0]
+    return diffrax_internals.diffrax_loop(adjoint, loop, **call.keywords())[0]
 
 
 def _last_loop_state(
@@ -92,8 +92,8 @@ def _last_loop_state(
         times, values = jax.tree.map(lambda x: x[:room], (times, values))
         return times_reached(call, times, count), values, count
 
-    state = _private.with_fields(
-        _private.with_rows(first, [rows(sub) for sub in call.subs]),
+    state = diffrax_internals.with_fields(
+        diffrax_internals.with_rows(first, [rows(sub) for sub in call.subs]),
         y=results.y,
         tprev=results.t,
         result=counts.result,
@@ -103,11 +103,11 @@ def _last_loop_state(
     )
     if counts.event_mask is not None:
         mask = jax.tree.structure(call.first_event_check[1]).unflatten(counts.event_mask)
-        state = _private.with_fields(state, event_mask=mask)
+        state = diffrax_internals.with_fields(state, event_mask=mask)
     if last_step := next(saved, None):
         times, (y0, slopes), has_moved = last_step
         t0, t1, y0 = select(has_moved > 0, (*times, y0), (call.t0, call.t0, call.y0))
         stacked = jax.tree.map(lambda *xs: jnp.stack(xs), *slopes)
         known = {"y0": y0, "y1": results.y, "k": scale(scheme.length(t0, t1), stacked)}
-        state = _private.with_last_step(state, t0, t1, known)
+        state = diffrax_internals.with_last_step(state, t0, t1, known)
     return state

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, PyTree
 
-from .._private import any_in_batch, snap_threshold
+from ...backend.diffrax_internals import any_in_batch, snap_threshold
 from ..outputs import Saved, Step
 from ..trees import Time, allocate, at, put, select
-from .bound import Bound
+from .batched import BatchedProblem
 from .events import Check
 from .memory import NEVER, Layout, Memory, Stack, Tape
 from .rates import Pace, first_rates, next_rates
@@ -19,15 +19,15 @@ from .stepper import Index, Stepper, Trial
 
 
 class Status(NamedTuple):
-    """What the step size controller has decided so far, for each clock."""
+    """What the step size controller has decided so far, for each time grid."""
 
     t: Time
     next_t: Time
     controller_state: PyTree[Array]
     result: diffrax.RESULTS
-    attempts: Int[Array, "*clock"]
-    accepted: Int[Array, "*clock"]
-    active: Bool[Array, "*clock"]
+    attempts: Int[Array, "*grids"]
+    accepted: Int[Array, "*grids"]
+    active: Bool[Array, "*grids"]
     # None without an event.
     check: Check | None
     # None unless times are differentiated.
@@ -43,7 +43,9 @@ class Position(NamedTuple):
     batch_steps: Int[Array, ""]
 
 
-def _judge(bound: Bound, now: Position, trial: Trial, snap: Time) -> tuple[Array, Status]:
+def _judge(
+    batched: BatchedProblem, now: Position, trial: Trial, snap: Time
+) -> tuple[Array, Status]:
     """Who accepts the trial, and what comes next, as `diffeqsolve` would decide."""
     before, evidence = now.status, None
     if trial.error is not None:
@@ -52,7 +54,7 @@ def _judge(bound: Bound, now: Position, trial: Trial, snap: Time) -> tuple[Array
 
     def advance(pace: Pace) -> tuple[Pace, Array, diffrax.RESULTS]:
         t1 = pace.t1
-        accepted, t, next_t, controller_state, result = bound.control(
+        accepted, t, next_t, controller_state, result = batched.control(
             pace.t, pace.next_t, evidence, pace.controller_state
         )
         accepted = accepted & before.active
@@ -61,16 +63,16 @@ def _judge(bound: Bound, now: Position, trial: Trial, snap: Time) -> tuple[Array
         t, result = select(before.active, (t, result), (pace.t, before.result))
         return Pace(t, next_t, t1, controller_state), accepted, result
 
-    pace = Pace(before.t, before.next_t, bound.clock.t1, before.controller_state)
+    pace = Pace(before.t, before.next_t, batched.solve_times.t1, before.controller_state)
     (t, next_t, t1, controller_state), accepted, result = advance(pace)
     rates = before.rates and next_rates(lambda pace: advance(pace)[0], pace, before.rates)
     check = before.check
-    if bound.check and check:
-        found = bound.check(t, select(accepted, trial.y, now.y), check.values)
+    if batched.check and check:
+        found = batched.check(t, select(accepted, trial.y, now.y), check.values)
         check = select(before.active, found, check)
         result = _with_event(result, check)
     active = before.active & (t < t1) & (result == diffrax.RESULTS.successful)
-    active &= before.attempts + 1 < bound.problem.max_steps
+    active &= before.attempts + 1 < batched.problem.max_steps
     return accepted, Status(
         t=t,
         next_t=jnp.where(active, next_t, t),
@@ -84,8 +86,8 @@ def _judge(bound: Bound, now: Position, trial: Trial, snap: Time) -> tuple[Array
     )
 
 
-def _everywhere(result: diffrax.RESULTS, clock: Array) -> diffrax.RESULTS:
-    return jax.tree.map(lambda code: jnp.full(clock.shape, code, jnp.int32), result)
+def _everywhere(result: diffrax.RESULTS, solve_times: Array) -> diffrax.RESULTS:
+    return jax.tree.map(lambda code: jnp.full(solve_times.shape, code, jnp.int32), result)
 
 
 def _with_event(result: diffrax.RESULTS, check: Check) -> diffrax.RESULTS:
@@ -97,17 +99,17 @@ def _attempt(
     stepper: Stepper, now: Position, snap: Time, window: PyTree, slot: Index
 ) -> tuple[Position, Array, PyTree]:
     """Try one step. Also returns who took it, and the window."""
-    bound, t0, t1 = stepper.bound, now.status.t, now.status.next_t
+    batched, t0, t1 = stepper.batched, now.status.t, now.status.next_t
     trial, window = stepper.step(t0, t1, now.y, now.carry, window, slot)
-    accepted, status = _judge(bound, now, trial, snap)
-    if window and (is_spoilt := stepper.is_spoilt(window, slot)) is not None:
+    accepted, status = _judge(batched, now, trial, snap)
+    if window and (has_nonfinite_record := stepper.has_nonfinite_record(window, slot)) is not None:
         # Only the rejections count then, and the other samples take their step again.
-        waits = accepted & is_spoilt & (now.status.active & ~accepted).any()
+        waits = accepted & has_nonfinite_record & (now.status.active & ~accepted).any()
         accepted, status = accepted & ~waits, select(waits, now.status, status)
     step, reached = Step(t0, t1, now.y, trial.slopes), Reached(status.t, trial.y, status.accepted)
     saved = [
-        outputs.save(so_far, accepted, bound.params, step, reached)
-        for outputs, so_far in zip(bound.outputs, now.saved, strict=True)
+        outputs.save(so_far, accepted, batched.params, step, reached)
+        for outputs, so_far in zip(batched.outputs, now.saved, strict=True)
     ]
     y, carry = select(accepted, (trial.y, trial.carry), (now.y, now.carry))
     batch_steps = now.batch_steps + any_in_batch(accepted).astype(jnp.int32)
@@ -119,36 +121,38 @@ def _is_going(now: Position) -> Bool[Array, ""]:
 
 
 def start(stepper: Stepper) -> Position:
-    bound, clock = stepper.bound, stepper.bound.clock
-    count, active = jnp.zeros(clock.t0.shape, jnp.int32), clock.t0 < clock.t1
+    batched, solve_times = stepper.batched, stepper.batched.solve_times
+    count, active = jnp.zeros(solve_times.t0.shape, jnp.int32), solve_times.t0 < solve_times.t1
     result = _everywhere(diffrax.RESULTS.successful, count)
-    if check := bound.first_check:
+    if check := batched.first_check:
         result, active = _with_event(result, check), active & ~check.happened
     status = Status(
-        t=clock.t0,
-        next_t=jnp.where(active, clock.first_end, clock.t0),
-        controller_state=clock.controller_state,
+        t=solve_times.t0,
+        next_t=jnp.where(active, solve_times.first_end, solve_times.t0),
+        controller_state=solve_times.controller_state,
         result=result,
         attempts=count,
         accepted=count,
         active=active,
         check=check,
-        rates=first_rates(clock, bound.varies.clock) if bound.moves_steps else None,
+        rates=first_rates(solve_times, batched.varies.solve_times) if batched.moves_steps else None,
     )
-    saved = [outputs.blank(bound.params, clock.t0, bound.y0) for outputs in bound.outputs]
-    carry = stepper.first_carry(clock.t0, bound.y0)
-    return Position(bound.y0, carry, status, saved, jnp.int32(0))
+    saved = [
+        outputs.blank(batched.params, solve_times.t0, batched.y0) for outputs in batched.outputs
+    ]
+    carry = stepper.first_carry(solve_times.t0, batched.y0)
+    return Position(batched.y0, carry, status, saved, jnp.int32(0))
 
 
 def solve(stepper: Stepper) -> Position:
     """The solve alone, storing nothing."""
-    snap = snap_threshold(stepper.bound.clock.t1)
+    snap = snap_threshold(stepper.batched.solve_times.t1)
     return jax.lax.while_loop(
         _is_going, lambda now: _attempt(stepper, now, snap, None, jnp.int32(0))[0], start(stepper)
     )
 
 
-def _entered(tape: Tape, before: Status, accepted: Bool[Array, "*clock"]) -> Tape:
+def _entered(tape: Tape, before: Status, accepted: Bool[Array, "*grids"]) -> Tape:
     """The tape with an attempt after its last entry. Who rejects it keeps the end that it had."""
     i, _, ends, starts, rates = tape
     previous_end = before.t if starts is None else at(ends, i)
@@ -162,8 +166,8 @@ def _entered(tape: Tape, before: Status, accepted: Bool[Array, "*clock"]) -> Tap
 
 def forward(stepper: Stepper, layout: Layout) -> tuple[Position, Memory]:
     """The solve, leaving behind what `backward` needs."""
-    problem, clock = stepper.bound.problem, stepper.bound.clock
-    first, snap = start(stepper), snap_threshold(clock.t1)
+    problem, solve_times = stepper.batched.problem, stepper.batched.solve_times
+    first, snap = start(stepper), snap_threshold(solve_times.t1)
 
     def attempt(carry: tuple[Position, Tape, PyTree]) -> tuple[Position, Tape, PyTree]:
         now, tape, window = carry
@@ -180,9 +184,9 @@ def forward(stepper: Stepper, layout: Layout) -> tuple[Position, Memory]:
             lambda carry: _is_going(carry[0]) & (carry[1].length < stop), attempt, carry
         )
 
-    zero, origin = jnp.int32(0), (clock.t0, first.status.rates and first.status.rates.t)
+    zero, origin = jnp.int32(0), (solve_times.t0, first.status.rates and first.status.rates.t)
     ends, rates = put(allocate(problem.max_steps + 1, origin), zero, origin)
-    starts = allocate(problem.max_steps, clock.t0) if problem.jumps else None
+    starts = allocate(problem.max_steps, solve_times.t0) if problem.jumps else None
     tape = Tape(zero, zero, ends, starts, rates)
     carry = (first, tape, stepper.window(layout.window))
     if layout.window >= problem.max_steps:

@@ -32,10 +32,10 @@ class Tape(NamedTuple):
     # Of those entries, all but a last one that nobody accepted.
     useful: Index
     # Entry i + 1 ends step i. Starts differ from the previous end only across a jump.
-    ends: Float[Array, "steps+1 *clock"]
-    starts: Float[Array, "steps *clock"] | None
+    ends: Float[Array, "steps+1 *grids"]
+    starts: Float[Array, "steps *grids"] | None
     # Those of the ends, if times are differentiated.
-    rates: Float[Array, "steps+1 *clock directions"] | None
+    rates: Float[Array, "steps+1 *grids directions"] | None
 
     def step(self, i: Index) -> tuple[Time, Time]:
         if self.starts is None:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
-from .. import _private
+from ...backend import diffrax_internals
 from ..call import Call, UnsupportedError
 from ..closure import close, has_custom_vjp_apart_from, strong
 from ..listed_times import with_sound_time_derivatives
@@ -33,21 +33,21 @@ _TERMS = {diffrax.ODETerm, diffrax.ControlTerm}
 _FIXED = (diffrax.ConstantStepSize, diffrax.StepTo)
 
 
-class Clock(NamedTuple):
+class SolveTimes(NamedTuple):
     """The inputs that decide at which times things happen."""
 
-    t0: Float[Array, "*clock"]
-    t1: Float[Array, "*clock"]
-    first_end: Float[Array, "*clock"]
+    t0: Float[Array, "*grids"]
+    t1: Float[Array, "*grids"]
+    first_end: Float[Array, "*grids"]
     controller_state: PyTree[Array]
     # None for a set of outputs that follows the steps.
-    save_times: list[Float[Array, "*clock _"] | None]
+    save_times: list[Float[Array, "*grids _"] | None]
 
 
 class Inputs(NamedTuple):
     y0: PyTree[Array]
     params: list[Array]
-    clock: Clock
+    solve_times: SolveTimes
     controller_params: list[Array]
     event_params: list[Array]
     first_check: events.Check | None
@@ -102,8 +102,9 @@ def _require_support(call: Call) -> None:
         f"the solver {type(call.solver).__name__}": type(call.solver) not in _SOLVERS,
         f"the controller {type(controller).__name__}": type(controller)
         not in (*_FIXED, diffrax.PIDController),
-        "terms other than ODETerm and ControlTerm": not _private.term_types(call.terms) <= _TERMS,
-        "UnsafeBrownianPath": _private.is_unsafe_sde(call.terms),
+        "terms other than ODETerm and ControlTerm": not diffrax_internals.term_types(call.terms)
+        <= _TERMS,
+        "UnsafeBrownianPath": diffrax_internals.is_unsafe_sde(call.terms),
         "max_steps=None or 0": not call.max_steps,
         "steps and ts in one SubSaveAt": any(sub.steps for sub in call.timed_subs),
         "SaveAt(dense=True)": saveat.dense,
@@ -148,7 +149,7 @@ def scheme_of(call: Call) -> Scheme:
         adaptive=_is_adaptive(call),
         interpolated=bool(call.timed_subs) or _finds_root(call),
         jumps=has_jumps(call),
-        controlled=diffrax.ControlTerm in _private.term_types(call.terms),
+        controlled=diffrax.ControlTerm in diffrax_internals.term_types(call.terms),
     )
 
 
@@ -225,7 +226,7 @@ def extract(call: Call) -> tuple[Problem, Inputs]:
         max_steps=call.max_steps or 0,
         has_shared_custom_vjp=any(shared_custom_vjps),
     )
-    clock = Clock(t, call.t1, call.first_end, controller_state, [sub.ts for sub in subs])
+    solve_times = SolveTimes(t, call.t1, call.first_end, controller_state, [sub.ts for sub in subs])
     # The loop only asks whether to stop. A root finder gives the event's time its derivative.
     event_inputs = jax.lax.stop_gradient((event_params, first_check))
-    return problem, strong(Inputs(y, params, clock, controller_params, *event_inputs))
+    return problem, strong(Inputs(y, params, solve_times, controller_params, *event_inputs))

@@ -13,10 +13,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
 from ..trees import Time, strict_product
-from .problem import Clock
+from .problem import SolveTimes
 
-# A derivative, or a cotangent, for each of the clock's numbers that is differentiated.
-Rate = Float[Array, "*clock directions"]
+# A derivative, or a cotangent, for each of the time grid's numbers that is differentiated.
+Rate = Float[Array, "*grids directions"]
 
 
 class Pace(NamedTuple):
@@ -28,16 +28,16 @@ class Pace(NamedTuple):
     controller_state: PyTree[Array]
 
 
-def _directions(clock: Clock, varies: Clock) -> tuple[Pace, Pace]:
+def _directions(solve_times: SolveTimes, varies: SolveTimes) -> tuple[Pace, Pace]:
     """The first pace, and the number of the direction in which each of its leaves moves."""
     flags, structure = jax.tree.flatten(Pace(True, True, True, varies.controller_state))
     numbers = [sum(flags[:i]) if flag else -1 for i, flag in enumerate(flags)]
-    pace = Pace(clock.t0, clock.first_end, clock.t1, clock.controller_state)
+    pace = Pace(solve_times.t0, solve_times.first_end, solve_times.t1, solve_times.controller_state)
     return pace, structure.unflatten(numbers)
 
 
-def first_rates(clock: Clock, varies: Any) -> Pace:
-    pace, numbers = _directions(clock, varies)
+def first_rates(solve_times: SolveTimes, varies: Any) -> Pace:
+    pace, numbers = _directions(solve_times, varies)
     count = max(jax.tree.leaves(numbers)) + 1
 
     def seed(x: Array, number: int) -> Array | None:
@@ -61,11 +61,13 @@ def pull_time(rate: Rate, t_bar: Time) -> Rate:
     return strict_product(rate, t_bar[..., None])
 
 
-def clock_bar(clock: Clock, varies: Clock, bar: Rate | None, save_time_bars: list) -> Clock:
-    """Hands each direction's cotangent to its own leaf of the clock."""
+def solve_times_bar(
+    solve_times: SolveTimes, varies: SolveTimes, bar: Rate | None, save_time_bars: list
+) -> SolveTimes:
+    """Hands each direction's cotangent to its own leaf of the time grid."""
 
     def own(x: Array, number: int) -> Array | None:
         return None if bar is None or number < 0 else bar[..., number].astype(x.dtype)
 
-    bars = jax.tree.map(own, *_directions(clock, varies))
-    return Clock(bars.t, bars.t1, bars.next_t, bars.controller_state, save_time_bars)
+    bars = jax.tree.map(own, *_directions(solve_times, varies))
+    return SolveTimes(bars.t, bars.t1, bars.next_t, bars.controller_state, save_time_bars)

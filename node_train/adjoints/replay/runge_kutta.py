@@ -21,7 +21,7 @@ from ..trees import (
     strict_product,
     zeros_like,
 )
-from .bound import Bound, Point
+from .batched import BatchedProblem, Point
 from .residuals import Activations
 from .stepper import Cotangents, Index, Trial
 
@@ -41,37 +41,39 @@ class Window(NamedTuple):
 class RungeKutta:
     """A stage's record is its input, or with `keep="activations"` the field's activations."""
 
-    def __init__(self, bound: Bound, keep: Keep) -> None:
-        self.bound, self._scheme = bound, bound.problem.scheme
-        self._first = bound.first_point()
+    def __init__(self, batched: BatchedProblem, keep: Keep) -> None:
+        self.batched, self._scheme = batched, batched.problem.scheme
+        self._first = batched.first_point()
         self._activations = None
         if keep == "activations":
-            self._activations = Activations(bound.linearise, self._first)
+            self._activations = Activations(batched.linearise, self._first)
 
     def first_carry(self, t: Time, y: PyTree) -> PyTree:
-        bound = self.bound
-        return bound.field(bound.params, *Point(t, y)) if self._scheme.fsal else bound.levels(t)
+        batched = self.batched
+        return (
+            batched.field(batched.params, *Point(t, y)) if self._scheme.fsal else batched.levels(t)
+        )
 
     def last_carry_bar(self) -> PyTree:
         # Increments are differentiated from scratch, and not through the levels.
-        return zeros_like(self.bound.y0) if self._scheme.fsal else None
+        return zeros_like(self.batched.y0) if self._scheme.fsal else None
 
     def pull_first_carry(self, carry_bar: PyTree) -> tuple[PyTree, Point]:
-        return self.bound.linearise(self._first)[1](carry_bar)
+        return self.batched.linearise(self._first)[1](carry_bar)
 
     def _evaluate(self, point: Point) -> tuple[PyTree, PyTree]:
         """A slope, and the record from which it can be differentiated."""
         if self._activations:
             return self._activations.record(point)
-        return self.bound.field(self.bound.params, *point), point.y
+        return self.batched.field(self.batched.params, *point), point.y
 
     def window(self, slots: int) -> Window:
-        bound, record = self.bound, jax.eval_shape(self._evaluate, self._first)[1]
+        batched, record = self.batched, jax.eval_shape(self._evaluate, self._first)[1]
         # A function of the interpolated state is differentiated at that state.
-        interpolates = bound.is_timed or any(output.fn for output in bound.problem.outputs)
+        interpolates = batched.is_timed or any(output.fn for output in batched.problem.outputs)
         return Window(
             allocate(slots * len(self._scheme.evaluated), record),
-            allocate(slots, [bound.y0] * (1 + len(self._scheme.b)) if interpolates else []),
+            allocate(slots, [batched.y0] * (1 + len(self._scheme.b)) if interpolates else []),
             None if self._activations else allocate(slots, self._first.increment),
         )
 
@@ -82,12 +84,12 @@ class RungeKutta:
         self, t0: Time, t1: Time, y: PyTree, carry: PyTree, window: Any, slot: Index
     ) -> tuple[Trial, Window | None]:
         stages, interpolants, increments = window or (None, [], None)
-        bound, scheme = self.bound, self._scheme
-        increment, levels = bound.increment(bound.params, t0, t1, carry)
+        batched, scheme = self.batched, self._scheme
+        increment, levels = batched.increment(batched.params, t0, t1, carry)
 
         def field(stage: Any, point: tuple[Time, PyTree], stages: PyTree) -> tuple[PyTree, PyTree]:
             if self._activations:
-                point = bound.parked(t1 > t0, *point)
+                point = batched.moved_to_start(t1 > t0, *point)
             slope, record = self._evaluate(Point(*point, increment))
             return slope, window and put(stages, self._row(slot, stage), record)
 
@@ -102,9 +104,9 @@ class RungeKutta:
         trial = Trial(y1, slopes[-1] if scheme.fsal else levels, error, slopes)
         return trial, window and Window(stages, interpolants, increments)
 
-    def is_spoilt(self, window: Window, slot: Index) -> Bool[Array, ""] | None:
-        # Stage inputs are parked when they are read, but activations cannot be mended.
-        if not (self._activations and self.bound.may_idle and self.bound.problem.adaptive):
+    def has_nonfinite_record(self, window: Window, slot: Index) -> Bool[Array, ""] | None:
+        # Stage inputs are moved_to_start when they are read, but activations cannot be mended.
+        if not (self._activations and self.batched.may_idle and self.batched.problem.adaptive):
             return None
         count = len(self._scheme.evaluated)
         stores = filter(eqx.is_inexact_array, jax.tree.leaves(window.stages))
@@ -118,7 +120,7 @@ class RungeKutta:
     def transpose(
         self, window: Window, slot: Index, step: Step, seen: Step | None, bars: Cotangents
     ) -> tuple[Cotangents, tuple[Time, Time] | None]:
-        bound, scheme, t0, t1 = self.bound, self._scheme, step.t0, step.t1
+        batched, scheme, t0, t1 = self.batched, self._scheme, step.t0, step.t1
         y_bar, carry_bar, params_bar = bars
         slope_bars = list(seen.slopes) if seen else [None] * len(scheme.b)
         increment = at(window.increments, slot)
@@ -130,19 +132,19 @@ class RungeKutta:
             if self._activations:
                 params_part, bar = self._activations.pull(record, slope_bar)
             else:
-                point = Point(*bound.parked(moved, t, record), increment)
-                params_part, bar = bound.linearise(point)[1](slope_bar)
+                point = Point(*batched.moved_to_start(moved, t, record), increment)
+                params_part, bar = batched.linearise(point)[1](slope_bar)
             time_parts = None
-            if bound.moves_steps:
+            if batched.moves_steps:
                 share = jnp.asarray(scheme.c, t.dtype)[stage]
                 time_parts = strict_product(1 - share, bar.t), strict_product(share, bar.t)
-            increment_part = bar.increment if bound.pulls_increments else None
+            increment_part = bar.increment if batched.pulls_increments else None
             return bar.y, accumulate(sums, (params_part, time_parts, increment_part))
 
         if scheme.fsal:
             slope_bars[-1] = add(slope_bars[-1], select(moved, carry_bar, zeros_like(y_bar)))
-        time_bars = zeros_like((t0, t1)) if bound.moves_steps else None
-        increment_bar = self._first.increment if bound.pulls_increments else None
+        time_bars = zeros_like((t0, t1)) if batched.moves_steps else None
+        increment_bar = self._first.increment if batched.pulls_increments else None
         z_bars, first_bar, (params_bar, time_bars, increment_bar) = scheme.transpose(
             pull, t0, t1, y_bar, slope_bars, (params_bar, time_bars, zeros_like(increment_bar))
         )
@@ -152,20 +154,20 @@ class RungeKutta:
         if increment_bar is not None:
             params_part, time_parts = self._pull_increment(t0, t1, increment_bar)
             params_bar, time_bars = accumulate((params_bar, time_bars), (params_part, time_parts))
-        elif bound.moves_steps:
+        elif batched.moves_steps:
             length_bar = scheme.length_bar(t0, step.slopes, y_bar, z_bars)
             time_bars = add(time_bars, (-length_bar, length_bar))
-        if bound.moves_steps:
+        if batched.moves_steps:
             time_bars = add(select(moved, time_bars, zeros_like(time_bars)), seen and seen[:2])
         y0_bar = add(y_bar, *z_bars, seen and seen.y0)
         return Cotangents(y0_bar, carry_bar, params_bar), time_bars
 
     def _pull_increment(self, t0: Time, t1: Time, increment_bar: PyTree) -> tuple[PyTree, Any]:
         """The cotangents of the parameters, and of the step's times if they are differentiated."""
-        bound = self.bound
+        batched = self.batched
 
         def increment(params: PyTree, times: tuple[Time, Time] | None) -> PyTree:
-            return bound.increment(params, *(times or (t0, t1)))[0]
+            return batched.increment(params, *(times or (t0, t1)))[0]
 
-        _, pull = jax.vjp(increment, bound.params, (t0, t1) if bound.moves_steps else None)
+        _, pull = jax.vjp(increment, batched.params, (t0, t1) if batched.moves_steps else None)
         return pull(increment_bar)

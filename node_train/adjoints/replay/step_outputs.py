@@ -15,7 +15,7 @@ class Reached(NamedTuple):
 
     t: Time
     y: PyTree[Array]
-    steps: Int[Array, "*clock"]
+    steps: Int[Array, "*grids"]
 
 
 @final
@@ -31,7 +31,7 @@ class StepEnds(Outputs):
     def save(
         self,
         saved: Saved,
-        accepted: Bool[Array, "*clock"],
+        accepted: Bool[Array, "*grids"],
         params: PyTree,
         step: Step,
         reached: Any = None,

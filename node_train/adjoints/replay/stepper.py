@@ -6,7 +6,7 @@ from jaxtyping import Array, Bool, Int, PyTree
 
 from ..outputs import Step
 from ..trees import Time
-from .bound import Bound, Point
+from .batched import BatchedProblem, Point
 
 Index = Int[Array, ""]
 
@@ -31,7 +31,7 @@ class Cotangents(NamedTuple):
 class Stepper(Protocol):
     """Takes, records and transposes single steps. A *window* has a *slot* for each record."""
 
-    bound: Bound
+    batched: BatchedProblem
 
     def first_carry(self, t: Time, y: PyTree) -> PyTree:
         """What a step from (t, y) would inherit."""
@@ -53,7 +53,7 @@ class Stepper(Protocol):
         """Try a step, and record it unless `window` is None."""
         ...
 
-    def is_spoilt(self, window: PyTree, slot: Index) -> Bool[Array, ""] | None:
+    def has_nonfinite_record(self, window: PyTree, slot: Index) -> Bool[Array, ""] | None:
         """Whether a sample that rejected this step would put NaN into its transpose.
 
         None if that can never be.

@@ -1,7 +1,7 @@
 """Fitting measured series from a file, and simulating from the result."""
 
-from node_train.tasks.series.model import SeriesModel
-from node_train.tasks.series.prediction import predict
-from node_train.tasks.series.task import build
+from .gradient.model import SeriesModel
+from .prediction import predict
+from .task import build
 
 __all__ = ["SeriesModel", "build", "predict"]

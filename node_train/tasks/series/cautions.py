@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from jaxtyping import Bool, Float
 
-from node_train.data import Records
+from ...data import SeriesData
 
 # Of the training range. A little beyond it is only noise.
 _MARGIN = 0.1
 
 
 def about_opening(
-    records: Records, warmup: int, is_determined: Bool[np.ndarray, " series"]
+    records: SeriesData, warmup: int, is_determined: Bool[np.ndarray, " series"]
 ) -> Iterator[str]:
     is_blank = (records.offsets < warmup) & np.isnan(records.observed).all(axis=1)
     if is_blank.any():
@@ -33,7 +33,7 @@ def about_opening(
 
 
 def about_range(
-    records: Records,
+    records: SeriesData,
     values: Float[np.ndarray, "rows observed"],
     ranges: Sequence[tuple[float, float]],
 ) -> Iterator[str]:
@@ -48,7 +48,7 @@ def about_range(
             )
 
 
-def _where(records: Records, series: np.ndarray) -> str:
+def _where(records: SeriesData, series: np.ndarray) -> str:
     name = records.ids[series[0]]
     others = f" and {len(series) - 1} more" if len(series) > 1 else ""
     return f" in series {name!r}{others}" if name else ""

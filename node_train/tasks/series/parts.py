@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool
 
-from node_train.data import Records, Source, read_series
-from node_train.data.table import column_names
+from ...data import SeriesData, Source, read_series
+from ...data.table import column_names
 
 # With fewer series, holding out whole ones would cost too much of the data.
 WHOLE_SERIES_FROM = 5
@@ -19,7 +19,7 @@ SELECTORS = {"rows", "series"}
 
 def read_parts(
     data: Mapping[str, Any], validation: float, test: float, hold: bool
-) -> dict[str, Records]:
+) -> dict[str, SeriesData]:
     """The parts that are asked for, by name. Each series in them starts with an observation."""
     return usable_parts(whole_parts(data, validation, test, hold), data, from_first_row=False)
 
@@ -30,7 +30,7 @@ def source_of(data: Mapping[str, Any]) -> Source:
 
 def whole_parts(
     data: Mapping[str, Any], validation: float, test: float, hold: bool
-) -> dict[str, Records]:
+) -> dict[str, SeriesData]:
     """Every row of each part."""
     source, named = source_of(data), {part: _keys_of(data, part) for part in PARTS}
     shares = {
@@ -62,7 +62,7 @@ def whole_parts(
     return {part: parts[part] for part in PARTS if part in parts}
 
 
-def chosen(records: Records, keys: Mapping[str, Any], where: str) -> Bool[np.ndarray, " rows"]:
+def chosen(records: SeriesData, keys: Mapping[str, Any], where: str) -> Bool[np.ndarray, " rows"]:
     """The rows that the keys `rows` and `series` both allow."""
     assert records.places is not None
     keep = np.ones(len(records.times), bool)
@@ -105,8 +105,8 @@ def _keys_of(data: Mapping[str, Any], part: str) -> dict[str, Any]:
 
 
 def _separate(
-    source: Source, records: Records, part: str, keys: dict[str, Any], hold: bool
-) -> Records:
+    source: Source, records: SeriesData, part: str, keys: dict[str, Any], hold: bool
+) -> SeriesData:
     """A part that has a file or columns of its own."""
     own = {key: value for key, value in keys.items() if key not in SELECTORS}
     other = Source.from_keys(dataclasses.asdict(source) | own)
@@ -118,8 +118,8 @@ def _separate(
 
 
 def usable_parts(
-    whole: dict[str, Records], data: Mapping[str, Any], from_first_row: bool
-) -> dict[str, Records]:
+    whole: dict[str, SeriesData], data: Mapping[str, Any], from_first_row: bool
+) -> dict[str, SeriesData]:
     """Without the series that have too little to fit, or the rows before a first observation."""
     source = source_of(data)
     parts = {name: _usable(part, from_first_row) for name, part in whole.items()}
@@ -140,7 +140,7 @@ def usable_parts(
 
 
 def check_like(
-    records: Records, observed: tuple[str, ...], inputs: tuple[str, ...], dated: bool
+    records: SeriesData, observed: tuple[str, ...], inputs: tuple[str, ...], dated: bool
 ) -> None:
     """Refuses a record that a model of these columns cannot simulate."""
     for kind, names, trained in (
@@ -160,7 +160,7 @@ def check_like(
         )
 
 
-def _split(records: Records, shares: dict[str, float]) -> dict[str, Bool[np.ndarray, " rows"]]:
+def _split(records: SeriesData, shares: dict[str, float]) -> dict[str, Bool[np.ndarray, " rows"]]:
     count, series = len(records.ids), records.series
     if count >= WHOLE_SERIES_FROM:
         # Not the run's seed: runs that differ in it should be scored on the same series.
@@ -174,24 +174,24 @@ def _split(records: Records, shares: dict[str, float]) -> dict[str, Bool[np.ndar
     return {"training": rank < end} | dict(reversed(rows.items()))
 
 
-def has_observation(records: Records) -> Bool[np.ndarray, " rows"]:
+def has_observation(records: SeriesData) -> Bool[np.ndarray, " rows"]:
     return np.any(~np.isnan(records.observed), axis=1)
 
 
-def started(records: Records) -> Bool[np.ndarray, " rows"]:
+def started(records: SeriesData) -> Bool[np.ndarray, " rows"]:
     """The rows from each series' first observation on."""
     so_far = np.append(0, np.cumsum(has_observation(records)))
     return so_far[1:] > so_far[records.bounds[records.series]]
 
 
-def _usable(records: Records, from_first_row: bool) -> Records:
+def _usable(records: SeriesData, from_first_row: bool) -> SeriesData:
     counts = np.bincount(records.series, has_observation(records), len(records.ids))
     complete = np.bincount(records.series, np.isnan(records.inputs).any(axis=1), len(counts)) == 0
     is_enough = ((counts >= 2 - from_first_row) & (records.lengths >= 2) & complete)[records.series]
     return records.select((started(records) | from_first_row) & is_enough)
 
 
-def fill_inputs(records: Records, hold: bool) -> Records:
+def fill_inputs(records: SeriesData, hold: bool) -> SeriesData:
     """Gives each row the value that u(t) has there. The first and last values extend outwards."""
     missing = np.isnan(records.inputs)
     if not missing.any():

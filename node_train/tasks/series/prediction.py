@@ -1,26 +1,48 @@
 """Free-run simulation of the series in a file."""
 
 import logging
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol, Self
 
-import equinox as eqx
-import jax
 import numpy as np
 import pandas as pd
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Bool, Float
 
-from node_train.data import Records, Source, read_series
-from node_train.tasks.series import cautions
-from node_train.tasks.series.model import SeriesModel
-from node_train.tasks.series.parts import SELECTORS, check_like, chosen, fill_inputs, started
-from node_train.tasks.series.squares.fitted import FreeRun
-from node_train.tasks.series.squares.model import IdentifiedModel
-from node_train.tasks.series.squares.simulator import Simulator
-from node_train.tasks.series.windows import Cutter, Window
+from ...data import SeriesData, Source, read_series
+from . import cautions
+from .parts import SELECTORS, check_like, chosen, fill_inputs, started
 
-SERIES_AT_ONCE = 64
-Model = SeriesModel | IdentifiedModel
+
+class FreeRun(NamedTuple):
+    outputs: Float[np.ndarray, "rows observed"]
+    is_determined: Bool[np.ndarray, " series"]  # whether the opening rows fixed the state
+
+
+class Model(Protocol):
+    """What either method makes of a series."""
+
+    data: dict[str, Any]
+    dated: bool
+    hold: bool
+    warmup: int
+    ranges: tuple[tuple[float, float], ...]
+
+    @property
+    def field(self) -> Any: ...
+
+    @property
+    def observed(self) -> tuple[str, ...]: ...
+
+    @property
+    def inputs(self) -> tuple[str, ...]: ...
+
+    def opening_rows(self, records: SeriesData) -> Bool[np.ndarray, " rows"]:
+        """The rows that may set the initial state, and so are never scored."""
+        ...
+
+    def simulator(self, records: SeriesData) -> Callable[[Self, SeriesData], FreeRun]:
+        """Simulates any model of this structure on data with these columns, in the user's units."""
+        ...
 
 
 def predict(model: Model, data: Mapping[str, Any]) -> pd.DataFrame:
@@ -50,7 +72,7 @@ def predict(model: Model, data: Mapping[str, Any]) -> pd.DataFrame:
         )
     values = np.full_like(records.observed, np.nan)
     simulated = records.select(rows)
-    values[rows], is_determined = free_run(model, simulated)
+    values[rows], is_determined = model.simulator(simulated)(model, simulated)
     if (failed := rows & ~np.isfinite(values).all(axis=1)).any():
         row = failed.argmax()
         raise ValueError(
@@ -75,57 +97,6 @@ def predict(model: Model, data: Mapping[str, Any]) -> pd.DataFrame:
     return table
 
 
-def starts_at_first_row(field: Any, records: Records) -> bool:
+def starts_at_first_row(field: Any, records: SeriesData) -> bool:
     """Whether what comes before a series' first observation matters."""
     return records.doses is not None or getattr(field, "initial", None) is not None
-
-
-def opening_rows(model: Model, records: Records) -> Bool[np.ndarray, " rows"]:
-    """The rows that may set the initial state, and so are never scored."""
-    if isinstance(model, IdentifiedModel):
-        return records.offsets < model.warmup
-    return records.offsets < Cutter(records, model.scaling, model.window, model.warmup).warmup_rows
-
-
-def free_run(model: Model, records: Records, simulator: Simulator | None = None) -> FreeRun:
-    """In the user's units. A `simulator` from `simulator_of` saves compiling again."""
-    if isinstance(model, IdentifiedModel):
-        return model.run(simulator or model.simulator(records), records)
-    seen = ~np.isnan(records.observed) & opening_rows(model, records)[:, None]
-    counts = np.add.reduceat(seen, records.bounds[:-1], dtype=int)
-    return FreeRun(
-        simulate(model, records), counts.all(axis=1) & (counts.sum(axis=1) >= model.size)
-    )
-
-
-def simulator_of(model: Model, records: Records) -> Simulator | None:
-    return model.simulator(records) if isinstance(model, IdentifiedModel) else None
-
-
-def simulate(model: SeriesModel, records: Records) -> Float[np.ndarray, "rows observed"]:
-    """Predictions in the user's units, NaN from the window in which a solve fails."""
-    cutter = Cutter(records, model.scaling, model.window, model.warmup)
-    scaled = np.empty_like(records.observed)
-    size = min(len(records.ids), SERIES_AT_ONCE)
-    # Series of like length go together, one window at a time, so all calls have the same shapes.
-    firsts = cutter.firsts[np.argsort(records.lengths)]
-    for group in np.split(firsts, range(size, len(firsts), size)):
-        group = np.resize(group, size)
-        last = cutter.ends[group, None] - 1
-        state = _start(model, cutter.opening(group))
-        for piece in range(cutter.pieces(group)):
-            rows = group[:, None] + piece * (model.window - 1) + np.arange(model.window)
-            states = np.asarray(_states(model, state, cutter.cut(np.minimum(rows, last)[:, 0])))
-            scaled[rows[rows <= last]] = states[rows <= last][:, : len(model.observed)]
-            state = states[:, -1]
-    return model.scaling.restore(scaled)
-
-
-@eqx.filter_jit
-def _start(model: SeriesModel, openings: Window) -> Float[Array, "series state"]:
-    return jax.vmap(model.start)(openings)
-
-
-@eqx.filter_jit
-def _states(model: SeriesModel, states: Any, windows: Window) -> Float[Array, "series rows state"]:
-    return jax.vmap(model.states)(states, windows)

@@ -6,7 +6,7 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Float
 
-from node_train.data import Records
+from ...data import SeriesData
 
 
 class Scaling(eqx.Module):
@@ -22,18 +22,18 @@ class Scaling(eqx.Module):
     time_spread: float
 
     @classmethod
-    def fit(cls, training: Records, log: bool) -> Self:
+    def fit(cls, training: SeriesData, log: bool) -> Self:
         observed = _logged(training) if log else training.observed
         centre, spread = _moments(observed)
         (time_centre,), (time_spread,) = _moments(training.times[:, None])
         unit = spacing(training) * _rows_to_change(observed / np.array(spread), training)
         return cls(log, centre, spread, *_moments(training.inputs), unit, time_centre, time_spread)
 
-    def observed(self, records: Records) -> Float[np.ndarray, "rows observed"]:
+    def observed(self, records: SeriesData) -> Float[np.ndarray, "rows observed"]:
         values = _logged(records) if self.log else records.observed
         return (values - np.array(self.centre)) / np.array(self.spread)
 
-    def inputs(self, records: Records) -> Float[np.ndarray, "rows inputs"]:
+    def inputs(self, records: SeriesData) -> Float[np.ndarray, "rows inputs"]:
         return (records.inputs - np.array(self.input_centre)) / np.array(self.input_spread)
 
     def restore(
@@ -44,12 +44,12 @@ class Scaling(eqx.Module):
             return np.exp(values) if self.log else values
 
 
-def spacing(records: Records) -> float:
+def spacing(records: SeriesData) -> float:
     """The median time from one row to the next."""
     return float(np.median(np.diff(records.times)[np.diff(records.series) == 0]))
 
 
-def ranges(records: Records) -> tuple[tuple[float, float], ...]:
+def ranges(records: SeriesData) -> tuple[tuple[float, float], ...]:
     """The least and the greatest value of each observed column."""
     return tuple((float(np.nanmin(x)), float(np.nanmax(x))) for x in records.observed.T)
 
@@ -63,7 +63,7 @@ def _moments(
     return tuple(centre.tolist()), tuple(spread.tolist())
 
 
-def _logged(records: Records) -> Float[np.ndarray, "rows observed"]:
+def _logged(records: SeriesData) -> Float[np.ndarray, "rows observed"]:
     if (bad := np.argwhere(records.observed <= 0)).size:
         row, column = bad[0]
         raise ValueError(
@@ -73,7 +73,7 @@ def _logged(records: Records) -> Float[np.ndarray, "rows observed"]:
     return np.log(records.observed)
 
 
-def _rows_to_change(values: Float[np.ndarray, "rows observed"], records: Records) -> int:
+def _rows_to_change(values: Float[np.ndarray, "rows observed"], records: SeriesData) -> int:
     """About how many rows the fastest column takes to move by one standard deviation.
 
     Slopes between neighbouring rows would measure the noise instead. A power of two keeps evenly

@@ -10,18 +10,19 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from node_train.data import Records
-from node_train.integrator import Integrator
-from node_train.tasks.series.descent import descent_task
-from node_train.tasks.series.model import state_scales
-from node_train.tasks.series.parts import names_part, usable_parts, whole_parts
-from node_train.tasks.series.prediction import starts_at_first_row
-from node_train.tasks.series.scaling import Scaling
-from node_train.tasks.series.squares.identify import Identification
-from node_train.tasks.series.squares.simulator import weights_of
-from node_train.tasks.task import Fitter, Task
-from node_train.zoo.known import KnownField
-from node_train.zoo.structured import CorrectedLinearField, corrected_linear_field
+from ...data import SeriesData
+from ...integrator import Integrator
+from ...zoo.known import KnownField
+from ...zoo.structured import CorrectedLinearField, corrected_linear_field
+from ..task import Fitter, Task
+from .gradient.model import state_scales
+from .gradient.task import gradient_task
+from .least_squares.fit import LeastSquares
+from .least_squares.simulator import weights_of
+from .parts import names_part, usable_parts, whole_parts
+from .prediction import starts_at_first_row
+from .problem import SeriesProblem
+from .scaling import Scaling
 
 # The work of a least-squares iteration grows with the square of this, and then with its cube.
 FEW_WEIGHTS = 1000
@@ -34,23 +35,20 @@ def build(
     batch_size: int,
     seed: int,
     data: Mapping[str, Any],
-    hidden: int | None = 0,
+    hidden: int | None = None,
     initial: str = "inferred",
     warmup: int | None = None,
     window: int | None = None,
-    grow_steps: int = 0,
-    interpolation: str | None = "hold",
+    grow_steps: int = 300,
+    interpolation: str | None = None,
     log: bool = False,
     validation: float = 0.15,
     test: float = 0.15,
-    method: str | None = None,
-    refit: bool | None = None,
+    method: str = "auto",
+    refit: bool | None = True,
 ) -> Task | Fitter:
-    """The task of fitting the series that `data` names. docs/fitting.md explains each setting.
-
-    Without a `method` it is a `Task` as in the first release.
-    """
-    _check_choice("method", method or "auto", "auto", "least_squares", "gradient")
+    """The task of fitting the series that `data` names. docs/fitting.md explains each setting."""
+    _check_choice("method", method, "auto", "least_squares", "gradient")
     _check_choice("initial", initial, "inferred", "learned")
     _check_choice("interpolation", interpolation or "hold", "hold", "linear", "cubic")
     _check_count("grow_steps", grow_steps, 0)
@@ -78,7 +76,7 @@ def build(
         both = usable_parts(joined, data, starts_at_first_row(made, training))["training"]
 
     is_black_box = getattr(field, "func", field) is corrected_linear_field
-    identification = Identification(
+    problem = SeriesProblem(
         parts=parts,
         both=both,
         data=data,
@@ -96,16 +94,15 @@ def build(
     is_stiff = isinstance(integrator.solver, diffrax.AbstractImplicitSolver)
     suits_squares = len(weights_of(made)) <= FEW_WEIGHTS and not is_stiff
     if method == "least_squares" or (method == "auto" and suits_squares):
-        return identification
-    return descent_task(
-        dataclasses.replace(identification, both=None),
+        return LeastSquares(problem)
+    return gradient_task(
+        dataclasses.replace(problem, both=None),
         made,
         integrator,
         batch_size=batch_size,
         initial=initial,
         grow_steps=grow_steps,
         shares=(validation, test),
-        is_released=method is None,
     )
 
 
@@ -138,7 +135,7 @@ def _on_scale(field: Any, size: int, scaling: Scaling) -> Any:
     )
 
 
-def _check_equations(field: Any, size: int, training: Records) -> None:
+def _check_equations(field: Any, size: int, training: SeriesData) -> None:
     columns = 0 if training.doses is None else training.doses.shape[2]
     is_known = isinstance(field, KnownField)
     if (

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
-from node_train.data import Records
+from ...data import SeriesData
 
 Values = Float[np.ndarray, "rows observed"]
 # To count as better, an error has to be below this share of the baseline's.
@@ -26,7 +26,7 @@ class Score(NamedTuple):
 
 def scores_of(
     part: str,
-    records: Records,
+    records: SeriesData,
     is_scored: Bool[np.ndarray, " rows"],
     model: Values,
     linear: Values | None,

@@ -1,0 +1,145 @@
+"""A problem with its batch and its arrays: all of a solve that is not the solver's method."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from ..batch import Vmaps
+from ..outputs import Outputs
+from ..trees import Time, select, with_stand_ins, zeros_like
+from .problem import Inputs, Output, Problem, SolveTimes
+from .step_outputs import LastStep, StepEnds
+
+
+class Point(NamedTuple):
+    """Where the field is evaluated. As a cotangent, it has None for what is not differentiated."""
+
+    t: Any
+    y: PyTree[Array]
+    # Of the controls over the whole step; None for an ODE.
+    increment: PyTree[Array] = None
+
+
+class Varies(NamedTuple):
+    """Which of the inputs are differentiated."""
+
+    params: list[bool]
+    # None if no time is.
+    solve_times: SolveTimes | None = None
+
+
+class BatchedProblem:
+    """Its functions take the whole batch. `params` are the differentiated arrays alone."""
+
+    def __init__(self, problem: Problem, vmaps: Vmaps, inputs: Inputs, varies: Varies) -> None:
+        self.problem, self.varies = problem, varies
+        self.y0 = vmaps.fill(inputs, lambda x: x.y0)
+        self.params, frozen = eqx.partition(inputs.params, varies.params)
+        self.is_timed = varies.solve_times is not None
+        # Save times alone leave the steps where they are, and a Brownian path has no slope in time.
+        step_times = varies.solve_times and varies.solve_times._replace(save_times=[])
+        self.moves_steps = any(jax.tree.leaves(step_times))
+        controls = problem.controls
+        self.pulls_increments = controls is not None and (
+            self.moves_steps or any(varies.params[controls.share])
+        )
+
+        # On fixed steps samples share a time grid, unless their times differ or events stop them.
+        self.own_time = own_time = (
+            problem.adaptive
+            or problem.check is not None
+            or vmaps.maps(lambda x: (x.solve_times, x.controller_params))
+        )
+        self.solve_times = (
+            vmaps.fill(inputs, lambda x: x.solve_times) if own_time else inputs.solve_times
+        )
+        # Whether one sample can sit a step out while another takes it.
+        self.may_idle = own_time and bool(vmaps.shape)
+        control = problem.control
+        if own_time:
+            control = vmaps.lift(control, lambda x: x.controller_params, 0, 0, 0, 0)
+        self.control = functools.partial(control, inputs.controller_params)
+
+        self.first_check, self.check = vmaps.fill(inputs, lambda x: x.first_check), None
+        if problem.check is not None:
+            check = vmaps.lift(problem.check, lambda x: x.event_params, 0, 0, 0)
+            self.check = functools.partial(check, inputs.event_params)
+
+        # A sample that takes no step may be padding, at which the field has no derivative.
+        self.safe_y0 = self.y0
+        if (
+            self.may_idle
+            and vmaps.samples
+            and (self.check or vmaps.maps(lambda x: x.solve_times[:2]))
+        ):
+            moves = self.solve_times.t0 < self.solve_times.t1
+            moves &= ~self.first_check.happened if self.first_check else True
+            self.safe_y0 = with_stand_ins(moves, self.y0)
+
+        def lift(fn: Callable, *axes: int | None) -> Callable:
+            lifted = vmaps.lift(fn, lambda x: x.params, *axes)
+            return lambda params, *xs: lifted(eqx.combine(params, frozen), *xs)
+
+        time_axis = 0 if own_time else None
+        self.field = lift(problem.field, time_axis, 0, 0)
+        self.controls = controls and controls._replace(
+            levels=lift(controls.levels, time_axis),
+            increment=lift(controls.increment, time_axis, time_axis, 0, 0),
+        )
+
+        def outputs(output: Output, times: Array | None) -> Outputs:
+            fn, axes = output.fn and lift(output.fn, time_axis, 0), len(vmaps.shape)
+            if times is not None:
+                return Outputs(problem.scheme.weights, times, fn, axes)
+            t0, rows = self.solve_times.t0, max(1, problem.max_steps // output.every)
+            times = jnp.zeros((*t0.shape, rows), t0.dtype)
+            return StepEnds(problem.scheme.end_weights, times, fn, axes, output.every)
+
+        self.outputs: list[Outputs | LastStep] = [
+            *map(outputs, problem.outputs, self.solve_times.save_times),
+            *[LastStep(len(problem.scheme.b))] * problem.finds_root,
+        ]
+
+    def levels(self, t: Time) -> PyTree:
+        return self.controls and self.controls.levels(self.params, t)
+
+    def increment(
+        self, params: PyTree, t0: Time, t1: Time, start: PyTree = None
+    ) -> tuple[PyTree, PyTree]:
+        """That of the controls over a step, and their levels at its end. `start` saves work."""
+        if self.controls is None:
+            return None, None
+        levels = functools.partial(self.controls.levels, params)
+        # Across a jump, a step starts a little after the last one ended.
+        start = levels(t0) if start is None or self.problem.jumps else start
+        end = levels(t1)
+        return self.controls.increment(params, t0, t1, start, end), end
+
+    def first_point(self) -> Point:
+        t = self.solve_times.t0
+        like = self.controls and jax.eval_shape(self.increment, self.params, t, t)[0]
+        return Point(t, self.safe_y0, zeros_like(like))
+
+    def linearise(self, point: Point) -> tuple[PyTree, Callable]:
+        """The slope, and the map from its cotangent to those of the params and the point."""
+        is_moving = Point(self.moves_steps, True, self.pulls_increments)
+        moving, fixed = eqx.partition(point, is_moving)
+        return jax.vjp(
+            lambda params, moving: self.field(params, *eqx.combine(moving, fixed)),
+            self.params,
+            moving,
+        )
+
+    def moved_to_start(self, moves: Array, t: Time, y: PyTree) -> tuple[Time, PyTree]:
+        """Samples that sit a step out are differentiated at the start of their solve.
+
+        Their cotangents are zero, but where they are now the field's derivative may be NaN.
+        """
+        return (
+            select(moves, (t, y), (self.solve_times.t0, self.safe_y0)) if self.may_idle else (t, y)
+        )

@@ -1,0 +1,1 @@
+"""All that a new release of JAX, XLA, diffrax, glibc or the NVIDIA driver can break."""

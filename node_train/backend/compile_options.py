@@ -1,0 +1,165 @@
+"""Ways to compile a step that give one result, up to rounding, and which of them suit a step."""
+
+import dataclasses
+import enum
+import functools
+import math
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+from jax.extend.core import Jaxpr, JaxprEqn
+
+from . import convolution, kernels
+from .jaxprs import equations, unclosed
+
+
+class CompileOptions(enum.Flag):
+    """With no flag set, the step is compiled as `jax.jit` would compile it."""
+
+    PRODUCTS = enum.auto()
+    ONE_KERNEL = enum.auto()
+    OWN_REDUCTIONS = enum.auto()
+    COMMAND_BUFFERS = enum.auto()
+
+    def to_json(self) -> list[str]:
+        return [str(flag.name).lower() for flag in self]
+
+    @classmethod
+    def from_json(cls, names: Iterable[str]) -> "CompileOptions":
+        return cls(sum(cls[name.upper()].value for name in set(names)))
+
+    def __str__(self) -> str:
+        return ", ".join(_WORDS[flag] for flag in self)
+
+
+PLAIN = CompileOptions(0)
+_WORDS = {
+    CompileOptions.PRODUCTS: "convolutions as matrix products",
+    CompileOptions.ONE_KERNEL: "small loops as one kernel",
+    CompileOptions.OWN_REDUCTIONS: "plain loops for sums",
+    CompileOptions.COMMAND_BUFFERS: "loops in command buffers",
+}
+# XLA's usual schedulers start each segment's recomputation early, which undoes the saving.
+MEMORY_FIRST: dict[str, dict[str, Any]] = {
+    "cpu": {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"},
+    "gpu": {"xla_gpu_enable_latency_hiding_scheduler": False},
+}
+_LIBRARY = "xla_cpu_experimental_ynn_fusion_type"
+# With more channels on both sides, XLA's own convolution is a large matrix product already.
+_FEW_CHANNELS = 16
+# With so few on one side, as in an image, XLA's is several times slower.
+_VERY_FEW_CHANNELS = 4
+# YNNPACK is faster at reductions of so many elements, by less than it is slower at shorter ones.
+_LONG_REDUCTION, _SHORT_WEIGHT = 1024, 4
+# Later versions make kernels of small loops by themselves.
+_NEEDS_KERNELS = jax.__version_info__ < (0, 12)
+_FLAGS: dict[CompileOptions, dict[str, Any]] = {
+    # YNNPACK's reductions are several times slower on the short axes that fields have.
+    CompileOptions.OWN_REDUCTIONS: {
+        _LIBRARY: "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
+    },
+    # A kernel can call no library, and hold no other kernel.
+    CompileOptions.ONE_KERNEL: {
+        _LIBRARY: "",
+        "xla_disable_hlo_passes": "small-while-loop-hoisting",
+    },
+    CompileOptions.COMMAND_BUFFERS: {
+        "xla_gpu_enable_command_buffer": (
+            "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONDITIONAL,WHILE"
+        )
+    },
+}
+
+
+def xla_flags(options: CompileOptions, platform: str, devices: int) -> dict[str, Any]:
+    flags = functools.reduce(
+        operator.or_, (_FLAGS[option] for option in _FLAGS if option in options), {}
+    )
+    # When virtual devices keep every core busy, the tasks of YNNPACK's kernels pile up in XLA's
+    # thread pool, with memory that the compiler does not count.
+    return flags | {_LIBRARY: ""} if platform == "cpu" and devices > 1 else flags
+
+
+@dataclasses.dataclass(frozen=True)
+class SuitableOptions:
+    possible: CompileOptions = PLAIN
+    likeliest: CompileOptions = PLAIN
+    # Where `likeliest` is seldom wrong.
+    settled: CompileOptions = PLAIN
+
+    @classmethod
+    def of(cls, jaxpr: Jaxpr, platform: str, is_shared: bool) -> "SuitableOptions":
+        if platform != "cpu":
+            return cls(CompileOptions.COMMAND_BUFFERS if platform == "gpu" else PLAIN)
+        possible = settled = CompileOptions.OWN_REDUCTIONS
+        likeliest = PLAIN if _has_long_reductions(jaxpr) else CompileOptions.OWN_REDUCTIONS
+        if convolutions := list(filter(_is_rewritable, equations(jaxpr))):
+            possible |= CompileOptions.PRODUCTS
+            if _share_of_work(convolutions, _FEW_CHANNELS) >= 0.5:
+                likeliest |= CompileOptions.PRODUCTS
+            if _share_of_work(convolutions, _VERY_FEW_CHANNELS) >= 0.9:
+                settled |= CompileOptions.PRODUCTS
+        # XLA aborts when it partitions a kernel's call between devices.
+        if _NEEDS_KERNELS and not is_shared and kernels.would_matter(jaxpr):
+            possible, likeliest = (
+                possible | CompileOptions.ONE_KERNEL,
+                likeliest | CompileOptions.ONE_KERNEL,
+            )
+        return cls(possible, likeliest, settled)
+
+    def rivals(self, options: CompileOptions, *, thorough: bool) -> list[CompileOptions]:
+        """The flags worth turning over."""
+        flags = self.possible if thorough else self.possible & ~self.settled
+        # A kernel calls no library in any case.
+        return list(
+            flags & ~CompileOptions.OWN_REDUCTIONS
+            if CompileOptions.ONE_KERNEL in options
+            else flags
+        )
+
+
+def _has_long_reductions(jaxpr: Jaxpr) -> bool:
+    """Whether most of what the solver's loops reduce lies along long axes."""
+    loops = (e.params["body_jaxpr"] for e in equations(jaxpr) if e.primitive.name == "while")
+    looped = {id(e): e for body in loops for e in equations(unclosed(body))}
+    long = short = 0
+    for equation in looped.values():
+        if equation.primitive.name in ("reduce_sum", "reduce_max", "reduce_min"):
+            operand, result = _shapes(equation)
+            if operand.size >= _LONG_REDUCTION * result.size:
+                long += operand.size
+            elif operand.size > result.size:
+                short += operand.size
+    return long > _SHORT_WEIGHT * short
+
+
+def _shapes(equation: JaxprEqn) -> list[Any]:
+    return [v.aval for v in (*equation.invars, *equation.outvars)]
+
+
+def _is_rewritable(equation: JaxprEqn) -> bool:
+    is_convolution = equation.primitive.name == "conv_general_dilated"
+    return is_convolution and convolution.can_rewrite(*_shapes(equation), **equation.params)
+
+
+def _work(equation: JaxprEqn) -> int:
+    _, kernel, out = _shapes(equation)
+    out_channels = kernel.shape[equation.params["dimension_numbers"].rhs_spec[0]]
+    return out.size * kernel.size // out_channels
+
+
+def _share_of_work(convolutions: list[JaxprEqn], most_channels: int) -> float:
+    narrow = (each for each in convolutions if _fewer_channels(each) <= most_channels)
+    return sum(map(_work, narrow)) / sum(map(_work, convolutions))
+
+
+def _fewer_channels(equation: JaxprEqn) -> int:
+    _, kernel, out = _shapes(equation)
+    numbers = equation.params["dimension_numbers"]
+    out_channels, channels, *taps = (kernel.shape[axis] for axis in numbers.rhs_spec)
+    samples, _, *places = (out.shape[axis] for axis in numbers.out_spec)
+    # In a kernel's gradient, the input's channels stand where the samples usually do.
+    channels = channels if math.prod(taps) <= math.prod(places) else samples
+    return min(channels, out_channels)

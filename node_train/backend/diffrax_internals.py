@@ -1,0 +1,162 @@
+"""Every use of diffrax's and Equinox's private API, so that an upgrade has one file to check."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import diffrax
+import equinox as eqx
+import equinox._errors
+import equinox.internal as eqxi
+import jax
+import jax.numpy as jnp
+from diffrax._heuristics import is_unsafe_sde as is_unsafe_sde
+from jaxtyping import Array, Bool, Float, PyTree
+
+# Reductions that also reduce over `vmap`, which keeps a batch's loops in lockstep.
+any_in_batch: Callable[[Any], Bool[Array, ""]] = eqxi.unvmap_any
+max_in_batch: Callable[[Any], Array] = eqxi.unvmap_max
+
+
+def diffrax_loop(adjoint: diffrax.AbstractAdjoint, outer_loop: Callable, **problem: Any) -> Any:
+    """Run diffrax's own solve loop, with `outer_loop` iterating over the solver steps."""
+    for unused in ("throw", "passed_solver_state", "passed_controller_state"):
+        del problem[unused]
+    inner_loop = functools.partial(eqxi.while_loop, kind="checkpointed")
+    return adjoint._loop(inner_while_loop=inner_loop, outer_while_loop=outer_loop, **problem)
+
+
+def checkpointed_loop(cond: Callable, body: Callable, init: PyTree, **options: Any) -> PyTree:
+    """Equinox's loop. Its backward pass sees `buffers` as the forward pass left them."""
+    return eqxi.while_loop(cond, body, init, kind="checkpointed", **options)
+
+
+def with_bounded_stages(solver: Any) -> Any:
+    """With a loop over the stages that has every derivative, inside any wrapper too."""
+
+    def has_stages(node: Any) -> bool:
+        # A wrapper passes for an instance of what it wraps.
+        return issubclass(type(node), diffrax.AbstractRungeKutta | diffrax.AbstractSRK)
+
+    def bounded(node: Any) -> Any:
+        if not has_stages(node) or node.scan_kind is not None:
+            return node
+        return eqx.tree_at(lambda s: s.scan_kind, node, "bounded", is_leaf=lambda x: x is None)
+
+    return jax.tree.map(bounded, solver, is_leaf=has_stages)
+
+
+def unwrapped(term: diffrax.AbstractTerm) -> diffrax.AbstractTerm:
+    """The user's term, inside the one that `diffeqsolve` uses to make time run forward."""
+    return getattr(term, "term", term)
+
+
+def term_types(terms: PyTree) -> set[type]:
+    """The classes of the user's terms, among those that `diffeqsolve` hands to an adjoint."""
+    if type(terms) is diffrax.MultiTerm:
+        return set().union(*map(term_types, terms.terms))
+    return {type(unwrapped(terms))}
+
+
+def direction(terms: PyTree) -> Array:
+    """1 or -1: inside diffrax time always runs forward, and the terms undo that."""
+    return direction(terms.terms[0]) if isinstance(terms, diffrax.MultiTerm) else terms.direction
+
+
+def snap_threshold(t1: Float[Array, "*clock"]) -> Float[Array, "*clock"]:
+    """diffrax stretches a step that ends after this time to `t1`."""
+    return jax.lax.fori_loop(0, 100, lambda _, t: eqxi.prevbefore(t), t1)
+
+
+def just_before(ts: Array) -> Array:
+    """Where diffrax ends a step at a jump."""
+    return eqxi.prevbefore(ts)
+
+
+def _is_save_state(node: Any) -> bool:
+    return hasattr(node, "saveat_ts_index")
+
+
+def with_rows(state: Any, rows: list[tuple[Array, PyTree, Array] | None]) -> Any:
+    """diffrax's first loop state, once its loop has saved `(ts, ys, count)` for a `SubSaveAt`."""
+
+    def filled(blank: Any, ts: Array, ys: PyTree, count: Array) -> Any:
+        def write(store: Array, x: Array) -> Array:
+            return jax.lax.dynamic_update_slice_in_dim(store, x, blank.save_index, 0)
+
+        ts, ys = jax.tree.map(write, (blank.ts, blank.ys), (ts, ys))
+        index = blank.save_index + count.astype(jnp.result_type(blank.save_index))
+        return type(blank)(saveat_ts_index=blank.saveat_ts_index, ts=ts, ys=ys, save_index=index)
+
+    blanks, structure = jax.tree.flatten(state.save_state, is_leaf=_is_save_state)
+    saves = [filled(blank, *new) if new else blank for blank, new in zip(blanks, rows, strict=True)]
+    return with_fields(state, save_state=structure.unflatten(saves))
+
+
+def end_state(init_state: Any, saves: list[tuple[Array, PyTree]], **fields: Any) -> Any:
+    """The state that `diffeqsolve` expects back, with one `(ts, ys)` for each `SubSaveAt`."""
+    state_type = type(init_state)
+    blanks, structure = jax.tree.flatten(init_state.save_state, is_leaf=_is_save_state)
+    filled = [
+        type(blank)(saveat_ts_index=0, ts=ts, ys=ys, save_index=jnp.size(ts))
+        for blank, (ts, ys) in zip(blanks, saves, strict=True)
+    ]
+    return state_type(**vars(init_state) | fields | {"save_state": structure.unflatten(filled)})
+
+
+def with_fields(state: Any, **fields: Any) -> Any:
+    """A copy of diffrax's loop state with some fields replaced."""
+    return type(state)(**vars(state) | fields)
+
+
+def with_last_step(state: Any, t0: Array, t1: Array, known: dict[str, PyTree]) -> Any:
+    """A loop state whose last step can be interpolated, from what the solver needs of `known`."""
+    dense_info = {name: known[name] for name in state.event_dense_info}
+    return with_fields(state, event_tprev=t0, event_tnext=t1, event_dense_info=dense_info)
+
+
+def results(state: Any) -> PyTree:
+    """The parts of diffrax's final loop state that a loss can depend on."""
+    return state.save_state, state.dense_infos, state.solver_state
+
+
+def with_results(state: Any, new: PyTree) -> Any:
+    names = ("save_state", "dense_infos", "solver_state")
+    return type(state)(**vars(state) | dict(zip(names, new, strict=True)))
+
+
+def reported(state: Any, saveat: diffrax.SaveAt) -> dict[str, Any]:
+    """The fields of diffrax's final loop state from which `diffeqsolve` makes its solution."""
+    names = "num_steps num_accepted_steps num_rejected_steps result event_mask save_state dense_ts"
+    names += " dense_infos dense_save_index progress_meter_state"
+    asked = [
+        name for name in ("solver_state", "controller_state", "made_jump") if vars(saveat)[name]
+    ]
+    return {name: getattr(state, name) for name in (*names.split(), *asked)}
+
+
+def carried_values(state: Any) -> PyTree:
+    """The parts of diffrax's loop state that hold states or values of them, as against times."""
+    saved = [each.ys for each in jax.tree.leaves(state.save_state, is_leaf=_is_save_state)]
+    return state.y, saved, state.dense_infos, state.solver_state, state.event_dense_info
+
+
+def step_counts(state: Any) -> tuple[Array, Array]:
+    """Attempted and accepted steps, from diffrax's final loop state."""
+    return state.num_steps, state.num_accepted_steps
+
+
+@contextlib.contextmanager
+def without_run_time_errors() -> Iterator[None]:
+    """The public switch is an environment variable that is read on import, which is too early."""
+    errors: Any = equinox._errors
+    before, errors.EQX_ON_ERROR = errors.EQX_ON_ERROR, "off"
+    # The setting is no part of the key under which JAX keeps a trace.
+    forget_traces = jax.clear_caches if before != "off" else lambda: None
+    forget_traces()
+    try:
+        yield
+    finally:
+        errors.EQX_ON_ERROR = before
+        forget_traces()

@@ -1,0 +1,70 @@
+"""Reads jaxprs."""
+
+import hashlib
+import importlib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import jax.core
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+
+# The primitives that only call the jaxpr which they hold.
+CALLS = ("jit", "closed_call", "eval_jaxpr", "remat2", "custom_jvp_call", "custom_vjp_call")
+
+
+def unclosed(jaxpr: Any) -> Jaxpr:
+    """Since jax 0.12 the two kinds are one."""
+    return getattr(jaxpr, "jaxpr", jaxpr)
+
+
+def plain_jaxpr(traced: Any) -> ClosedJaxpr:
+    """Of what `jit(...).trace` gives. Under `jax_remat3`, its own hides what is checkpointed."""
+    return traced.lojax.jaxpr
+
+
+def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    """Those of `jaxpr` and of all that is nested in it."""
+    for equation in jaxpr.eqns:
+        yield from equations_under(equation)
+
+
+def equations_under(equation: JaxprEqn) -> Iterator[JaxprEqn]:
+    """Itself, and those that it holds."""
+    yield equation
+    for inner in jaxprs_in_params(equation.params):
+        yield from equations(inner)
+
+
+def has_any(jaxpr: Jaxpr, *primitives: str) -> bool:
+    return any(equation.primitive.name in primitives for equation in equations(jaxpr))
+
+
+def fingerprint(jaxpr: Any) -> str:
+    """Equal for equal programs, in any process."""
+    return hashlib.sha256(re.sub(r"0x[0-9a-f]+", "", str(jaxpr)).encode()).hexdigest()
+
+
+def largest_array_bytes(jaxpr: Jaxpr) -> int:
+    made = (v.aval for equation in equations(jaxpr) for v in equation.outvars)
+    sizes = (x.size * x.dtype.itemsize for x in made if isinstance(x, jax.core.ShapedArray))
+    return max(sizes, default=0)
+
+
+def constants(node: Any) -> Iterator[Any]:
+    """Every array that a jaxpr, or one nested in it, closes over."""
+    if isinstance(node, tuple | list):
+        for item in node:
+            yield from constants(item)
+    elif isinstance(node, ClosedJaxpr | Jaxpr):
+        yield from getattr(node, "consts", ())
+        for equation in node.eqns:
+            yield from (v.val for v in equation.invars if isinstance(v, Literal) and v.aval.shape)  # pyright: ignore
+            yield from constants(list(equation.params.values()))
+
+
+def import_asdex() -> Any:
+    """Only when it is needed, because it brings in numba, which is slow to import."""
+    # asdex 0.5 takes this name from a private module of JAX's, which lost it in jax 0.12.
+    vars(importlib.import_module("jax._src.core")).setdefault("ClosedJaxpr", ClosedJaxpr)
+    return importlib.import_module("asdex")

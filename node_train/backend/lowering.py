@@ -1,0 +1,78 @@
+"""Lowers a traced step with `CompileOptions`, through JAX's private lowering API.
+
+Replacing a primitive's lowering reaches every use of it, however deeply nested or differentiated,
+and needs no second trace.
+"""
+
+import dataclasses
+from typing import Any
+
+from jax._src.interpreters import mlir
+from jax.extend.core.primitives import conv_general_dilated_p, while_p
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import func, stablehlo
+
+from . import convolution, kernels
+from .compile_options import CompileOptions
+
+
+def lower(traced: Any, options: CompileOptions) -> Any:
+    replacements = {
+        CompileOptions.PRODUCTS: (conv_general_dilated_p, _as_products),
+        CompileOptions.ONE_KERNEL: (while_p, _as_one_kernel),
+    }
+    rules = [rule for option, rule in replacements.items() if option in options]
+    if not rules:
+        return traced.lower()
+    parameters = mlir.LoweringParameters(override_lowering_rules=tuple(rules))  # pyright: ignore[reportArgumentType]
+    return traced.lower(_private_parameters=parameters)
+
+
+def _usual_rule(primitive: Any) -> Any:
+    on_cpu = mlir._platform_specific_lowerings["cpu"]
+    return (on_cpu.get(primitive) or mlir._lowerings[primitive]).rule
+
+
+def _as_products(context: Any, *operands: Any, **params: Any) -> Any:
+    rule = _usual_rule(conv_general_dilated_p)
+    if convolution.can_rewrite(*context.avals_in, *context.avals_out, **params):
+        rule = mlir.lower_fun(convolution.convolve, multiple_results=False)
+    return rule(context, *operands, **params)
+
+
+def _as_one_kernel(context: Any, *operands: Any, **params: Any) -> Any:
+    """The call that XLA itself puts around the very smallest loops."""
+    usual_rule = _usual_rule(while_p)
+    if not kernels.suits(params):
+        return usual_rule(context, *operands, **params)
+    module = context.module_context
+    # XLA aborts if a constant is an operand of the call. Inside a tuple it may be one.
+    packed = stablehlo.tuple(list(operands))
+    results = [x.type for x in operands[len(operands) - len(context.avals_out) :]]
+    kernel = func.FuncOp(
+        "kernel", ir.FunctionType.get([packed.type], results), visibility="private", ip=module.ip
+    )
+    module.symbol_table.insert(kernel)
+    block = kernel.add_entry_block()
+    with ir.InsertionPoint(block):
+        inner = [stablehlo.get_tuple_element(block.arguments[0], i) for i in range(len(operands))]
+        func.return_(list(usual_rule(_inside_kernel(context), *inner, **params)))
+    call = func.CallOp(kernel, [packed])
+    marks = {"xla_cpu_small_call": "true", "inlineable": "false"}
+    call.attributes["mhlo.frontend_attributes"] = ir.DictAttr.get(
+        {name: ir.StringAttr.get(value) for name, value in marks.items()}
+    )
+    return call.results
+
+
+def _inside_kernel(context: Any) -> Any:
+    """Kernels cannot be nested, so nothing is replaced, and nothing lowered earlier is reused."""
+    module = context.module_context
+    module = module.replace(
+        lowering_parameters=dataclasses.replace(
+            module.lowering_parameters, override_lowering_rules=None
+        ),
+        lowering_cache={},
+        cached_primitive_lowerings={},
+    )
+    return context.replace(module_context=module, const_lowering={})

@@ -1,0 +1,99 @@
+"""On a resume, each key that was not typed has the value with which the run was made."""
+
+import re
+import sys
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from ..runs import migrations
+from ..runs.changes import FILE_CHECKSUMS, flattened
+from ..runs.folder import read_json
+from .experiment import Config
+
+_GROUPS = ("task", "model", "solver", "optimizer")
+# These say where and how a command runs, or are not settings at all.
+_NOT_KEPT = ("version", "run_dir", "resume", "progress", "hosts", "experiment", FILE_CHECKSUMS)
+
+
+def with_stored_keys(
+    config: Config, unresolved: Config, path: Path, typed: Collection[str], known_code: set[str]
+) -> Config:
+    """`path` is a run's config.json or a sweep's sweep.json. It may name only `known_code`."""
+    if not path.is_file():
+        return config
+    content = read_json(path)
+    stored = migrations.config(content["config"] if path.name == "sweep.json" else content)
+    if "experiment" in typed and _is_another_experiment(stored, config):
+        return config
+    typed = {*typed, *_following(unresolved, typed)} - {"experiment"}
+    kept = {key: value for key, value in stored.items() if key not in _NOT_KEPT}
+    # A group's keys are the arguments of its `_target_`, so those of two are not mixed.
+    merged = config | {
+        key: _merged(config.get(key), value, key in _GROUPS) for key, value in kept.items()
+    }
+    for key in sorted(typed):
+        merged = _with_key(merged, config, key.split("."))
+    if unknown := dict(named_code(merged)).keys() - known_code - dict(named_code(config)).keys():
+        name = min(unknown)
+        raise ValueError(
+            f"{path} names the code {name!r} under {dict(named_code(merged))[name]}, and a run's "
+            "files may not choose what is run. Give that key as in the command that made the run."
+        )
+    before, after = flattened(config), flattened(merged)
+    # What an interpolation copies has been named already.
+    copies = [key for key, value in flattened(unresolved).items() if "${" in str(value)]
+    for key, value in after.items():
+        if before.get(key) != value and not any(f"{key}.".startswith(f"{x}.") for x in copies):
+            print(f"Keeping {key}={value}, with which {path.parent} was made.", file=sys.stderr)
+    return merged
+
+
+def named_code(node: Any, where: str = "") -> Iterator[tuple[str, str]]:
+    """Each import path that building from a config would run, with its key."""
+    if isinstance(node, dict) and "_target_" in node:
+        target = str(node["_target_"])
+        # Hydra's helpers import whatever their arguments name.
+        yield (f"{target} {sorted(node.items())}" if target.startswith("hydra.") else target), where
+    items = (
+        node.items()
+        if isinstance(node, dict)
+        else enumerate(node)
+        if isinstance(node, list)
+        else ()
+    )
+    for key, value in items:
+        yield from named_code(value, f"{where}.{key}".lstrip("."))
+
+
+def _is_another_experiment(stored: Config, config: Config) -> bool:
+    if "experiment" in stored:
+        return stored["experiment"] != config.get("experiment")
+    return stored["task"]["_target_"] != config["task"]["_target_"]
+
+
+def _following(unresolved: Config, typed: Collection[str]) -> Iterator[str]:
+    """The keys that take their values from typed ones."""
+    for key, value in flattened(unresolved).items():
+        for source in re.findall(r"\$\{(?:[\w.]+:)?([\w.]+)", str(value)):
+            for other in typed:
+                if f"{source}.".startswith(f"{other}."):
+                    yield key
+                elif other.startswith(f"{source}."):
+                    yield key + other.removeprefix(source)
+
+
+def _merged(new: Any, stored: Any, is_whole: bool) -> Any:
+    if is_whole or not (isinstance(new, dict) and isinstance(stored, dict)):
+        return stored
+    return new | {key: _merged(new.get(key), value, False) for key, value in stored.items()}
+
+
+def _with_key(node: Any, source: Any, path: list[str]) -> Any:
+    """`node`, with what `source` has at `path`, or without that key if it was deleted."""
+    if not (path and isinstance(node, dict) and isinstance(source, dict)):
+        return source
+    key, *rest = path
+    if key not in source:
+        return {name: value for name, value in node.items() if name != key}
+    return node | {key: _with_key(node.get(key), source[key], rest)}

@@ -1,0 +1,246 @@
+"""Finds the sizes at which a step's strategies fit, from estimates and a few compilations."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol, TypeVar
+
+from ..backend.compile_options import CompileOptions, SuitableOptions
+from ..backend.footprint import WORKING, Footprint
+from ..strategies import AbstractStrategy, Solve
+from ..strategies.allowed import AllowedStrategies
+from ..strategies.candidate import Candidate
+from .parts import Parts, least_part, most_samples
+from .timing import Costs, fastest
+
+Option = TypeVar("Option")
+
+# Recomputed steps for each solver step, above which a gradient takes about twice as long.
+MAX_RECOMPUTATION = 4.0
+_SHRINKS = (0.02, 0.02, 0.06, 0.18, 0.54)
+# A strategy is compiled if its estimated time is below this share of the leader's. The estimates
+# leave out what a GPU's memory traffic costs, so there the next slower one is timed too.
+_WORTH_TIMING_ON_CPU, _WORTH_TIMING_ON_GPU = 0.9, 1.4
+# Where working memory is less than this share of the need, shrinking it is not worth a compilation.
+_SEGMENTS_SHARE = 0.25
+# Stands in for the size of a program that the device had no room to compile or run.
+_RAN_OUT_FACTOR = 1.5
+# Most steps need no more than this share of the generous guess that is made before compiling.
+_LIKELY_SHARE = 0.25
+# A tape is shortened only if it is this large, and then keeps room for this many steps at least.
+_LARGE_TAPE_BYTES, _LEAST_STEP_LIMIT = 2**19, 2**14
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Space:
+    """What a search may choose from, and what is known of the step before anything is compiled."""
+
+    allowed: AllowedStrategies
+    # Those that can take the step, each at its smallest.
+    strategies: Sequence[AbstractStrategy]
+    solves: Sequence[Solve]
+    options: SuitableOptions
+    on_cpu: bool
+    # A generous guess at the need of the smallest candidate.
+    rough_bytes: int
+    costs: Costs = Costs()
+    # How often the step will be called, if that is known.
+    calls: int | None = None
+    allows_segments: bool = True
+
+    @property
+    def first(self) -> Candidate:
+        """The smallest size of the first strategy, on the whole batch."""
+        wanted = self.options.likeliest if self.allowed.options is None else self.allowed.options
+        first = self.allowed.pinned or Candidate(self.strategies[0])
+        return first.with_(options=wanted & self.options.possible)
+
+
+class Measure(Protocol):
+    """All that a search asks of the compiler and the device."""
+
+    times: dict[Candidate, float]
+
+    def __contains__(self, candidate: Candidate) -> bool:
+        """Whether it has been compiled."""
+        ...
+
+    def footprint(self, candidate: Candidate) -> Footprint | None:
+        """Compiles it, once. None if it has failed on the device."""
+        ...
+
+    def check_peak(self, candidate: Candidate) -> None:
+        """Corrects all footprints by what this one really takes."""
+        ...
+
+    def time(self, candidate: Candidate) -> bool:
+        """Adds it to `times`, unless it fails. False if it cannot be run."""
+        ...
+
+    def compile_times(self) -> list[float]: ...
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Sizing:
+    """Sizes candidates for one limit. It is the `Search` that strategies propose their sizes to."""
+
+    space: Space
+    measure: Measure
+    limit_bytes: int
+    # Of the kind that is being sized.
+    smallest: Candidate
+    # Whether the limit is so far above the rough guess that `smallest` need not be compiled.
+    is_ample: bool = False
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.space.on_cpu
+
+    @property
+    def solves(self) -> Sequence[Solve]:
+        return self.smallest.as_stored(self.space.solves)
+
+    @property
+    def leader(self) -> Candidate | None:
+        """The fastest of those that have been timed and still fit."""
+        return fastest({each: s for each, s in self.measure.times.items() if self.fits(each)})
+
+    def starting_at(self, smallest: Candidate) -> "Sizing":
+        return dataclasses.replace(self, smallest=smallest)
+
+    def needed_bytes(self, candidate: Candidate) -> int:
+        found = self.measure.footprint(candidate)
+        return found.needed_bytes if found else math.ceil(_RAN_OUT_FACTOR * self.limit_bytes)
+
+    def fits(self, candidate: Candidate) -> bool:
+        return self.needed_bytes(candidate) <= self.limit_bytes
+
+    def room_bytes(self) -> int:
+        if self.is_ample and self.smallest not in self.measure:
+            return self.limit_bytes - self.space.rough_bytes
+        return self.limit_bytes - self.needed_bytes(self.smallest)
+
+    def estimated_s(self, strategy: AbstractStrategy) -> float | None:
+        return self.space.costs.gradient_s(strategy, self.solves)
+
+    def may_win(self, strategy: AbstractStrategy) -> bool:
+        if not (leader := self.leader):
+            return True
+        costs = self.space.costs.given(leader.strategy, self.solves, self.measure.times[leader])
+        own_s, leader_s = (costs.gradient_s(s, self.solves) for s in (strategy, leader.strategy))
+        share = _WORTH_TIMING_ON_CPU if self.on_cpu else _WORTH_TIMING_ON_GPU
+        return own_s is None or leader_s is None or own_s < share * leader_s
+
+    def largest_fitting(self, strategy: AbstractStrategy) -> AbstractStrategy | None:
+        found = self.largest(self.smallest.with_(strategy=strategy))
+        return found and found.strategy
+
+    def largest(self, candidate: Candidate) -> Candidate | None:
+        """The best size of this kind of candidate that is confirmed to fit."""
+        solves, smallest, limit = self.space.solves, self.smallest, self.limit_bytes
+        if candidate.samples_at_once:
+            parts = self._parts(smallest := self._in_least_parts(candidate) or smallest)
+            start = (parts.estimate(smallest), self.needed_bytes(smallest))
+            return largest_fitting(parts.within, parts.estimate, self.needed_bytes, start, limit)
+        whole = candidate.best_within(2**62, solves)
+        hoped_room = limit - _LIKELY_SHARE * self.space.rough_bytes
+        if self.is_ample and whole.store_bytes(solves) < hoped_room and self.fits(whole):
+            return whole
+        return largest_fitting(
+            within=lambda room: candidate.best_within(room, solves),
+            estimate=lambda option: option.store_bytes(solves),
+            measure=self.needed_bytes,
+            start=(smallest.store_bytes(solves), self.needed_bytes(smallest)),
+            limit=limit,
+        )
+
+    def smallest_candidates(self) -> Iterator[Candidate]:
+        """From the quickest on. Each may depend on the footprints of those before it."""
+        space, solves = self.space, self.space.solves
+        yield (first := space.first)
+        if space.allowed.pinned:
+            return
+        # Products hold a copy of the input for each tap, for which there is no room.
+        yield (first := first.with_(options=first.options & ~CompileOptions.PRODUCTS))
+        yield from filter(None, [self._in_least_parts(first)])
+        # Those between a group's first and last are never the smallest.
+        yield (last := first.with_(strategy=space.strategies[-1]))
+        least = min(first, last, key=self.needed_bytes)
+        yield (split := self._in_least_parts(least) or least)
+        least = min(least, split, key=self.needed_bytes)
+        if least.tape_bytes(solves) > _LARGE_TAPE_BYTES and all(s.attempts for s in solves):
+            longest = max(solve.steps(rejected_too=True) for solve in solves)
+            yield (least := least.with_(step_limit=max(_LEAST_STEP_LIMIT, 4 * longest)))
+        may_segment = space.allows_segments and space.allowed.is_resized
+        is_worth_it = self._working_bytes(least) > _SEGMENTS_SHARE * self.needed_bytes(least)
+        if may_segment and least.strategy.allows_segments and is_worth_it:
+            yield least.with_(memory_first=True)
+            yield least.with_(memory_first=True, segmented=True)
+
+    def in_parts_if_it_recomputes_over(self, most: float) -> Candidate | None:
+        """The least parts, if the whole batch takes each step again more often than they would."""
+        solves, best = (
+            self.space.solves,
+            self.smallest.best_within(self.room_bytes(), self.space.solves),
+        )
+        whole = 0 if best.samples_at_once else best.recomputation(solves) or 0
+        if whole <= most or not (split := self._in_least_parts(self.smallest)):
+            return None
+        working_bytes = self._working_bytes(self.space.first)
+        room_bytes = self.limit_bytes - self.needed_bytes(self.smallest) + working_bytes
+        again = self._parts(split).within(room_bytes).recomputation(solves) or 0
+        return split if again < whole and self.fits(split) else None
+
+    def _working_bytes(self, candidate: Candidate) -> int:
+        found = self.measure.footprint(candidate)
+        return found.parts[WORKING] if found else self.needed_bytes(candidate)
+
+    def _in_least_parts(self, candidate: Candidate) -> Candidate | None:
+        """The smallest size of `candidate`'s strategy in the smallest parts, if that can help."""
+        if not candidate.strategy.allows_parts:
+            return None
+        smallest = next(s for s in self.space.strategies if s.name == candidate.strategy.name)
+        samples = least_part(self.space.solves, self._working_bytes(self.space.first))
+        return candidate.with_(strategy=smallest, samples_at_once=samples) if samples else None
+
+    def _parts(self, smallest: Candidate) -> Parts:
+        first, solves = self.space.first, self.space.solves
+        kept_bytes = first.store_bytes(solves) + first.tape_bytes(solves)
+        sample_bytes = max((self._working_bytes(first) - kept_bytes) // most_samples(solves), 1)
+        return Parts(smallest, solves, sample_bytes, self.space.allowed.is_resized)
+
+
+def largest_fitting(
+    within: Callable[[float], Option],
+    estimate: Callable[[Option], int],
+    measure: Callable[[Option], int],
+    start: tuple[int, int],
+    limit: int,
+) -> Option | None:
+    """The largest option whose measured size is at most `limit`, or None if the smallest is over.
+
+    `within(room)` proposes the best option whose `estimate` is at most `room`, or else the
+    smallest. `start` is an (estimate, measurement) pair known already. The true size need not
+    grow with the estimate: nothing is returned unless it was itself measured to fit.
+    """
+    points, best, ceiling = [start], None, float("inf")
+    slope = 1.0
+    for attempt in range(64):
+        room = points[-1][0] + (limit - points[-1][1]) / slope
+        # Each miss shrinks the next try more, so that a model that is far off still ends soon.
+        shrink = _SHRINKS[min(attempt, len(_SHRINKS) - 1)]
+        option = within(min(room, ceiling * (1 - shrink)))
+        size = estimate(option)
+        if size >= ceiling or (best is not None and size <= 1.15 * estimate(best)):
+            break
+        measured = measure(option)
+        if measured > limit:
+            ceiling = size
+        else:
+            best = option
+        if best is not None and attempt > 0:
+            break
+        if size != points[-1][0]:
+            slope = min(max((measured - points[-1][1]) / (size - points[-1][0]), 0.25), 64.0)
+        points.append((size, measured))
+    return best

@@ -1,0 +1,235 @@
+"""Keeps one solve to a budget, from inside whatever is tracing it and under any `vmap`."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import diffrax
+import equinox as eqx
+import jax
+import jax.core
+import jax.numpy as jnp
+from jax.custom_batching import custom_vmap
+from jaxtyping import Array
+
+from ..adjoints import CheckpointAdjoint
+from ..adjoints.batch import Vmaps
+from ..adjoints.sample import Arrays, Function, Sample, whole
+from ..adjoints.split import in_parts
+from ..backend.compile_options import PLAIN
+from ..backend.footprint import Footprint
+from ..backend.jaxprs import fingerprint
+from ..strategies.allowed import AllowedStrategies
+from ..strategies.candidate import Candidate
+from ..strategies.checkpoint import Checkpoint
+from ..strategies.replay import Stages
+from ..units import format_bytes
+from .budget import Budget, BudgetError, parse_budget
+from .messages import refusal
+from .parts import leanest
+from .planner import plan_program
+from .program import Program, default_device
+from .sizing import largest_fitting
+
+Run = Callable[[diffrax.AbstractAdjoint], diffrax.Solution]
+
+# The caller compiles the solve, so its compile options are not ours, and it cannot be timed.
+_ANY = AllowedStrategies(((Stages(), Checkpoint()), (Checkpoint(),)), options=PLAIN)
+_FORWARD = AllowedStrategies(((Checkpoint(),),), is_resized=False, options=PLAIN)
+
+
+class _Answer(NamedTuple):
+    """For one call of the solve."""
+
+    # The fastest that fits, and then smaller ones for a `vmap` that may stand around it.
+    adjoints: list[diffrax.AbstractAdjoint]
+    stored_steps: int
+    predicted_bytes: int
+    budget_bytes: int
+    # The arguments of a `BudgetError`, if only the gradient is too large, which nobody may ask for.
+    refusal: tuple | None = None
+
+
+@dataclasses.dataclass(unsafe_hash=True)
+class _Question:
+    """Equal questions have the same answer."""
+
+    key: tuple
+    answer: Callable[[], Any] | None = dataclasses.field(compare=False)
+
+
+# Without jit, every call of a function would plan its solve again.
+@functools.lru_cache(maxsize=256)
+def _answer(question: _Question) -> Any:
+    # The cache keeps the question, which must not keep the solve's arrays alive.
+    answer, question.answer = question.answer, None
+    assert answer is not None
+    return answer()
+
+
+def solve_within(run: Run, budget: Budget) -> diffrax.Solution:
+    """`run(adjoint)`, with the fastest adjoint whose gradient fits in `budget`."""
+    traced = _trace(run, CheckpointAdjoint(1))
+    # A closed-over array can be differentiated only while it is being traced.
+    is_traced = tuple(isinstance(x, jax.core.Tracer) for x in traced.consts)
+    budget = _in_bytes(budget)
+    key = (fingerprint(traced), is_traced, default_device(), budget)
+    found: _Answer = _answer(_Question(key, functools.partial(_choose, run, traced, budget)))
+    ways = [functools.partial(_with_common_stats, run, adjoint) for adjoint in found.adjoints]
+    sample = Sample.trace(*ways)
+    solution = sample.on_batch(functools.partial(_on_batch, key, found, sample.functions))
+    stats = solution.stats | {"checkpoints": found.stored_steps}
+    return eqx.tree_at(lambda s: s.stats, solution, stats)
+
+
+def _in_bytes(budget: Budget) -> int:
+    """Free memory changes all the time, so a share is rounded down to its first three bits."""
+    if size := parse_budget(budget, lambda: 0):
+        return size
+    size = Program(lambda: None, ()).budget_bytes(budget)
+    return size & -(1 << max(size.bit_length() - 3, 0))
+
+
+def _with_common_stats(run: Run, adjoint: diffrax.AbstractAdjoint) -> diffrax.Solution:
+    """All adjoints have to give results of one structure, in which every number is an array."""
+    solution = run(adjoint)
+    counts = ("num_steps", "num_accepted_steps", "num_rejected_steps")
+    stats = {name: jnp.asarray(solution.stats[name]) for name in counts}
+    stats["max_steps"] = solution.stats["max_steps"]
+    return eqx.tree_at(lambda s: s.stats, solution, stats)
+
+
+def _trace(run: Run, adjoint: diffrax.AbstractAdjoint) -> Any:
+    return jax.make_jaxpr(lambda: jax.tree.leaves(eqx.filter(run(adjoint), eqx.is_inexact_array)))()
+
+
+def _with_gradient(forward: Callable, inputs: Sequence[Any]) -> Any:
+    outputs, pull = eqx.filter_vjp(forward, inputs)
+    return outputs, pull([jnp.sin(x) for x in outputs])
+
+
+def _shapes(arrays: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
+    types = map(jax.typeof, arrays)
+    return [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in types]
+
+
+def _choose(run: Run, traced: Any, budget: Budget) -> _Answer:
+    # The field may close over values that are being traced. To compile the solve apart, those
+    # become arguments, told from one another by identity.
+    tracers = [x for x in traced.consts if isinstance(x, jax.core.Tracer)]
+
+    def forward(inputs: list[Array], *, adjoint: diffrax.AbstractAdjoint) -> list[Array]:
+        closed = _trace(run, adjoint)
+        given = {id(tracer): x for tracer, x in zip(tracers, inputs, strict=True)}
+        return jax.core.eval_jaxpr(closed.jaxpr, [given.get(id(x), x) for x in closed.consts])
+
+    def gradient(inputs: list[Array], *, adjoint: diffrax.AbstractAdjoint) -> Any:
+        return _with_gradient(functools.partial(forward, adjoint=adjoint), inputs)
+
+    def plan(fn: Callable, allowed: AllowedStrategies) -> _Answer:
+        program = Program(fn, (_shapes(tracers),), runnable=False)
+        found = plan_program(
+            program, allowed, budget, calls=None, progress=False, allows_segments=False
+        )
+        best, solves = found.candidate, found.solves
+        smallest = best.best_within(0, solves)
+        sizes: list[Candidate] = [leanest(smallest, solves), smallest] if allowed is _ANY else []
+        smaller = (size for size in sizes if size.store_bytes(solves) < best.store_bytes(solves))
+        adjoints = [candidate.adjoint() for candidate in dict.fromkeys([best, *smaller])]
+        stored_steps = min(found.checkpoints, found.max_steps or found.checkpoints)
+        return _Answer(adjoints, stored_steps, found.predicted_bytes, found.budget_bytes)
+
+    if not tracers:
+        return plan(forward, _FORWARD)
+    try:
+        return plan(gradient, _ANY)
+    except BudgetError as error:
+        try:
+            found = plan(forward, _FORWARD)
+        except BudgetError:
+            raise error from None
+        return found._replace(stored_steps=0, refusal=error.args)
+
+
+def _on_batch(
+    key: tuple, found: _Answer, functions: list[Function], vmaps: Vmaps, arrays: Arrays
+) -> Arrays:
+    """Only now is it known whether the solve is differentiated, and for how many samples."""
+    if found.refusal and any(vmaps.varies):
+        raise BudgetError(*found.refusal)
+    if vmaps.samples <= 1:
+        results = whole(functions[0], vmaps, arrays)
+        if any(vmaps.varies):
+            _refuse_too_many_copies(found, 1, jax.lax.stop_gradient(arrays))
+        return results
+    key = (key, repr(vmaps))
+    search = functools.partial(_choose_parts, found, functions, vmaps, _shapes(arrays))
+    number, samples = _answer(_Question(key, search))
+    return _in_parts_or_whole(samples, functions[number], vmaps, arrays)
+
+
+def _in_parts_or_whole(samples: int, function: Function, vmaps: Vmaps, arrays: Arrays) -> Arrays:
+    run = whole if samples >= vmaps.samples else functools.partial(in_parts, samples)
+    return run(function, vmaps, arrays)
+
+
+def _choose_parts(
+    found: _Answer, functions: list[Function], vmaps: Vmaps, shapes: list[Any]
+) -> tuple[int, int]:
+    """Which of the functions to take, and on how many samples at a time."""
+
+    @functools.cache
+    def compiled(number: int, samples: int) -> Footprint:
+        def step(arrays: Arrays) -> Any:
+            moving, fixed = eqx.partition(arrays, vmaps.varies)
+
+            def forward(moving: Arrays) -> Arrays:
+                given = eqx.combine(moving, fixed)
+                results = _in_parts_or_whole(samples, functions[number], vmaps, given)
+                return list(filter(eqx.is_inexact_array, results))
+
+            return _with_gradient(forward, moving) if any(vmaps.varies) else forward(moving)
+
+        program = Program(step, (shapes,))
+        return program.compile(program.trace()).footprint
+
+    limit, total = found.budget_bytes, vmaps.samples
+    is_hopeful = total * found.predicted_bytes < 2 * limit or len(functions) == 1
+    if is_hopeful and compiled(0, total).needed_bytes <= limit:
+        return 0, total
+    # The second takes each step at most once more, in far less memory, so its parts are larger.
+    for number in range(min(1, len(functions) - 1), len(functions)):
+        if (whole_bytes := compiled(number, total).needed_bytes) <= limit:
+            return number, total
+        if (least_bytes := compiled(number, 1).needed_bytes) <= limit:
+            sample_bytes = max((whole_bytes - least_bytes) // (total - 1), 1)
+            samples = largest_fitting(
+                within=lambda room, each=sample_bytes: min(max(int(room // each), 1), total - 1),
+                estimate=lambda samples, each=sample_bytes: samples * each,
+                measure=lambda samples, number=number: compiled(number, samples).needed_bytes,
+                start=(sample_bytes, least_bytes),
+                limit=limit,
+            )
+            return number, samples or 1
+    sizes = (compiled(len(functions) - 1, samples) for samples in (1, total))
+    raise refusal(min(sizes, key=lambda size: size.needed_bytes), limit, limit)
+
+
+def _refuse_too_many_copies(found: _Answer, copies: int, arrays: Arrays) -> None:
+    """A `vmap` around the gradient comes too late for the solve to be split."""
+    watched = custom_vmap(lambda arrays: arrays)
+
+    @watched.def_vmap
+    def _(size: int, mapped: list[list[bool]], arrays: Arrays) -> tuple[Arrays, list[bool]]:
+        if (need := size * copies * found.predicted_bytes) > found.budget_bytes:
+            raise BudgetError(
+                f"A vmap takes {size * copies} gradients of this solve at once, which need about "
+                f"{format_bytes(need)}, but its budget is {format_bytes(found.budget_bytes)}. Plan "
+                "the whole step with nt.plan, which can take them in parts.",
+                minimum_bytes=need,
+            )
+        _refuse_too_many_copies(found, size * copies, arrays)
+        return arrays, mapped[0]
+
+    watched(arrays)

@@ -1,0 +1,195 @@
+"""Traces a step once, to find its solves, their step counts and the strategies that suit them."""
+
+import dataclasses
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import diffrax
+import equinox as eqx
+import jax
+import numpy as np
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+
+from ..adjoints import SplitAdjoint
+from ..adjoints.call import Call, UnsupportedError
+from ..backend import diffrax_internals
+from ..backend.footprint import WORKING
+from ..backend.jaxprs import equations, has_any
+from ..backend.marks import MARK, step_counts
+from ..strategies import AbstractStrategy, Solve
+from ..strategies.allowed import DIRECT, AllowedStrategies
+from ..strategies.checkpoint import Checkpoint, DiffraxDefault
+from .parts import most_samples
+from .program import Executable, Program, Traced
+
+Group = tuple[AbstractStrategy, ...]
+
+# A first call also loads the code, which matters below this.
+_SHORT_CALL_S = 0.1
+_DIFFERENTIATED = "a loss that differentiates the solution, or forward-mode derivatives"
+_GATHERED = (
+    "Warning: throw=True gathers the whole solution on one device to check it. Pass throw=False, "
+    "and look at the solution's result."
+)
+_SHARED_RESULT = "second derivatives of a solve, or a result that a vmap leaves unmapped"
+_SHARED_TIMES = "a gradient in times that a vmap shares"
+# JAX has no exception types for these. tests/test_fallbacks.py notices if the words change.
+_FEATURE_BEHIND = {
+    "Reverse-mode differentiation does not work for lax.while_loop": _DIFFERENTIATED,
+    "can't apply forward-mode autodiff (jvp) to a custom_vjp function": _DIFFERENTIATED,
+    # From `jax.hessian`, or from a `vmap` whose `out_axes` expects times that the batch shares.
+    "got axis spec None but output was batched": _SHARED_RESULT,
+    # What older versions multiply, jax 0.12 refuses.
+    "has a primal output that is shared across the batch": _SHARED_TIMES,
+}
+
+
+class MarkSolvesAdjoint(diffrax.AbstractAdjoint):
+    """Solves with `adjoint`, and marks the solve with what each of `strategies` would store."""
+
+    adjoint: diffrax.AbstractAdjoint
+    strategies: tuple[AbstractStrategy, ...] = eqx.field(static=True)
+
+    def loop(self, **keywords: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
+        call = Call(**keywords)
+        solve = Solve.of(call, {s.name: s.storage(call) for s in self.strategies})
+        state, stats = self.adjoint.loop(**keywords)
+        arrays, rest = eqx.partition(diffrax_internals.results(state), eqx.is_inexact_array)
+        leaves, structure = jax.tree.flatten(arrays)
+        times = sum((sub.ts[0] for sub in call.timed_subs), call.t0 + call.first_end + call.t1)
+        facts = (*diffrax_internals.step_counts(state), times)
+        marked = structure.unflatten(MARK.bind(*facts, *leaves, solve=solve))
+        return diffrax_internals.with_results(state, eqx.combine(marked, rest)), stats
+
+
+def _solves_in(jaxpr: Jaxpr) -> list[Solve]:
+    """Every marked solve, in the order of the program."""
+    return [solve for equation in jaxpr.eqns for solve in _solves_under(equation, jaxpr)]
+
+
+def _solves_under(equation: JaxprEqn, outer: Jaxpr) -> list[Solve]:
+    if equation.primitive is MARK:
+        return [equation.params["solve"]]
+    found = [solve for inner in jaxprs_in_params(equation.params) for solve in _solves_in(inner)]
+    if found and _is_transposed_later(equation, outer):
+        length = equation.params["length"]
+        return [dataclasses.replace(solve, repeats=solve.repeats * length) for solve in found]
+    return found
+
+
+def _is_transposed_later(loop: JaxprEqn, outer: Jaxpr) -> bool:
+    """A scan over blocks keeps every pass's records. One over whole gradients keeps none."""
+    scans = [equation.params for equation in equations(outer) if equation.primitive.name == "scan"]
+    return loop.primitive.name == "scan" and any(
+        other["length"] == loop.params["length"] and other["reverse"] != loop.params["reverse"]
+        for other in scans
+    )
+
+
+def _trace(program: Program, group: Group) -> Traced:
+    """Raises `UnsupportedError` for what is known to be beyond the group, and nothing else."""
+    is_direct = group[0].name == DIRECT.name
+    try:
+        traced = program.trace(adjoint=MarkSolvesAdjoint(group[0].adjoint(), group))
+    except (TypeError, ValueError) as error:
+        features = [feature for words, feature in _FEATURE_BEHIND.items() if words in str(error)]
+        if is_direct or not features:
+            raise
+        # If the fault is in the user's own code, this raises it again.
+        _trace(program, (DIRECT,))
+        defeats_checkpoints = features[0] == _DIFFERENTIATED or (
+            features[0] == _SHARED_RESULT and isinstance(group[0], Checkpoint | DiffraxDefault)
+        )
+        raise UnsupportedError(features[0], defeats_checkpoints=defeats_checkpoints) from error
+    # Forward mode alone leaves this behind, and would fail only when compiled.
+    if not is_direct and has_any(traced.jaxpr, "custom_lin"):
+        raise UnsupportedError(_DIFFERENTIATED, defeats_checkpoints=True)
+    return traced
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TracedStep:
+    program: Program
+    group: Group
+    traced: Traced
+    # With no step counts.
+    solves: list[Solve]
+    notes: list[str]
+
+    @classmethod
+    def of(cls, program: Program, allowed: AllowedStrategies) -> "TracedStep":
+        groups, feature = list(allowed.groups), None
+        while True:
+            group = groups.pop(0)
+            try:
+                traced = _trace(program, group)
+                break
+            except UnsupportedError as error:
+                if not groups:
+                    raise
+                feature = error.feature
+                if error.defeats_checkpoints:
+                    groups = groups[-1:]
+        if not (solves := _solves_in(traced.jaxpr)):
+            raise ValueError(
+                "The step never used its `adjoint`. Pass it on: diffeqsolve(..., "
+                "adjoint=adjoint) or nt.solve(..., adjoint=adjoint)."
+            )
+        notes = [f"Only the {group[0].name} strategy can handle {feature}."] if feature else []
+        if isinstance(group[0], DiffraxDefault) and any(
+            s.shares_differentiated_times for s in solves
+        ):
+            # diffrax multiplies what comes through the solution's `ts` by the batch size.
+            raise UnsupportedError(_SHARED_TIMES)
+        # Under `shard_map`, a solve is traced at one device's size already.
+        if program.shards > 1 and not has_any(traced.jaxpr, "shard_map"):
+            solves = [solve.shared_by(program.shards) for solve in solves]
+            if any(solve.throws for solve in solves):
+                notes.append(_GATHERED)
+        return cls(program, group, traced, solves, notes)
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether any of the step runs on several devices."""
+        shares = has_any(self.traced.jaxpr, "shard_map", "sharding_constraint", "reshard")
+        return shares or self.program.local_device_count > 1 or self.program.spans_hosts
+
+    def counted(self, limit_bytes: int) -> "StepCounts":
+        """Run the solves on the example arguments, on parts of their batches if need be."""
+        program, counters = self.program, [self._counter(self.traced)]
+        samples = most_samples(self.solves)
+        while (footprint := counters[-1].footprint).needed_bytes > limit_bytes:
+            working_bytes = footprint.parts[WORKING]
+            room_bytes = limit_bytes - (footprint.needed_bytes - working_bytes)
+            # Without room for one sample the step will be refused, and the counts only word that.
+            if room_bytes <= 0 and program.may_run(footprint, limit_bytes):
+                break
+            if samples == 1 or not self.group[0].allows_parts:
+                break
+            samples = max(samples * room_bytes // (2 * working_bytes + 1), 1)
+            split = MarkSolvesAdjoint(SplitAdjoint(self.group[0].adjoint(), samples), self.group)
+            counters.append(self._counter(program.trace(adjoint=split)))
+        if not program.may_run(footprint, limit_bytes):
+            return StepCounts(self.solves, None, counters)
+        started = time.perf_counter()
+        counts = np.asarray(program.call(counters[-1]).addressable_data(0)).tolist()
+        forward_s = program.agreed_max(time.perf_counter() - started)
+        if forward_s < _SHORT_CALL_S:
+            forward_s = min(forward_s, program.least_s(counters[-1]))
+        solves = [
+            dataclasses.replace(solve, attempts=attempts or None, accepted=accepted or None)
+            for solve, (attempts, accepted) in zip(self.solves, counts, strict=True)
+        ]
+        return StepCounts(solves, forward_s, counters)
+
+    def _counter(self, marked: Traced) -> Executable:
+        traced = self.program.trace_arrays(lambda *arrays: step_counts(marked.closed, arrays))
+        return self.program.compile(traced)
+
+
+class StepCounts(NamedTuple):
+    solves: list[Solve]
+    # What counting took, if it could be run.
+    forward_s: float | None = None
+    compiled: Sequence[Executable] = ()

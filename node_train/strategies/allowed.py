@@ -1,0 +1,117 @@
+"""Turns what a user passes as `strategy=` and `checkpoints=` into strategies to choose from."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import diffrax
+
+from ..adjoints import (
+    CheckpointAdjoint,
+    ReplayAdjoint,
+    ReversibleAdjoint,
+    SegmentedAdjoint,
+    SplitAdjoint,
+)
+from ..adjoints.checkpoint import DirectAdjoint
+from ..backend.compile_options import CompileOptions
+from .base import AbstractStrategy
+from .candidate import Candidate, options_in
+from .checkpoint import Checkpoint, DiffraxDefault
+from .fixed import FixedAdjoint
+from .replay import Activations, Stages
+
+StrategyArgument = str | diffrax.AbstractAdjoint | AbstractStrategy | Candidate
+
+DIRECT = FixedAdjoint(DirectAdjoint())
+# Each at its smallest.
+_NAMED: dict[str, AbstractStrategy] = {
+    strategy.name: strategy
+    for strategy in (
+        Checkpoint(),
+        Stages(),
+        Activations(),
+        DiffraxDefault(),
+        FixedAdjoint(diffrax.BacksolveAdjoint()),
+        FixedAdjoint(ReversibleAdjoint()),
+        DIRECT,
+    )
+}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class AllowedStrategies:
+    # The planner takes the first group whose first strategy can handle the step, and times the rest
+    # of that group against it.
+    groups: tuple[tuple[AbstractStrategy, ...], ...]
+    # Whether the planner may change their sizes.
+    is_resized: bool = True
+    # None leaves it to the planner.
+    options: CompileOptions | None = None
+    # If there is one, it is used as it is, apart from its compile options.
+    pinned: Candidate | None = None
+
+    @property
+    def is_timed(self) -> bool:
+        return len(self.groups) > 1
+
+    @classmethod
+    def of(cls, strategy: StrategyArgument, checkpoints: int | None = None) -> "AllowedStrategies":
+        if checkpoints is not None:
+            if type(checkpoints) is not int or checkpoints < 1:
+                raise ValueError(f"checkpoints must be a whole number from 1, not {checkpoints!r}.")
+            if strategy not in ("auto", "checkpoint"):
+                raise ValueError(f'checkpoints= goes with strategy="checkpoint", not {strategy!r}.')
+            return cls(((Checkpoint(checkpoints),),), is_resized=False)
+        if isinstance(strategy, Candidate):
+            return cls.exactly(strategy)
+        if isinstance(strategy, AbstractStrategy):
+            return cls(((strategy,),))
+        if isinstance(strategy, diffrax.AbstractAdjoint):
+            return dataclasses.replace(cls.exactly(_holding(strategy)), options=None)
+        if strategy == "auto":
+            return cls(((Stages(), Activations(), Checkpoint()), (Checkpoint(),), (DIRECT,)))
+        if isinstance(strategy, str) and strategy in _NAMED:
+            return cls(((_NAMED[strategy],),))
+        raise ValueError(f"Unknown strategy {strategy!r}. Choose from auto, {', '.join(_NAMED)}.")
+
+    @classmethod
+    def exactly(cls, candidate: Candidate) -> "AllowedStrategies":
+        return cls(((candidate.strategy,),), False, candidate.options, candidate)
+
+    def _find(self, name: str) -> AbstractStrategy | None:
+        return next((s for group in self.groups for s in group if s.name == name), None)
+
+    def narrowed(self, winner: Mapping[str, Any]) -> "AllowedStrategies":
+        """Only the strategy that has won already, as timing the others again would not pay."""
+        if not (found := self._find(winner["strategy"])):
+            return self
+        return dataclasses.replace(self, groups=((found,),), options=options_in(winner))
+
+    def restore(self, stored: Mapping[str, Any]) -> Candidate | None:
+        """The candidate that `to_json` wrote, if it is among these."""
+        if not (found := self._find(stored["strategy"])):
+            return None
+        restored = Candidate.from_json(found, stored)
+        return restored if self.is_resized else restored.with_(strategy=found)
+
+
+def pinned_from_json(stored: Mapping[str, Any]) -> Candidate:
+    """With a built-in strategy, from the "adjoint" of a plan.json."""
+    if stored.get("strategy") not in _NAMED:
+        raise ValueError(f"Unknown strategy {stored!r}. Choose from auto, {', '.join(_NAMED)}.")
+    return Candidate.from_json(_NAMED[stored["strategy"]], stored)
+
+
+def _holding(adjoint: Any) -> Candidate:
+    # Exact types, as a subclass may behave in its own way.
+    if type(adjoint) is SplitAdjoint:
+        return _holding(adjoint.adjoint).with_(samples_at_once=adjoint.samples)
+    if type(adjoint) is SegmentedAdjoint:
+        return _holding(adjoint.adjoint).with_(segmented=True)
+    if type(adjoint) is ReplayAdjoint:
+        kind = Stages if adjoint.keep == "stages" else Activations
+        return Candidate(kind(adjoint.window, adjoint.checkpoints, adjoint.expected_steps))
+    counted = {CheckpointAdjoint: Checkpoint, diffrax.RecursiveCheckpointAdjoint: DiffraxDefault}
+    kind = counted.get(type(adjoint))
+    return Candidate(kind(adjoint.checkpoints) if kind else FixedAdjoint(adjoint))

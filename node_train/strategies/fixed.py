@@ -1,0 +1,44 @@
+"""Any other adjoint, taken as it is."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Self, final
+
+import diffrax
+
+from ..adjoints import ReversibleAdjoint
+from ..adjoints.call import Call, UnsupportedError
+from .base import AbstractStrategy
+from .solves import Storage
+
+_NAMES = {diffrax.BacksolveAdjoint: "continuous", ReversibleAdjoint: "reversible"}
+
+
+@final
+@dataclasses.dataclass(frozen=True, eq=False)
+class FixedAdjoint(AbstractStrategy):
+    """It has no size, and its settings are never rebuilt from JSON: they stay in the adjoint."""
+
+    given: diffrax.AbstractAdjoint
+
+    @property
+    def name(self) -> str:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return _NAMES.get(type(self.given), type(self.given).__name__)
+
+    def adjoint(self) -> diffrax.AbstractAdjoint:
+        return self.given
+
+    def storage(self, call: Call) -> Storage:
+        # It solves backwards with the same solver, on a term of its own.
+        is_backsolve = isinstance(self.given, diffrax.BacksolveAdjoint)
+        keeps_solver = is_backsolve and "solver" not in getattr(self.given, "kwargs", {})
+        if keeps_solver and call.solver.term_structure is diffrax.ODETerm:
+            raise UnsupportedError(f"the solver {type(call.solver).__name__}")
+        return Storage()
+
+    def to_json(self) -> dict[str, Any]:
+        counts = {key: value for key, value in vars(self.given).items() if type(value) is int}
+        return {"strategy": self.name, **counts}
+
+    def from_json(self, stored: Mapping[str, Any]) -> Self:
+        return self

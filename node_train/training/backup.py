@@ -1,0 +1,78 @@
+"""Lets a state that a failed call has consumed be had again.
+
+A call that may overwrite its state needs no second copy on the device, but if it fails, the state
+is gone. So the host keeps a recent copy, and the batches since, from which it is computed anew.
+"""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from .batches import Inputs
+from .state import TrainState
+
+# A copy is made when the last one's time is at most this share of the time since.
+_COPY_SHARE = 0.02
+_MOST_BATCH_BYTES = 2**28
+
+
+def on_host(state: TrainState) -> TrainState:
+    """A copy that outlives the next call. Frozen arrays are never overwritten, and stay put."""
+
+    def copy(x: Array) -> Array | np.ndarray:
+        return jnp.copy(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else np.array(x)
+
+    return jax.tree.map(copy, state._replace(frozen=[]))._replace(frozen=state.frozen)
+
+
+def copied(state: TrainState) -> TrainState:
+    """The same, on the device."""
+    return jax.tree.map(jnp.copy, state._replace(frozen=[]))._replace(frozen=state.frozen)
+
+
+def make_overwritable(state: TrainState) -> None:
+    """Its arrays may be the user's, or one array twice over, so put copies into its lists."""
+    for arrays in (state.parameters, state.model_state, state.optimiser_state):
+        # One at a time, so that there are never two whole states.
+        for i, array in enumerate(arrays):
+            arrays[i] = jnp.copy(array)
+
+
+def is_lost(state: TrainState) -> bool:
+    return any(isinstance(x, jax.Array) and x.is_deleted() for x in jax.tree.leaves(state))
+
+
+class Repeat(NamedTuple):
+    """Makes a call's inputs again from the host's batches, so none is copied back from a device."""
+
+    make_inputs: Callable[[], Inputs]
+    batch_bytes: int
+
+
+class HostBackup:
+    def __init__(self) -> None:
+        self.state: TrainState | None = None
+        # Each call that has changed the state since.
+        self.calls: list[Repeat] = []
+        self._batch_bytes, self._due_s = 0, 0.0
+
+    def before_call(self, state: TrainState) -> None:
+        is_full = self._batch_bytes > _MOST_BATCH_BYTES
+        started = time.perf_counter()
+        if self.state is None or is_full or started >= self._due_s:
+            self.state = None  # Lets go of the old copy before the new one is made.
+            self.state, self.calls, self._batch_bytes = on_host(state), [], 0
+            self._due_s = started + (time.perf_counter() - started) / _COPY_SHARE
+
+    def after_call(self, repeat: Repeat | None) -> None:
+        """Once the run has moved on to that call's state."""
+        if repeat is None:
+            self.state = None
+        elif self.state is not None:
+            self.calls.append(repeat)
+            self._batch_bytes += repeat.batch_bytes

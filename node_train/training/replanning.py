@@ -1,0 +1,155 @@
+"""Pure rules for what a run plans for: at its start, on a resume, and as things happen."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+from jaxtyping import PyTree
+
+from ..planning import BudgetError
+from ..planning.budget import Budget
+from ..planning.program import Program, device_bytes
+from ..runs.migrations import ANY_SHAPE
+from ..strategies.allowed import AllowedStrategies
+from .batches import PREFETCHED, Inputs
+from .run_plan import PREFETCHED_PART, Request, RunPlan, plan_run
+from .setup import TrainingSetup
+from .state import TrainState
+
+# Plan again when solves are this much longer than planned for, and that costs recomputation.
+_GROWTH = 2.0
+_NEAR_MAX_STEPS = 0.8
+_MAX_STEPS_FACTOR = 4
+
+
+class PlanSettings(NamedTuple):
+    """All that the user sets and that shapes a plan, but for the budget."""
+
+    strategy: Any
+    checkpoints: int | None
+    splits: int | None
+    updates_per_call: int | None
+    devices: int
+    state_axis: int | None
+
+    @classmethod
+    def of(cls, setup: TrainingSetup) -> "PlanSettings":
+        options, devices, strategy = setup.options, setup.devices, setup.options.strategy
+        if not isinstance(strategy, str):
+            strategy = AllowedStrategies.of(strategy).groups[0][0].to_json()
+        chosen = options.checkpoints, options.fixed_splits, options.updates_per_call
+        return cls(strategy, *chosen, devices.count, devices.partition and devices.partition.axis)
+
+
+def first_request(
+    setup: TrainingSetup,
+    model: PyTree,
+    state: TrainState,
+    inputs: Inputs,
+    budget: Budget,
+    steps: int | None,
+    target: str | None = None,
+) -> Request:
+    options = setup.options
+    program = Program(setup.update.train, (state, inputs), target=target)
+    given = setup.update.layout.state(model)
+    on_device = [x for x in (*given.parameters, *given.model_state) if isinstance(x, jax.Array)]
+    return Request(
+        budget_bytes=program.budget_bytes(budget),
+        allowed=AllowedStrategies.of(options.strategy, options.checkpoints),
+        splits=1 if options.splits is None else options.fixed_splits,
+        steps=steps,
+        may_share_calls=options.updates_per_call is None,
+        target=target,
+        starting_model_bytes=device_bytes(on_device),
+    )
+
+
+def resumed(request: Request, setup: TrainingSetup, stored: Mapping[str, Any]) -> Request:
+    """The same program gives the same bits, so it is used again if the settings are the same."""
+    request = dataclasses.replace(request, max_steps=stored["max_steps"])
+    # "auto" and shares come out a little different each time.
+    is_same_budget = abs(stored["budget_bytes"] / request.budget_bytes - 1) < 0.2
+    if not is_same_budget or PlanSettings(*stored["settings"]) != PlanSettings.of(setup):
+        return request
+    return dataclasses.replace(request, winner=stored["adjoint"], recipes=stored["shapes"])
+
+
+def plan_shape(
+    setup: TrainingSetup,
+    state: TrainState,
+    inputs: Inputs,
+    request: Request,
+    earlier: RunPlan | None = None,
+) -> RunPlan:
+    """The first of the `attempts` that fits."""
+    *others, last = attempts(request, inputs.signature, inputs.samples or 1)
+    for attempt in others:
+        with contextlib.suppress(BudgetError):
+            return plan_run(setup, state, inputs, attempt, earlier)
+    return plan_run(setup, state, inputs, last, earlier)
+
+
+def attempts(request: Request, signature: str, samples: int) -> list[Request]:
+    """A later plan times nothing and does not count the steps left, as a resumed run would not."""
+    if not request.winner:
+        return [request]
+    allowed, splits = request.allowed, None if samples % (request.splits or 1) else request.splits
+    again = dataclasses.replace(request, steps=None, splits=splits, may_share_calls=False)
+    found = [dataclasses.replace(again, allowed=allowed.narrowed(request.winner))]
+    if allowed.is_timed:
+        # Another strategy may need less.
+        found.append(dataclasses.replace(again, steps=1))
+    recipe = request.recipes.get(signature) or request.recipes.get(ANY_SHAPE)
+    # A run may have been stored with a loss that was cut although nobody asked for that.
+    suits = recipe and splits in (None, recipe["splits"]) and samples % recipe["splits"] == 0
+    if recipe and suits and (candidate := allowed.restore(recipe["adjoint"])):
+        same = {name: recipe[name] for name in ("splits", "planned_steps")}
+        found.insert(
+            0, dataclasses.replace(again, allowed=AllowedStrategies.exactly(candidate), **same)
+        )
+    return found
+
+
+def after_planning(request: Request, signature: str, found: RunPlan) -> Request:
+    recipes = {k: v for k, v in request.recipes.items() if k not in (signature, ANY_SHAPE)}
+    return dataclasses.replace(request, winner=found.recipe["adjoint"], recipes=recipes)
+
+
+def for_new_shape(request: Request, current: RunPlan, inputs: Inputs) -> Request:
+    """A batch of any shape may be waiting while one of another is trained on."""
+    waiting_bytes = current.plan.parts[PREFETCHED_PART] // (PREFETCHED + 1)
+    largest_bytes = max(request.largest_inputs_bytes, device_bytes(inputs), waiting_bytes)
+    return dataclasses.replace(request, largest_inputs_bytes=largest_bytes)
+
+
+def still_fits(found: RunPlan, request: Request) -> bool:
+    waiting_bytes = (PREFETCHED + 1) * request.largest_inputs_bytes
+    extra_bytes = waiting_bytes - found.plan.parts[PREFETCHED_PART]
+    return max(x.needed_bytes for x in found.footprints) + extra_bytes <= request.budget_bytes
+
+
+def after_running_out(request: Request, current: RunPlan) -> Request:
+    budget_bytes = min(current.footprints[0].retry_budget_bytes, request.budget_bytes)
+    return dataclasses.replace(request, budget_bytes=budget_bytes, recipes={})
+
+
+def with_more_steps(request: Request, max_steps: int, ceiling: int | None) -> Request | None:
+    wanted = min(_MAX_STEPS_FACTOR * max_steps, ceiling or 0)
+    return (
+        dataclasses.replace(request, max_steps=wanted, recipes={}) if wanted > max_steps else None
+    )
+
+
+def is_near_max_steps(current: RunPlan, attempted: int) -> bool:
+    is_near = attempted > _NEAR_MAX_STEPS * (current.plan.max_steps or math.inf)
+    return is_near and any(solve.adaptive for solve in current.plan.solves)
+
+
+def has_outgrown(request: Request, current: RunPlan, attempted: int, accepted: int) -> bool:
+    if not (request.allowed.is_resized and attempted > _GROWTH * current.planned_steps > 0):
+        return False
+    return (current.cost(attempted, accepted)[1] or 0) > (current.plan.recomputation or 0) + 0.25

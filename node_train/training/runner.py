@@ -1,0 +1,316 @@
+"""Owns the training state: makes the calls, holds the plans in force, and recovers a lost state."""
+
+import dataclasses
+import functools
+import time
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import PyTree
+
+from ..backend.compile_options import CompileOptions
+from ..backend.cpu_memory import CpuMemory
+from ..backend.footprint import may_run_out
+from ..backend.gpu_memory import GpuMemory
+from ..planning import BudgetError
+from ..planning.api import MANY_SHAPES, MANY_SHAPES_ADVICE
+from ..planning.budget import Budget
+from ..planning.program import device_bytes
+from ..planning.timing import seconds
+from ..runs.migrations import ANY_SHAPE
+from ..runs.recorder import Recorder
+from ..units import format_bytes
+from . import replanning
+from .backup import HostBackup, Repeat, is_lost, make_overwritable, on_host
+from .batches import Inputs, signature
+from .cores import choose_cores
+from .run_plan import Request, RunPlan
+from .setup import TrainingSetup
+from .state import Progress, TrainState
+from .stats import Stats
+
+_WARMUP_CALLS = 3
+# How many times in a run the loss is timed without its gradient.
+_FORWARD_TIMINGS = 20
+
+
+class Outcome(NamedTuple):
+    """Of one call."""
+
+    stats: list[Stats]
+    sample_faults: jax.Array
+    call_s: float
+    forward_s: float | None = None
+
+
+class Runner:
+    """Nothing else may keep the first `progress`, or the device would hold two states."""
+
+    memory: CpuMemory | GpuMemory
+
+    def __init__(self, setup: TrainingSetup, recorder: Recorder, progress: Progress) -> None:
+        self.setup, self._recorder, self.progress = setup, recorder, progress
+        self.compile_s, self._backup = 0.0, HostBackup()
+        # Each by `Inputs.signature`: the plans in force, and how often they have been called.
+        self._plans: dict[str, RunPlan] = {}
+        self._calls: dict[str, int] = {}
+        self._warned_of_max_steps: int | None = None
+
+    def start(
+        self,
+        model: PyTree,
+        batch: PyTree,
+        budget: Budget,
+        stored: dict[str, Any] | None,
+        *,
+        may_share_calls: bool,
+    ) -> None:
+        """Make the first plan. `stored` are the `plans_to_store` of the run that this resumes."""
+        self._place()
+        setup, state, steps = (
+            self.setup,
+            self.progress.state,
+            max(self._recorder.steps - self.step, 1),
+        )
+        inputs = Inputs.of(setup.devices, [batch], self.step, 1)
+        request = replanning.first_request(setup, model, state, inputs, budget, steps)
+        request = dataclasses.replace(
+            request, may_share_calls=request.may_share_calls and may_share_calls
+        )
+        found, request = choose_cores(setup, state, batch, self.step, request, stored)
+        self.setup, self.budget_bytes = (
+            setup.on(devices := found.update.devices),
+            request.budget_bytes,
+        )
+        # Those that each have the budget.
+        local = devices.local[:: devices.cores]
+        self.memory = (
+            GpuMemory(local) if devices.has_own_memory else CpuMemory(self.budget_bytes, len(local))
+        )
+        del state
+        self._place()
+        if found.donates:
+            make_overwritable(self.progress.state)
+        self._calls = dict.fromkeys(request.recipes.keys() - {ANY_SHAPE}, 0)
+        self._adopt(signature(batch), found, request, "Resumed." if stored else None)
+
+    def _place(self) -> None:
+        devices, best = self.setup.devices, self.progress.best
+        state = devices.replicate(self.progress.state)
+        if best and devices.has_own_memory:
+            best = on_host(best._replace(frozen=devices.local_copy(state.frozen)))
+        self.progress = Progress(state, best, self.progress.counters)
+
+    @property
+    def step(self) -> int:
+        return self.progress.counters.step
+
+    @property
+    def run_plan(self) -> RunPlan:
+        return self._plans[self._shape]
+
+    @property
+    def is_warming_up(self) -> bool:
+        return self._calls[self._shape] <= _WARMUP_CALLS
+
+    @property
+    def may_repeat_calls(self) -> bool:
+        """Whether a state that a failed call consumes is computed again from earlier batches."""
+        return self.run_plan.donates and self.setup.devices.hosts == 1
+
+    def plans_to_store(self) -> dict[str, Any]:
+        """What a resumed run needs to repeat this one's arithmetic."""
+        return self.run_plan.recipe | {
+            "shapes": {**self._request.recipes, **{k: x.recipe for k, x in self._plans.items()}},
+            "max_steps": self._request.max_steps,
+            "settings": replanning.PlanSettings.of(self.setup),
+            "budget_bytes": self.budget_bytes,
+            "cores": self.setup.devices.cores,
+            "updates_per_call": self.run_plan.updates_per_call,
+        }
+
+    def update(self, inputs: Inputs, count: int, repeat: Repeat | None) -> Outcome:
+        """Make the `count` updates of one call, planning first if need be."""
+        while True:
+            with may_run_out():
+                self.recover()
+                if self.may_repeat_calls:
+                    self._backup.before_call(self.progress.state)
+                state, outcome = self._call(self.progress.state, inputs)
+                break
+            self._shrink(inputs)
+        outcome = outcome._replace(stats=outcome.stats[:count])
+        counters = self.progress.counters.after([bool(stats.fault) for stats in outcome.stats])
+        self.progress = Progress(state, self.progress.best, counters)
+        self._backup.after_call(repeat)
+        return outcome._replace(forward_s=self._time_forward(inputs, count))
+
+    def keep_best(self, best: TrainState | None, **counters: float) -> None:
+        """`best` is the model with the lowest validation loss, and `counters` say so."""
+        is_on_device = best and best is not self.progress.best and self.setup.devices.has_own_memory
+        best = on_host(best) if best and is_on_device else best
+        self.progress = dataclasses.replace(self.progress, best=best).counted(**counters)
+
+    def recover(self) -> None:
+        """Compute the state again, if a call that failed has consumed it."""
+        if self._backup.state is not None and is_lost(self.progress.state):
+            state = self._rewound()
+            for repeat in self._backup.calls:
+                state = self._call(state, repeat.make_inputs())[0]
+            self.progress = dataclasses.replace(self.progress, state=state)
+
+    def _rewound(self) -> TrainState:
+        make_overwritable(state := self.setup.devices.replicate(self._backup.state))
+        return state
+
+    def _call(self, state: TrainState, inputs: Inputs) -> tuple[TrainState, Outcome]:
+        if inputs.signature not in self._plans:
+            self._plan_new_shape(state, inputs)
+        self._shape = inputs.signature
+        while True:
+            after, outcome = self._attempt(state, inputs)
+            # An update that was cut short changed nothing, so it can be made again.
+            state = after if self.run_plan.donates else state
+            is_cut_short = any(stats.cut_short for stats in outcome.stats)
+            if not (is_cut_short and self._raise_max_steps(state, inputs)):
+                return after, outcome
+
+    def _attempt(self, state: TrainState, inputs: Inputs) -> tuple[TrainState, Outcome]:
+        def timed() -> tuple:
+            started = time.perf_counter()
+            after, rows, faults = self.run_plan.plan.step(state, inputs)
+            return after, np.asarray(rows), faults, time.perf_counter() - started
+
+        if self._calls[self._shape] == 0:
+            if not self.setup.devices.has_own_memory:
+                # The first call also loads code and starts threads, which no budget covers.
+                self.memory.run(timed, is_warm_up=True)
+                self._load_scoring_code(state)
+            self.memory.measure_from_here(self.setup.devices.cores * device_bytes((state, inputs)))
+        self._calls[self._shape] += 1
+        after, rows, faults, call_s = self.memory.run(timed, is_warm_up=self.is_warming_up)
+        stats = [Stats.read(row, self.setup.update.metric_names) for row in rows.tolist()]
+        return after._replace(frozen=state.frozen), Outcome(stats, faults, call_s)
+
+    def _load_scoring_code(self, state: TrainState) -> None:
+        """An update in one kernel calls no library, so scoring would be the first to load them."""
+        if CompileOptions.ONE_KERNEL in self.run_plan.plan.candidate.options:
+            for evaluator in self.run_plan.evaluators.values():
+                load = functools.partial(evaluator.load_code, state.of_model())
+                self.memory.run(load, is_warm_up=True)
+
+    def _time_forward(self, inputs: Inputs, count: int) -> float | None:
+        calls, forward = self._calls[self._shape], self.run_plan.forward
+        period = max(4, self._recorder.steps // (_FORWARD_TIMINGS * count))
+        # The first timing after compiling falls in the warm-up, and so stays out of the median.
+        if forward and (calls == 1 or calls % period == 0):
+            with may_run_out():
+                timed = functools.partial(seconds, forward, self.progress.state, inputs)
+                return self.memory.run(timed, is_warm_up=self.is_warming_up)
+        return None
+
+    def score(self, name: str, state: TrainState) -> dict[str, float]:
+        """The evaluation of that name, in smaller pieces if the device runs out of memory."""
+        while True:
+            evaluator = self.run_plan.evaluators[name]
+            with may_run_out():
+                return evaluator.score(state, self.memory)
+            self._record_running_out(evaluator.executable.footprint.predicted_bytes)
+            if not (piece := evaluator.piece_samples // 2):
+                raise MemoryError(
+                    f"The device ran out of memory in scoring one {name} sample. Stop other "
+                    "programs that use it, or score shorter samples."
+                )
+            self._warn(f"The device ran out of memory, so {name} takes {piece} samples at a time.")
+            self._request = dataclasses.replace(self._request, largest_scored_piece=piece)
+            self.memory.pause()
+            evaluators = self.run_plan.evaluators | {name: evaluator.in_pieces_of(piece, state)}
+            self._plans[self._shape] = dataclasses.replace(self.run_plan, evaluators=evaluators)
+            self.memory.measure_from_here(device_bytes(state))
+
+    def adapt(self, inputs: Inputs, stats: Stats) -> None:
+        """After a good update, prepare for solves as long as its longest."""
+        current, state = self.run_plan, self.progress.state
+        longest, accepted = int(stats.solver_steps_max), int(stats.accepted_steps_max)
+        if replanning.is_near_max_steps(current, longest) and self._raise_max_steps(state, inputs):
+            return
+        if replanning.has_outgrown(self._request, current, longest, accepted):
+            reason = f"Solves have grown from {current.planned_steps} to {longest} steps."
+            self._replan(state, inputs, self._request, reason)
+            steps = max(self.run_plan.planned_steps, longest)
+            self._plans[self._shape] = dataclasses.replace(self.run_plan, planned_steps=steps)
+
+    def _plan_new_shape(self, state: TrainState, inputs: Inputs) -> None:
+        request = replanning.for_new_shape(self._request, self.run_plan, inputs)
+        is_new, found = inputs.signature not in self._calls, self._plan(state, inputs, request)
+        self._plans = {k: x for k, x in self._plans.items() if replanning.still_fits(x, request)}
+        self._adopt(inputs.signature, found, request, None)
+        message = f"A batch holds {inputs.signature}, so that is planned in the same budget."
+        self._recorder.event(self.step, "new_shape", message)
+        if is_new and len(self._calls) == MANY_SHAPES:
+            self._warn(f"Batches keep changing shape. {MANY_SHAPES_ADVICE}")
+
+    def _shrink(self, inputs: Inputs) -> None:
+        request = replanning.after_running_out(self._request, self.run_plan)
+        self._record_running_out(predicted_bytes := self.run_plan.plan.predicted_bytes)
+        reason = (
+            f"The device ran out of memory although {format_bytes(predicted_bytes)} was "
+            f"predicted, so the run now keeps to {format_bytes(request.budget_bytes)}."
+        )
+        state = self._rewound() if is_lost(self.progress.state) else self.progress.state
+        if not self._replan(state, inputs, request, reason):
+            raise MemoryError(
+                "The device ran out of memory, and no smaller plan exists. Stop other programs "
+                "that use it, or shrink the model."
+            )
+
+    def _raise_max_steps(self, state: TrainState, inputs: Inputs) -> bool:
+        limit = self.run_plan.plan.max_steps
+        if limit is None or limit == self._warned_of_max_steps:
+            return False
+        self._warned_of_max_steps = limit
+        request = replanning.with_more_steps(
+            self._request, limit, self.setup.options.max_steps_ceiling
+        )
+        if request and self._replan(
+            state, inputs, request, f"Raising max_steps from {limit} to {request.max_steps}."
+        ):
+            return True
+        self._warn(
+            f"Solves are at or near max_steps={limit}. Raise it or max_steps_ceiling, or loosen "
+            "the tolerances."
+        )
+        return False
+
+    def _replan(self, state: TrainState, inputs: Inputs, request: Request, reason: str) -> bool:
+        """Another request holds for every shape, unless this one then has no plan."""
+        try:
+            found = self._plan(state, inputs, request)
+        except BudgetError as error:
+            self._warn(f"{reason} But no new plan fits. {error}")
+            self._calls[self._shape] = 0  # So that measuring starts again.
+            return False
+        if request is not self._request:
+            self._plans = {}
+        self._adopt(inputs.signature, found, request, f"{reason} Planned again.")
+        return True
+
+    def _plan(self, state: TrainState, inputs: Inputs, request: Request) -> RunPlan:
+        self.memory.pause()
+        return replanning.plan_shape(self.setup, state, inputs, request, self.run_plan)
+
+    def _adopt(self, shape: str, found: RunPlan, request: Request, reason: str | None) -> None:
+        self._shape, self._plans[shape], self._calls[shape] = shape, found, 0
+        self._request = replanning.after_planning(request, shape, found)
+        self.compile_s += found.compile_s
+        self.memory.expect(*(x for each in self._plans.values() for x in each.footprints))
+        record = dataclasses.replace(found.record(), budget_bytes=self.budget_bytes)
+        self._recorder.plan(self.step, record, reason)
+        self._recorder.say(str(found.plan))
+
+    def _record_running_out(self, predicted_bytes: int) -> None:
+        self._recorder.event(self.step, "out_of_memory", predicted_bytes=predicted_bytes)
+
+    def _warn(self, message: str) -> None:
+        self._recorder.warn(self.step, message)

@@ -1,0 +1,108 @@
+"""What an update reports: its loss, its solver steps, its faults and the user's metrics."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import diffrax
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PyTree
+
+from ..adjoints.replay import BATCH_STEPS
+from .loss import Output, metric_means, solutions_in
+
+SOLVE_FAILED, NOT_FINITE = 2, 1
+
+
+class DeviceStats(NamedTuple):
+    """On the device. They are grouped by how parts of a batch combine."""
+
+    loss: Float[Array, ""]
+    # Attempted and accepted solver steps, and then the metrics.
+    means: Float[Array, " means"]
+    # Attempted and accepted solver steps, and `Stats.cut_short`.
+    maxima: Float[Array, " 3"]
+    fault: Int[Array, ""]
+    sample_faults: Int[Array, " samples"]
+
+    @classmethod
+    def of(cls, output: Output, batch: PyTree, samples: int) -> "DeviceStats":
+        solutions = solutions_in(output)
+        attempts = _joined([s.stats["num_steps"] for s in solutions])
+        accepted = _joined([s.stats["num_accepted_steps"] for s in solutions])
+        # Replay counts the steps that some sample accepted, as the whole batch goes back over them.
+        stepped = _joined(
+            [s.stats.get(BATCH_STEPS, s.stats["num_accepted_steps"]) for s in solutions]
+        )
+        at_limit = _joined([s.result == diffrax.RESULTS.max_steps_reached for s in solutions])
+        cut_short = (at_limit & (3 * accepted > attempts)).any()
+
+        failed = [~jnp.asarray(diffrax.is_okay(s.result)) for s in solutions]
+        given = [~jnp.isfinite(x) for x in jax.tree.leaves((output.value, batch))]
+        solved = [jnp.isnan(y) for s in solutions for y in jax.tree.leaves(s.ys)]
+        faults = jnp.select(
+            [_by_sample(failed, samples), _by_sample(given + solved, samples)],
+            [SOLVE_FAILED, NOT_FINITE],
+        )
+        return cls(
+            loss=jnp.asarray(jnp.mean(jnp.asarray(output.value)), float),
+            means=_floats([attempts.mean(), accepted.mean(), *metric_means(output).values()]),
+            maxima=_floats([attempts.max(), stepped.max(), cut_short]),
+            fault=jnp.where(_joined(failed).any(), SOLVE_FAILED, 0),
+            sample_faults=faults.astype(jnp.int8),
+        )
+
+    def over_parts(self) -> "DeviceStats":
+        """One set of figures from those stacked along a first axis."""
+        return DeviceStats(
+            self.loss.mean(),
+            self.means.mean(0),
+            self.maxima.max(0),
+            self.fault.max(),
+            self.sample_faults.ravel(),
+        )
+
+    @staticmethod
+    def row_length(metrics: int) -> int:
+        return len(Stats._fields) - 1 + metrics
+
+    def row(self, stop_signal: Array) -> Float[Array, " stats"]:
+        """All but the samples' faults as one array, because each transfer costs time."""
+        scalars = _floats([self.loss, self.fault, stop_signal])
+        return jnp.concatenate([scalars, self.maxima, self.means])
+
+
+class Stats(NamedTuple):
+    """`DeviceStats.row`, on the host."""
+
+    loss: float
+    # The worst of SOLVE_FAILED, NOT_FINITE and 0.
+    fault: float
+    stop_signal: float
+    solver_steps_max: float
+    accepted_steps_max: float
+    # Whether a solve that was getting somewhere ran into max_steps.
+    cut_short: float
+    solver_steps_mean: float
+    accepted_steps_mean: float
+    metrics: dict[str, float]
+
+    @classmethod
+    def read(cls, row: list[float], metric_names: Sequence[str]) -> "Stats":
+        own = len(cls._fields) - 1
+        return cls(*row[:own], metrics=dict(zip(metric_names, row[own:], strict=True)))
+
+
+def _joined(values: list) -> Array:
+    return jnp.concatenate([jnp.ravel(x) for x in values])
+
+
+def _floats(scalars: list) -> Float[Array, " count"]:
+    return jnp.stack([jnp.asarray(x, float) for x in scalars])
+
+
+def _by_sample(flags: list[Array], samples: int) -> Array:
+    """Whether each sample has a flag set, as far as that can be told from the first axis."""
+    own = [x.reshape(samples, -1).any(1) for x in flags if x.shape[:1] == (samples,) and x.size]
+    return functools.reduce(jnp.logical_or, own, jnp.zeros(samples, bool))
