@@ -1,6 +1,7 @@
 """Trains both convolutional networks on 8 images, in a quarter of diffrax's default memory."""
 
 import functools
+import multiprocessing
 
 import diffrax
 import equinox as eqx
@@ -20,7 +21,8 @@ def loss(model, images, *, adjoint):
     return jnp.mean(solution.ys**2), solution
 
 
-def row(builder, side):
+def row(name, side):
+    builder = getattr(nt.zoo, name)
     model = builder(3, key=jax.random.key(0))
     images = np.random.default_rng(0).normal(size=(8, 3, side, side)).astype(np.float32)
     stock = functools.partial(loss, adjoint=diffrax.RecursiveCheckpointAdjoint())
@@ -41,11 +43,11 @@ def row(builder, side):
 
 
 if __name__ == "__main__":
+    # What ran before in a process can move its peak by several MiB.
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as fresh:
+        names = ("conv_potential", "conv_field")
+        rows = [fresh.apply(row, (name, side)) for name in names for side in (56, 224)]
     print_table(
         ["", "diffrax default MiB", "Budget", "Measured peak", "Step s", "Forward solves", "Loss"],
-        [
-            row(builder, side)
-            for builder in (nt.zoo.conv_potential, nt.zoo.conv_field)
-            for side in (56, 224)
-        ],
+        rows,
     )

@@ -36,7 +36,7 @@ def side_by_side(calls, seconds=10.0, rounds=3):
 def step_alone(plan, *args):
     """A full plan lowers malloc's thresholds for the process, which would slow the others too."""
     result = plan.step(*args)
-    plan.step._allocator.close()
+    plan.step._memory.close()
     return result
 
 

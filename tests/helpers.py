@@ -80,7 +80,7 @@ def train(run_dir=None, steps=6, *, model=None, loss=decay_loss, batches=decay_b
     """`nt.fit` on the decay problem. `keys` are its own arguments, or options."""
     own = {name: keys.pop(name) for name in OWN_KEYS if name in keys}
     optimizer = keys.pop("optimizer", optax.adam(0.02))
-    options = nt.FitOptions(**{"progress": False, "strategy": "stages"} | keys)
+    options = nt.FitOptions(**{"progress": False} | keys)
     model = decay_model() if model is None else model
     return nt.fit(
         model, loss, optimizer, batches, steps=steps, run_dir=run_dir, options=options, **own

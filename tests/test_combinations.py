@@ -3,7 +3,8 @@
 import itertools
 import json
 
-import jax
+import diffrax
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from helpers import ROOT, events, flat, losses
 
 import node_train as nt
 from node_train.cli import main
-from node_train.cli.experiment import build_for_training
+from node_train.cli.experiment import build_for_training, build_optimizer
 
 SERIES = f"experiment=series data.path={ROOT}/tests/stored/commands-1/series.csv data.time=t"
 SMALL = "model.width=4 model.depth=1"
@@ -68,7 +69,8 @@ def covering_rows():
         dict(zip(VALUES, values, strict=True)) for values in itertools.product(*VALUES.values())
     ]
     rows = [row for row in rows if row["solver"] in TAKES.get(row["strategy"], SOLVERS)]
-    missing, chosen = set().union(*map(pairs, rows)), []
+    missing = set().union(*map(pairs, rows)).difference(*map(pairs, QUICK_ROWS))
+    chosen = list(QUICK_ROWS)
     rows = [row for row in rows if not repeats_times_backwards(row)]
     while missing:
         chosen.append(max(rows, key=lambda row: len(pairs(row) & missing)))
@@ -78,7 +80,7 @@ def covering_rows():
 
 def command(row):
     keys = [f"{key}={row[key]}" for key in ("strategy", "devices", "splits")]
-    words = f"{TASKS[row['task']]} {SOLVERS[row['solver']]} batch_size=4 run_dir=run".split()
+    words = f"{TASKS[row['task']]} {SOLVERS[row['solver']]} optimizer=sgd batch_size=4 run_dir=run".split()
     return ["train", *words, *keys, "solver.max_steps=64", "solver.rtol=1e-3", "solver.atol=1e-3"]
 
 
@@ -90,9 +92,18 @@ def use(task, model):
     return model(jnp.ones((1, 8, 8))) if task == "classifier" else model(0.0, jnp.ones(2))
 
 
+# `make test` takes the default on several devices, and the fallback in a resumed and split run.
+QUICK_ROWS = [
+    dict(zip(VALUES, values, strict=True))
+    for values in [
+        ("auto", "flow", "fixed", 2, 1, False),
+        ("checkpoint", "simulated", "fixed", 1, 2, True),
+    ]
+]
+
+
 def parameter(row):
-    # The quick target takes the fallback on several devices, which once could not be traced.
-    is_quick = row["strategy"] == "checkpoint" and row["devices"] == 2 and row["solver"] != "krylov"
+    is_quick = row in QUICK_ROWS
     name = "-".join(map(str, row.values()))
     return pytest.param(row, id=name, marks=() if is_quick else pytest.mark.wide)
 
@@ -105,11 +116,24 @@ def test_a_combination_trains_loads_and_is_used(row, tmp_path, monkeypatch):
     main([*command(row), "steps=2", f"resume={row['resume']}"])
     assert events("run", "plan")[-1]["step"] == row["resume"]
 
-    task = build_for_training(json.loads((tmp_path / "run/config.json").read_text()))
-    first = jax.jit(lambda: task.loss(task.model, task.batches(1), adjoint=None)[0].mean())()
-    assert losses("run")[0] == pytest.approx(float(first), rel=2e-3) and None not in losses("run")
-    model = nt.load("run")
-    assert (flat(model) != flat(task.model)).mean() > 0.5
+    config, model = json.loads((tmp_path / "run/config.json").read_text()), nt.load("run")
+    task, optimizer = build_for_training(config), build_optimizer(config)
+
+    @eqx.filter_jit
+    @eqx.filter_value_and_grad
+    def stock(model, batch):
+        return task.loss(model, batch, adjoint=diffrax.RecursiveCheckpointAdjoint(64))[0].mean()
+
+    expected, state = task.model, optimizer.init(eqx.filter(task.model, eqx.is_inexact_array))
+    # The continuous adjoint's gradient is another one, by the solver's error.
+    tolerance = 0.3 if row["strategy"] == "continuous" else 0.02
+    for step, loss in enumerate(losses("run"), start=1):
+        value, gradient = stock(expected, task.batches(step))
+        assert loss == pytest.approx(float(value), rel=tolerance / 10)
+        change, state = optimizer.update(gradient, state)
+        expected = eqx.apply_updates(expected, change)
+    moved = np.linalg.norm(flat(expected) - flat(task.model))
+    assert np.linalg.norm(flat(model) - flat(expected)) < tolerance * moved
     assert np.isfinite(use(row["task"], model)).all()
 
 

@@ -1,6 +1,5 @@
 import dataclasses
 import json
-import sys
 import time
 
 import diffrax
@@ -69,15 +68,6 @@ def test_a_long_run_shares_calls_if_its_steps_are_short(
     train(tmp_path, 25)
     np.testing.assert_allclose(losses(tmp_path), losses(plain[0])[:25], rtol=1e-4)
     assert {r["updates_in_call"] for r in lines(tmp_path / "steps.jsonl")} == {updates}
-
-
-def test_a_batch_that_does_not_fit_is_split_and_real_memory_stays_inside(tmp_path):
-    batch = np.random.default_rng(0).normal(size=(512, 2))
-    result = train(tmp_path, 12, model=decay_model(1024), batches=[batch], budget="7MiB")
-    stored = json.loads((tmp_path / "plan.json").read_text())
-    assert stored["splits"] == 1 and stored["adjoint"]["samples_at_once"] < 512
-    if sys.platform == "linux" and jax.default_backend() == "cpu":
-        assert 0.5 * result.plan.predicted_bytes < result.summary["peak_bytes"] <= 7 * 2**20
 
 
 def test_splitting_says_when_it_changes_the_update():

@@ -13,7 +13,6 @@ from helpers import relative_error
 import node_train as nt
 from node_train.backend import gpu_targets
 from node_train.planning import budget as budgets
-from node_train.planning.sizing import largest_fitting
 
 MIB = 2**20
 RATE, STATE = jnp.array(0.5), np.linspace(0, 1, 2**16, dtype=np.float32)
@@ -61,22 +60,6 @@ def test_a_bad_budget_is_refused_before_the_step_is_traced(text):
 def test_free_memory_on_a_gpu_is_what_its_allocator_has_left():
     gpu = types.SimpleNamespace(memory_stats=lambda: {"bytes_limit": 900, "bytes_in_use": 200})
     assert budgets.free_bytes(gpu) == 700
-
-
-@pytest.mark.parametrize("seed", range(30))
-def test_the_search_returns_only_what_it_measured_to_fit(seed):
-    rng = np.random.default_rng(seed)
-    sizes = 100 + np.arange(1000) * rng.uniform(0.5, 4) * rng.uniform(0.8, 1.2, 1000)
-    limit, measured = rng.uniform(sizes[1], 1500), []
-    found = largest_fitting(
-        within=lambda room: int(np.clip(room, 1, 999)),
-        estimate=lambda count: count,
-        measure=lambda count: measured.append(count) or sizes[count],
-        start=(1, sizes[1]),
-        limit=limit,
-    )
-    assert found in measured and sizes[found] <= limit
-    assert len(measured) <= 6
 
 
 def test_the_minimum_works_and_every_budget_gives_the_same_gradient():

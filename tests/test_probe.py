@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import pytest
 from helpers import decay_loss, train
 
-from node_train import solve
+from node_train import plan, solve
 from node_train.planning.program import Program
 from node_train.planning.tracing import TracedStep
 from node_train.strategies.allowed import AllowedStrategies
@@ -66,10 +66,26 @@ def test_solves_are_read_from_the_program(shape):
     assert found == SHAPES[shape]
 
 
+@pytest.mark.wide
+def test_solves_are_counted_under_a_checkpoint_that_jax_keeps_closed():
+    def step(y, *, adjoint):
+        def loss(y):
+            options = {"dt": 0.25, "solver": diffrax.Euler(), "throw": False, "adjoint": adjoint}
+            return solve(lambda t, y, _: -y, y, [0, 1], **options).ys.sum()
+
+        return jax.checkpoint(jax.grad(loss))(y)
+
+    jax.config.update("jax_remat3", True)
+    try:
+        assert plan(step, jnp.ones(2), strategy="stages", progress=False).solver_steps == 4
+    finally:
+        jax.config.update("jax_remat3", False)
+
+
 def test_splits_and_devices_add_no_solves():
     def loss(model, y0, *, adjoint):
         return decay_loss(lambda t, y, args: model(t, y), y0, adjoint=adjoint)
 
-    plan = train(steps=1, loss=loss, splits=2, devices=2).plan
-    assert [(s.samples, s.repeats, s.attempts) for s in plan.solves] == [(2, 1, 10)]
-    assert "Warning" not in str(plan)
+    found = train(steps=1, loss=loss, splits=2, devices=2).plan
+    assert [(s.samples, s.repeats, s.attempts) for s in found.solves] == [(2, 1, 10)]
+    assert "Warning" not in str(found)

@@ -6,11 +6,15 @@ import functools
 import os
 
 import diffrax
+import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import flat
+from helpers import KEY, flat, relative_error
 from random_solves import DRAWS, MAX_STEPS, Program, score
+
+import node_train as nt
 
 # NODE_TRAIN_PROGRAMS=N runs the first N programs in place of this sample.
 SAMPLE = [0, 1, 2, 3, *(pytest.param(seed, marks=pytest.mark.wide) for seed in range(4, 12))]
@@ -108,6 +112,7 @@ def check_program(program, seed):
             with jax.numpy_dtype_promotion("strict"):
                 found = ours(inputs, clock)
             evidence[truth.check(found, inputs, clock)] += 1
+    assert evidence["nothing, as float32 took other steps"] <= evidence.total() / 2
     return dict(evidence)
 
 
@@ -120,3 +125,39 @@ def test_a_drawn_program_matches_stock_diffrax(seed, float64, record_property):
 @pytest.mark.parametrize("seed", range(PROGRAMS) if PROGRAMS else WIDER)
 def test_controls_events_steps_and_times_match_stock_diffrax(seed, float64, record_property):
     record_property("evidence", check_program(Program.draw_wider(seed), seed))
+
+
+@pytest.mark.parametrize(
+    "adjoint",
+    [
+        nt.adjoints.ReplayAdjoint("stages", 3, 2, 9),
+        pytest.param(nt.adjoints.CheckpointAdjoint(3), marks=pytest.mark.wide),
+    ],
+    ids=["stages", "checkpoint"],
+)
+def test_the_default_solve_has_stock_diffraxs_gradient_on_the_steps_that_it_took(adjoint):
+    """Adaptive and in float32, where two programs need not choose the same steps."""
+    field = nt.zoo.mlp_field(2, key=KEY, width=8, depth=1)
+    y0, most = 3 * jax.random.normal(KEY, (4, 2)), 64
+
+    def rate(field):
+        return lambda t, y, _: 9 * field(t, y) - y**3
+
+    def ours(field):
+        options = {"saveat": diffrax.SaveAt(steps=True), "max_steps": most, "adjoint": adjoint}
+        solution = nt.solve(rate(field), y0, [0, 1], batched=True, throw=False, **options)
+        ends = solution.ys[jnp.arange(4), solution.stats["num_accepted_steps"] - 1]
+        return jnp.sin(ends).sum(), solution
+
+    def on_steps(field, y, ts):
+        def step(y, times):
+            term, solver = diffrax.ODETerm(rate(field)), diffrax.Tsit5()
+            state = solver.init(term, *times, y, None)
+            return solver.step(term, *times, y, None, state, True)[0], None
+
+        return jnp.sin(jax.lax.scan(step, y, (jnp.append(0.0, ts[:-1]), ts))[0]).sum()
+
+    found, solution = eqx.filter_jit(eqx.filter_grad(ours, has_aux=True))(field)
+    assert solution.stats["num_rejected_steps"].sum() > 0 and (solution.ts == 1).any(axis=1).all()
+    stock = eqx.filter_grad(lambda f, ts: jax.vmap(on_steps, (None, 0, 0))(f, y0, ts).sum())
+    assert relative_error(found, eqx.filter_jit(stock)(field, jnp.minimum(solution.ts, 1))) < 1e-4

@@ -64,7 +64,7 @@ def test_tf32_is_named_only_on_a_card_and_only_if_it_was_asked_for(tmp_path):
         found = run(tmp_path, width=8, rate=lambda step: 20)
 
     def is_named(**changes):
-        altered = dataclasses.replace(found, plan=found.plan | changes)
+        altered = dataclasses.replace(found, plan=dataclasses.replace(found.plan, **changes))
         return "TF32 products" in [finding.cause for finding in diagnose(altered)]
 
     assert is_named(device="NVIDIA H100") and not is_named()

@@ -134,7 +134,7 @@ def test_a_run_stored_in_format_1_still_loads_reports_and_resumes(tmp_path):
     expected = json.loads((ROOT / "tests/stored/format-1.json").read_text())
     np.testing.assert_allclose(nt.load(stored)(0.5, jax.numpy.ones(2)), expected["rate"], rtol=1e-3)
     assert "Median step" in write_report(stored)[0].read_text()
-    train(stored, 8, resume=True)
+    train(stored, 8, resume=True, strategy="stages")
     np.testing.assert_allclose(losses(stored), expected["losses"], rtol=1e-3)
 
 

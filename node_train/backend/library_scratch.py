@@ -1,7 +1,7 @@
 """The scratch space of XLA's CPU library, YNNPACK, which the compiler's memory figures leave out.
 
 It is estimated from the compiled program's text, since that alone says what the library was given.
-tests/test_scratch.py holds the estimates against real memory.
+tests/test_real_memory.py holds the estimates against real memory.
 """
 
 import dataclasses

@@ -13,7 +13,7 @@ from .experiment import Config
 
 _GROUPS = ("task", "model", "solver", "optimizer")
 # These say where and how a command runs, or are not settings at all.
-_NOT_KEPT = ("version", "run_dir", "resume", "progress", "hosts", "experiment", FILE_CHECKSUMS)
+_NOT_KEPT = ("version", "run_dir", "resume", "progress", "hosts", FILE_CHECKSUMS)
 
 
 def with_stored_keys(
@@ -26,7 +26,7 @@ def with_stored_keys(
     stored = migrations.config(content["config"] if path.name == "sweep.json" else content)
     if "experiment" in typed and _is_another_experiment(stored, config):
         return config
-    typed = {*typed, *_following(unresolved, typed)} - {"experiment"}
+    typed = {*typed, *_following(unresolved, typed)}
     kept = {key: value for key, value in stored.items() if key not in _NOT_KEPT}
     # A group's keys are the arguments of its `_target_`, so those of two are not mixed.
     merged = config | {

@@ -4,9 +4,12 @@ from typing import Self
 
 import equinox as eqx
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Array, Float
 
 from ...data import SeriesData
+
+# Scaled: the observed columns, and then the hidden states.
+State = Float[Array, " state"]
 
 
 class Scaling(eqx.Module):
@@ -42,6 +45,13 @@ class Scaling(eqx.Module):
         values = scaled * np.array(self.spread) + np.array(self.centre)
         with np.errstate(over="ignore"):
             return np.exp(values) if self.log else values
+
+
+def state_scales(scaling: Scaling, size: int) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """Centres and spreads of the state. Hidden states borrow those of the first observed column."""
+    hidden = size - len(scaling.centre)
+    centre, spread = scaling.centre, scaling.spread
+    return centre + centre[:1] * hidden, spread + spread[:1] * hidden
 
 
 def spacing(records: SeriesData) -> float:

@@ -15,14 +15,13 @@ from ...integrator import Integrator
 from ...zoo.known import KnownField
 from ...zoo.structured import CorrectedLinearField, corrected_linear_field
 from ..task import Fitter, Task
-from .gradient.model import state_scales
 from .gradient.task import gradient_task
 from .least_squares.fit import LeastSquares
 from .least_squares.simulator import weights_of
 from .parts import names_part, usable_parts, whole_parts
 from .prediction import starts_at_first_row
 from .problem import SeriesProblem
-from .scaling import Scaling
+from .scaling import Scaling, state_scales
 
 # The work of a least-squares iteration grows with the square of this, and then with its cube.
 FEW_WEIGHTS = 1000

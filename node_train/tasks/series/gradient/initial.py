@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ....zoo.mlp import Mlp
+from ..scaling import State
 from .windows import Window
 
-State = Float[Array, " state"]
 Simulate = Callable[[State], Float[Array, "rows observed"]]
 
 

@@ -16,8 +16,8 @@ from ....data import SeriesData
 from ....integrator import Integrator
 from ....zoo.known import KnownField
 from ..prediction import FreeRun, predict
-from ..scaling import Scaling
-from .initial import Inferred, Learned, State
+from ..scaling import Scaling, State, state_scales
+from .initial import Inferred, Learned
 from .windows import Window, WindowSampler
 
 _SERIES_AT_ONCE = 64
@@ -138,13 +138,6 @@ class SeriesModel(eqx.Module):
             u = jnp.array(scaling.input_centre) + jnp.array(scaling.input_spread) * u
         rate = self.field(scaling.time_centre + scaling.time_spread * time, y, u)
         return (rate / y if scaling.log else rate) * (scaling.time_unit / spread)
-
-
-def state_scales(scaling: Scaling, size: int) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    """Centres and spreads of the state. Hidden states borrow those of the first observed column."""
-    hidden = size - len(scaling.centre)
-    centre, spread = scaling.centre, scaling.spread
-    return centre + centre[:1] * hidden, spread + spread[:1] * hidden
 
 
 def saved(solution: diffrax.Solution) -> Float[Array, "rows state"]:

@@ -10,8 +10,9 @@ from jaxtyping import Array, Float
 
 from ....data import SeriesData
 from ....training import Evaluation
+from ..scaling import State
 from .batches import Draw
-from .initial import Learned, State
+from .initial import Learned
 from .model import SeriesModel, saved
 from .windows import Window, WindowSampler
 

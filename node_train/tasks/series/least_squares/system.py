@@ -9,9 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from ....zoo.known import KnownField
-from ..gradient.initial import State
-from ..gradient.model import state_scales
-from ..scaling import Scaling
+from ..scaling import Scaling, State, state_scales
 from .grid import Steps
 
 

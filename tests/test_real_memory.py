@@ -1,4 +1,4 @@
-"""What XLA's CPU libraries take beyond the compiler's figures, against real process memory."""
+"""Budgets against the real memory of a process, with the optimised code that users run."""
 
 import contextlib
 import json
@@ -54,7 +54,14 @@ def test_the_margin_covers_the_librarys_scratch_space(name):
     assert plan.margin_bytes < 4 * 2**20 + 1.2 * plan.predicted_bytes
 
 
-FRESH_PROCESS = """
+def in_fresh_process(code, *arguments):
+    usual = {name: value for name, value in os.environ.items() if name != "XLA_FLAGS"}
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    output = subprocess.check_output(command, cwd=ROOT, env=usual | {"JAX_PLATFORMS": "cpu"})
+    return json.loads(output.splitlines()[-1])
+
+
+LEAST_PLAN = """
 import json, diffrax, jax, jax.numpy as jnp, node_train as nt
 from benchmarks.measure import peak_growth_bytes
 
@@ -72,14 +79,70 @@ try:
     nt.plan(step, *args, budget=1, **keys)
 except nt.BudgetError as error:
     plan = nt.plan(step, *args, budget=error.minimum_bytes, **keys)
-peak = args[1].nbytes + peak_growth_bytes(lambda: plan.step(*args))
+peak = args[1].nbytes + peak_growth_bytes(lambda: [plan.step(*args) for _ in range(5)])
 print(json.dumps([plan.predicted_bytes, peak, plan.budget_bytes]))
 """
 
 
 def test_the_least_budget_covers_scratch_space_that_no_estimate_knows():
-    usual = {name: value for name, value in os.environ.items() if name != "XLA_FLAGS"}
-    command = [sys.executable, "-c", FRESH_PROCESS]
-    output = subprocess.check_output(command, cwd=ROOT, env=usual | {"JAX_PLATFORMS": "cpu"})
-    predicted, peak, budget = json.loads(output)
+    predicted, peak, budget = in_fresh_process(LEAST_PLAN)
     assert predicted + 4 * 2**20 < peak <= budget < 1.5 * peak
+
+
+FIT = """
+import json, sys
+sys.path.append("tests")
+import numpy as np
+from benchmarks.measure import resident_bytes
+from helpers import decay_model, train
+
+resident = []
+result = train(
+    steps=12,
+    model=decay_model(1024),
+    batches=[np.random.default_rng(0).normal(size=(1024, 2))],
+    budget=sys.argv[1],
+    on_step=lambda *_: resident.append((resident_bytes(), resident_bytes("VmHWM"))),
+)
+plan, growth = result.plan, resident[-1][1] - min(now for now, _ in resident)
+print(json.dumps([plan.predicted_bytes, plan.candidate.samples_at_once, growth, result.summary]))
+"""
+
+
+def test_a_tight_run_splits_its_solve_and_stays_inside():
+    predicted, samples, growth, summary = in_fresh_process(FIT, "10MiB")
+    assert samples < 1024 and 0.5 * predicted < growth <= 10 * 2**20
+    assert 0.5 * predicted < summary["peak_bytes"] <= 10 * 2**20
+
+
+@pytest.mark.wide
+def test_with_memory_to_spare_the_peak_of_a_step_is_still_near_its_prediction():
+    predicted, *_, summary = in_fresh_process(FIT, "4GiB")
+    assert summary["warmup_peak_bytes"] == pytest.approx(predicted, rel=0.3)
+
+
+LEAST_SQUARES = """
+import json, sys
+import numpy as np
+from benchmarks.measure import resident_bytes
+from node_train.cli import main
+from node_train.tasks.series.least_squares.history import History
+
+u = np.random.default_rng(0).normal(size=6000).repeat(2)
+y = np.convolve(u, 0.9 ** np.arange(99))[: len(u)]
+np.savetxt(f"{sys.argv[1]}/data.csv", np.c_[u, y], delimiter=",", header="u,y", comments="")
+resident, iteration = [], History.iteration
+def watched(*arguments):
+    resident.append((resident_bytes(), resident_bytes("VmHWM")))
+    iteration(*arguments)
+History.iteration = watched
+keys = "data.dt=1 data.inputs=[u] data.observed=[y] model.width=0 task.hidden=1 budget=20MiB"
+folders = f"data.path={sys.argv[1]}/data.csv", f"run_dir={sys.argv[1]}/run"
+main(["train", "experiment=series", *keys.split(), *folders])
+print(resident[-1][1] - min(now for now, _ in resident))
+"""
+
+
+@pytest.mark.wide
+def test_least_squares_stays_inside_its_budget(tmp_path):
+    assert 0 < in_fresh_process(LEAST_SQUARES, tmp_path) <= 20 * 2**20
