@@ -10,7 +10,7 @@ GPU_EXTRA ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=
 	| awk -F, 'NR == 1 && $$1 + 0 > 0 { print ($$1 + 0 >= 580 && $$2 + 0 >= 7.5) ? "cuda" : "cuda12" }')
 INSTALLED := .venv/installed $(addprefix .venv/installed-,$(GPU_EXTRA))
 
-.PHONY: train test test-wide test-newest lint bench wheels gpu-check
+.PHONY: train test test-wide test-release test-newest lint bench wheels gpu-check
 
 train: $(INSTALLED)
 	$(BIN)/node-train train $(ARGS)
@@ -18,15 +18,19 @@ train: $(INSTALLED)
 test: .venv/installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
-# Every pair of settings, more random solves, several processes, and the examples trained in full.
 test-wide: .venv/installed-dev
-	$(BIN)/pytest -n 2 --dist worksteal -m wide $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -m 'wide and not release and not newest' $(ARGS)
+
+# Every pair of settings, more random solves, and the examples trained in full.
+test-release: .venv/installed-dev
+	$(BIN)/pytest -n 2 --dist worksteal -m release $(ARGS)
 
 NEWEST_TESTS ?= tests/test_cli.py::test_every_experiment_compiles_for_an_h100_within_its_budget \
-	$(patsubst %,tests/test_%.py,adjoints corners random_solves plan probe fallbacks fit forms scratch split)
+	$(patsubst %,tests/test_%.py,adjoints corners random_solves plan probe fallbacks fit \
+		compile_options real_memory split jit meshes memory_answers)
 
 test-newest: .venv-newest/installed-dev
-	.venv-newest/bin/pytest -n 2 --dist worksteal -m 'not wide' $(ARGS) $(NEWEST_TESTS)
+	.venv-newest/bin/pytest -n 2 --dist worksteal -m 'not release' $(ARGS) $(NEWEST_TESTS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -40,6 +44,7 @@ ifeq ($(ARGS),)
 	$(BIN)/python -m benchmarks.commands
 	$(BIN)/python -m benchmarks.more_memory
 	$(BIN)/python -m benchmarks.splitting
+	$(BIN)/python -m benchmarks.drop_in
 endif
 
 # What gpu-check needs beyond a usual JAX machine. Both are pure Python, and run from the wheel.

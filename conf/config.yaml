@@ -17,6 +17,7 @@ clip: 1.0
 decay_steps: null
 float64: false
 matmul_precision: null # full float32 in adaptive solves; tensorfloat32 opts in to TF32
+ema: null # such as 0.999: averaged weights are validated and saved
 init_from: null # the run_dir of an earlier run, whose weights are the start
 freeze: null # names of parts that are not trained, such as [lift,field.layers.0]
 

@@ -1,7 +1,7 @@
 """Train neural ODEs as fast as a memory budget allows."""
 
 from . import adjoints, solvers, strategies, zoo
-from .planning import BudgetError, Plan, plan, reserve
+from .planning import BudgetError, Plan, jit, largest_batch, plan, reserve
 from .runs import load
 from .solve import solve
 from .training import Evaluation, FitOptions, FitResult, Output, TrainingError, fit
@@ -16,6 +16,8 @@ __all__ = [
     "TrainingError",
     "adjoints",
     "fit",
+    "jit",
+    "largest_batch",
     "load",
     "plan",
     "reserve",

@@ -15,6 +15,7 @@ from jaxtyping import ArrayLike, PyTree
 from .adjoints import CheckpointAdjoint
 from .adjoints.precision import full_precision
 from .adjoints.unchecked import UncheckedAdjoint
+from .backend.default_adjoint import planned_adjoint
 from .planning.budget import Budget
 from .planning.solve_budget import solve_within
 
@@ -61,7 +62,7 @@ def solve(
         atol: Absolute tolerance.
         batched: Whether `y0`, and `ts` if it has two axes, start with a batch axis.
         budget: Memory for this solve and its gradient. The adjoint is chosen to fit.
-        adjoint: In place of a budget, the adjoint that `nt.plan` or `nt.fit` hands you.
+        adjoint: In place of a budget. Inside a planned step, the default is that of the plan.
         options: Any other argument of `diffeqsolve`, such as `solver` (default Tsit5), `saveat`,
             `max_steps` or `throw`.
     """
@@ -113,4 +114,6 @@ def solve(
             return eqx.filter_vmap(one, in_axes=(0, 0 if ts.ndim == 2 else None))(y0, ts)
         return one(y0, ts)
 
-    return run(adjoint or CheckpointAdjoint()) if budget is None else solve_within(run, budget)
+    if budget is not None:
+        return solve_within(run, budget)
+    return run(adjoint or planned_adjoint() or CheckpointAdjoint())

@@ -31,6 +31,14 @@ def pytest_configure(config):
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        cases = item.get_closest_marker("wide_cases")
+        if cases and item.callspec.id.startswith(cases.args):
+            item.add_marker("wide")
+
+
 @pytest.fixture(autouse=True)
 def private_plan_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("NODE_TRAIN_CACHE", str(tmp_path / "plan-cache"))

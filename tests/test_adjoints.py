@@ -86,6 +86,7 @@ def value_and_gradient(loss, adjoint, *inputs, argnums=0):
     return jax.jit(jax.value_and_grad(functools.partial(loss, adjoint=adjoint), argnums))(*inputs)
 
 
+@pytest.mark.wide_cases("1", "2", "3")
 @pytest.mark.parametrize(
     "seed", [pytest.param(n, marks=[pytest.mark.newest] * (n > 3)) for n in range(len(SOLVERS))]
 )
@@ -125,6 +126,7 @@ TIGHT = [
 ]
 
 
+@pytest.mark.wide_cases("checkpoint", "activations")
 @pytest.mark.parametrize("adjoint", TIGHT, ids=name)
 def test_gradients_match_finite_differences(adjoint, float64):
     loss, inputs, t1 = random_problem(5)
@@ -154,6 +156,7 @@ def test_save_times_on_step_times_give_one_gradient_at_every_count():
         assert relative_error(gradient(adjoint), expected) < 1e-5
 
 
+@pytest.mark.wide
 def test_recomputation_cannot_change_which_steps_were_accepted(float64):
     """The norm stands in for rounding that tips a decision: it turns hostile after one solve."""
     calls, honest_calls = [], np.inf
@@ -182,6 +185,7 @@ def test_recomputation_cannot_change_which_steps_were_accepted(float64):
     assert len(calls) > honest_calls
 
 
+@pytest.mark.wide_cases("checkpoint")
 @pytest.mark.parametrize("adjoint", TIGHT[:2], ids=name)
 def test_an_event_time_has_its_exact_gradient_with_few_checkpoints(adjoint, float64):
     def landing(gravity, *, adjoint):
@@ -195,6 +199,7 @@ def test_an_event_time_has_its_exact_gradient_with_few_checkpoints(adjoint, floa
     assert slope == pytest.approx(-float(time) / 18, rel=1e-6)
 
 
+@pytest.mark.wide_cases("checkpoint")
 @pytest.mark.parametrize("adjoint", TIGHT[:2], ids=name)
 def test_a_solve_cut_short_is_reported_as_diffrax_reports_it(adjoint):
     def run(adjoint):
@@ -207,6 +212,9 @@ def test_a_solve_cut_short_is_reported_as_diffrax_reports_it(adjoint):
     assert found.stats["num_steps"] == 6
 
 
+@pytest.mark.wide_cases(
+    "checkpoint-3-Midpoint", "checkpoint-3-Tsit5", "checkpoint-41-Midpoint", "checkpoint-41-Tsit5"
+)
 @pytest.mark.parametrize("solver", [diffrax.Midpoint(), diffrax.Tsit5()], ids=["Midpoint", "Tsit5"])
 @pytest.mark.parametrize(
     "adjoint",

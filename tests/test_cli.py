@@ -40,6 +40,7 @@ def with_data(experiment):
     return [f"experiment={experiment}", *keys.get(experiment, [])]
 
 
+@pytest.mark.wide_cases("classify", "flow", "grid", "lynx_hare", "mnist1d", "spring", "stiff_grid")
 @pytest.mark.parametrize("experiment", EXPERIMENTS)
 def test_every_experiment_trains(experiment, tmp_path):
     small = ["task.side=8"] * ("grid" in experiment)
@@ -56,6 +57,7 @@ def test_every_experiment_trains(experiment, tmp_path):
         assert pd.read_csv("out.csv").shape == (60, 2) and (tmp_path / "run/fit.png").exists()
 
 
+@pytest.mark.wide
 @pytest.mark.skipif(
     not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs the targets extra"
 )
@@ -64,7 +66,16 @@ def test_every_experiment_trains(experiment, tmp_path):
     [pytest.param(x, marks=() if x == "digits" else pytest.mark.newest) for x in EXPERIMENTS],
 )
 def test_every_experiment_compiles_for_an_h100_within_its_budget(experiment, tmp_path):
-    main(["plan", *with_data(experiment), "budget=1GiB", "target=h100", "run_dir=plan"])
+    main(
+        [
+            "plan",
+            *with_data(experiment),
+            "budget=1GiB",
+            "target=h100",
+            "run_dir=plan",
+            "largest_batch=false",
+        ]
+    )
     plan = json.loads((tmp_path / "plan/plan.json").read_text())
     assert "H100" in plan["device"] and plan["estimated_without_device"]
     assert 0 < plan["predicted_bytes"] <= plan["budget_bytes"] == 2**30
@@ -90,7 +101,7 @@ def test_a_users_own_model_and_experiment_run_in_float64(tmp_path):
     assert "\r" not in output and "step 2/2" in output
 
 
-@pytest.mark.wide
+@pytest.mark.release
 def test_multirun_jobs_have_their_own_folders_and_peaks(tmp_path):
     keys = [*QUICK, "model.width=512", "batch_size=1024,4", "steps=5", "strategy=stages"]
     command("train", "--multirun", *keys, "run_dir=many", cwd=tmp_path)
@@ -102,9 +113,11 @@ def test_multirun_jobs_have_their_own_folders_and_peaks(tmp_path):
         assert 0 < small["peak_bytes"] < large["peak_bytes"] / 2
 
 
+@pytest.mark.wide
 def test_a_dry_run_can_time_the_step_and_writes_only_when_asked(tmp_path, capsys):
     main(["plan", *QUICK, "time=true", "strategy=stages"])
-    assert "A step takes" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "A step takes" in printed and "The largest batch_size that fits" in printed
     assert not list(tmp_path.glob("runs"))
 
 
@@ -151,7 +164,7 @@ def test_the_lynx_hare_file_gives_the_published_rates(data_dir, tmp_path):
     assert found == pytest.approx(published | {"predator_growth": 0.024}, rel=0.15)
 
 
-@pytest.mark.wide
+@pytest.mark.release
 def test_a_repeated_command_loads_its_step_and_trains_the_same(tmp_path):
     def last_uses(name):
         command("train", *QUICK, "steps=3", f"run_dir={tmp_path / name}", **own_cache)

@@ -49,6 +49,7 @@ def test_a_key_that_nothing_reads_is_warned_of(capsys):
     ]
 
 
+@pytest.mark.wide
 def test_awkward_names_work_and_a_resume_says_what_changed(tmp_path, capsys):
     def save(last):
         levels = np.append(np.cos(np.arange(39) / 4), last)
@@ -80,6 +81,7 @@ def test_awkward_names_work_and_a_resume_says_what_changed(tmp_path, capsys):
         main([*run, "steps=4"])
 
 
+@pytest.mark.wide
 def test_a_run_starts_from_earlier_weights_with_parts_frozen_by_name():
     main([*RUN, "run_dir=first"])
     later = [*RUN, "init_from=first", "freeze=[net.layers.0,*.bias]", "seed=1", "run_dir=later"]
@@ -94,6 +96,7 @@ def test_a_run_starts_from_earlier_weights_with_parts_frozen_by_name():
     assert 0 < np.abs(after[1].weight - before[1].weight).max() < 0.02
 
 
+@pytest.mark.wide
 def test_a_raised_max_steps_reaches_the_scores_and_the_saved_model(tmp_path):
     keys = ["experiment=flow", "solver=bosh3", "solver.max_steps=1", "max_steps_ceiling=64"]
     keys += [
@@ -108,15 +111,16 @@ def test_a_raised_max_steps_reaches_the_scores_and_the_saved_model(tmp_path):
     assert np.isfinite(nt.load("run").log_prob(jnp.ones(2)))
 
 
+@pytest.mark.wide
 def test_plan_refuses_a_budget_that_only_evaluation_exceeds():
     keys = [*QUICK, "strategy=stages", "batch_size=1", "task.test_duration=50000"]
     keys += ["solver.max_steps=600000", "task.duration=0.2", "budget=7MiB"]
     messages = []
-    for verb in ("plan", "train"):
+    for verb in ("plan largest_batch=false", "train"):
         with pytest.raises(SystemExit, match="needs at least") as stopped:
-            main([verb, *keys])
+            main([*verb.split(), *keys])
         messages.append(str(stopped.value))
-    assert messages[0] == messages[1]
+    assert messages[0] == messages[1] and "Scoring the test data" in messages[0]
     main(["train", *keys, "+scored=false", "steps=1"])
 
 

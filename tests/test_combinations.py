@@ -80,7 +80,8 @@ def covering_rows():
 
 def command(row):
     keys = [f"{key}={row[key]}" for key in ("strategy", "devices", "splits")]
-    words = f"{TASKS[row['task']]} {SOLVERS[row['solver']]} optimizer=sgd batch_size=4 run_dir=run".split()
+    words = f"{TASKS[row['task']]} {SOLVERS[row['solver']]} batch_size=4 run_dir=run".split()
+    words.append("optimizer=sgd")
     return ["train", *words, *keys, "solver.max_steps=64", "solver.rtol=1e-3", "solver.atol=1e-3"]
 
 
@@ -105,7 +106,7 @@ QUICK_ROWS = [
 def parameter(row):
     is_quick = row in QUICK_ROWS
     name = "-".join(map(str, row.values()))
-    return pytest.param(row, id=name, marks=() if is_quick else pytest.mark.wide)
+    return pytest.param(row, id=name, marks=() if is_quick else pytest.mark.release)
 
 
 @pytest.mark.parametrize("row", list(map(parameter, covering_rows())))

@@ -54,7 +54,7 @@ def random_convolution(seed):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(9), *(pytest.param(n, marks=pytest.mark.wide) for n in range(9, 36))]
+    "seed", [*range(9), *(pytest.param(n, marks=pytest.mark.release) for n in range(9, 36))]
 )
 def test_a_convolution_and_its_gradients_are_the_same_as_products(seed, float64):
     convolve, arrays = random_convolution(seed)
@@ -138,7 +138,7 @@ def test_timing_decides_the_options_and_the_gradient_is_stock_diffraxs(products_
     assert relative_error(found.step(*ARGS), expected) < 1e-5
 
 
-@pytest.mark.wide
+@pytest.mark.release
 @pytest.mark.skipif(not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs targets")
 def test_a_step_compiles_for_an_h100_with_its_loops_in_command_buffers():
     def step(y0, *, adjoint):
@@ -168,6 +168,7 @@ def test_products_are_taken_untimed_only_for_very_few_channels(channels, is_time
     assert CompileOptions.PRODUCTS in found.rivals(found.likeliest, thorough=True)
 
 
+@pytest.mark.wide
 def test_on_fixed_steps_a_slow_field_is_worth_storing_the_activations_of(monkeypatch):
     def step(field, y0, *, adjoint):
         def loss(field):
@@ -187,6 +188,7 @@ def test_on_a_card_command_buffers_are_timed_and_not_presumed():
     assert found.rivals(PLAIN, thorough=False) == [CompileOptions.COMMAND_BUFFERS]
 
 
+@pytest.mark.wide
 def test_the_baseline_is_compiled_as_jit_would():
     assert nt.plan(convolved, *ARGS, strategy="diffrax", progress=False).candidate.options == PLAIN
 

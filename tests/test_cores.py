@@ -54,6 +54,7 @@ def test_cores_give_one_cores_losses_in_one_budget_and_resume_bit_for_bit(tmp_pa
     np.testing.assert_array_equal(flat(resumed.model), flat(whole.model))
 
 
+@pytest.mark.wide
 def test_samples_that_share_a_controller_stay_on_one_core(tmp_path, monkeypatch):
     def together(model, y0, *, adjoint):
         field = eqx.filter_vmap(model, in_axes=(None, 0, None))

@@ -21,6 +21,7 @@ OURS = {
 }
 
 
+@pytest.mark.wide_cases("checkpoint", "reversible")
 @pytest.mark.parametrize("name", [*OURS, "reversible"])
 def test_a_sample_of_length_zero_keeps_its_state_and_its_gradient(name):
     adjoint = OURS.get(name, ReversibleAdjoint())
@@ -40,6 +41,7 @@ def test_a_sample_of_length_zero_keeps_its_state_and_its_gradient(name):
     assert slope == pytest.approx(4 + 2 * np.exp(-0.5), rel=1e-3)
 
 
+@pytest.mark.wide_cases("activations", "checkpoint")
 @pytest.mark.parametrize("name", OURS)
 def test_a_rejected_trial_with_a_finite_value_and_no_derivative_stays_out(name, float64):
     def loss(rates, adjoint):
@@ -54,6 +56,7 @@ def test_a_rejected_trial_with_a_finite_value_and_no_derivative_stays_out(name, 
     assert relative_error(jax.jit(jax.grad(lambda r: loss(r, OURS[name])))(rates), exact) < 1e-8
 
 
+@pytest.mark.wide_cases("checkpoint", "reversible")
 @pytest.mark.parametrize("name", ["stages", "checkpoint", "reversible"])
 def test_the_gradient_of_bfloat16_weights_is_off_by_about_one_rounding(name):
     adjoint = OURS.get(name, ReversibleAdjoint())

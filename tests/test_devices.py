@@ -74,11 +74,13 @@ def test_a_submitit_job_that_is_requeued_continues(tmp_path):
     assert len(second) == 4 and second[:2] == first
 
 
+@pytest.mark.wide
 def test_the_slurm_launcher_requeues():
     shown = command("train", "hydra/launcher=slurm", "--cfg", "all")
     assert "SlurmLauncher" in shown and "max_num_timeout: 100" in shown
 
 
+@pytest.mark.wide
 def test_cpu_devices_do_without_the_kernels_whose_memory_goes_uncounted():
     def step(x, *, adjoint):
         def field(t, y, _):

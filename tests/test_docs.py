@@ -13,6 +13,7 @@ PAGES = {
 }
 
 
+@pytest.mark.wide_cases("models.md", "planning.md", "stiff.md")
 @pytest.mark.parametrize("name", [name for name, blocks in PAGES.items() if blocks])
 def test_the_examples_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -83,6 +83,7 @@ def test_skips_validation_on_step_and_resuming_give_what_they_do_without(tmp_pat
     np.testing.assert_array_equal(flat(MODEL), FIRST_WEIGHTS)
 
 
+@pytest.mark.wide
 def test_a_state_that_is_lost_with_the_memory_is_computed_again(tmp_path, as_card, monkeypatch):
     keys = {"model": MODEL, "batches": lambda step: np.tile(decay_batch(step), (512, 1))}
     expected = train(steps=7, **keys)
@@ -102,6 +103,7 @@ def test_the_last_good_state_is_saved_after_any_other_failure(tmp_path, as_card,
     np.testing.assert_array_equal(flat(nt.load(tmp_path)), flat(expected.model))
 
 
+@pytest.mark.wide
 def test_an_update_that_ran_into_max_steps_is_made_again(as_card):
     def loss(model, y0, *, adjoint):
         def field(t, y, args):
@@ -127,6 +129,7 @@ def test_an_update_that_ran_into_max_steps_is_made_again(as_card):
     np.testing.assert_allclose(flat(found.model) - FIRST_WEIGHTS, change, atol=1e-4)
 
 
+@pytest.mark.wide
 def test_a_resume_holds_no_more_on_the_device_than_a_fresh_run(tmp_path, as_card, monkeypatch):
     def measure(model, y0):
         return {"loss": decay_loss(model, y0, adjoint=None)[0]}
@@ -151,6 +154,7 @@ def test_a_resume_holds_no_more_on_the_device_than_a_fresh_run(tmp_path, as_card
     assert [count - before for count in counts[:2]] == [0, 3]
 
 
+@pytest.mark.wide
 def test_a_lost_state_is_computed_from_the_batches_as_they_were(as_card, monkeypatch):
     """The host's batches are kept, and a loader may have filled its array again since."""
     buffer = np.zeros((8, 2), np.float32)
@@ -170,7 +174,7 @@ def test_a_lost_state_is_computed_from_the_batches_as_they_were(as_card, monkeyp
 
 def test_only_time_or_large_batches_make_the_host_copy_the_state_again(monkeypatch):
     monkeypatch.setattr(backup, "_COPY_SHARE", 1e-12)
-    kept, state = backup.HostBackup(), TrainState([jnp.ones(2)], [], [], [])
+    kept, state = backup.HostBackup(), TrainState([jnp.ones(2)], [], [], [], [])
     for batch_bytes, expected in [(8, 500), (2**29, 1)]:
         for _ in range(500):
             kept.before_call(state)

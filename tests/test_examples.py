@@ -7,7 +7,7 @@ import node_train as nt
 from examples import latent_ode, neural_cde, neural_sde
 
 
-@pytest.mark.wide
+@pytest.mark.release
 def test_the_latent_ode_logs_its_terms_and_beats_the_mean(tmp_path):
     scores = latent_ode.main(run_dir=tmp_path)
     assert scores["test_mse"] < 0.25 * scores["test_mse_of_mean"]
@@ -17,12 +17,12 @@ def test_the_latent_ode_logs_its_terms_and_beats_the_mean(tmp_path):
     assert type(nt.load(tmp_path)).__name__ == "LatentOde"
 
 
-@pytest.mark.wide
+@pytest.mark.release
 def test_the_cde_classifies_new_irregular_series():
     assert neural_cde.main()["test_accuracy"] >= 0.95
 
 
-@pytest.mark.wide
+@pytest.mark.release
 def test_the_sde_recovers_the_stationary_variance():
     found = neural_sde.main()
     assert found["variance"] == pytest.approx(found["true_variance"], rel=0.1)

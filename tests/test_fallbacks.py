@@ -31,6 +31,7 @@ def penalty(derivative):
     return step
 
 
+@pytest.mark.wide_cases("forward")
 @pytest.mark.parametrize("derivative", [jax.grad, jax.jacfwd], ids=["reverse", "forward"])
 def test_a_loss_that_differentiates_the_solution_gets_the_direct_adjoint(derivative):
     found = plan(penalty(derivative), budget="8MiB")
@@ -41,6 +42,7 @@ def test_a_loss_that_differentiates_the_solution_gets_the_direct_adjoint(derivat
         plan(penalty(derivative), strategy="checkpoint")
 
 
+@pytest.mark.wide
 def test_the_direct_adjoint_is_kept_to_the_budget():
     with pytest.raises(nt.BudgetError):
         plan(penalty(jax.grad), budget="3MiB")
@@ -56,6 +58,7 @@ def test_forward_mode_alone_gets_it_too():
     assert plan(step).step(RATE, X) == pytest.approx(-(0.875**3), rel=1e-5)
 
 
+@pytest.mark.wide
 def test_a_field_that_reads_data_through_a_callback_gets_checkpoints():
     def step(rate, level, *, adjoint):
         def loss(rate):
@@ -70,6 +73,7 @@ def test_a_field_that_reads_data_through_a_callback_gets_checkpoints():
     assert "no derivative" in str(found) and found.step(RATE, jnp.array(9.0)) == pytest.approx(3)
 
 
+@pytest.mark.wide
 def test_a_field_with_a_mean_over_the_batch_gets_the_direct_adjoint():
     def step(rate, x, *, adjoint):
         def loss(rate):
@@ -101,6 +105,7 @@ def test_the_users_own_loop_is_not_blamed_on_the_adjoint():
         plan(penalty(looping), strategy="stages")
 
 
+@pytest.mark.wide
 def test_short_solves_fit_wherever_stock_diffrax_does_at_any_max_steps():
     def step(rate, x, *, adjoint):
         def loss(rate):
@@ -137,6 +142,7 @@ def gradient_in_end_time():
     return step, X, jnp.ones(3)
 
 
+@pytest.mark.wide_cases("checkpoint", "strategy2")
 @pytest.mark.parametrize("strategy", ["checkpoint", "auto", diffrax.DirectAdjoint()])
 def test_a_gradient_in_times_that_a_batch_shares_is_right(strategy):
     step, *args = gradient_in_end_time()

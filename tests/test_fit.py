@@ -46,6 +46,7 @@ def test_the_cost_log_has_every_figure_and_medians_leave_out_the_warm_up(plain):
     assert list(folder.glob("profile/**/*.xplane.pb")) and list(folder.glob("tensorboard/*"))
 
 
+@pytest.mark.wide_cases("{'checkpoints': 2, 'strategy': '")
 @pytest.mark.parametrize(
     "options",
     [{"splits": 4}, {"updates_per_call": 4}, {"checkpoints": 2, "strategy": "auto"}],
@@ -70,6 +71,7 @@ def test_a_long_run_shares_calls_if_its_steps_are_short(
     assert {r["updates_in_call"] for r in lines(tmp_path / "steps.jsonl")} == {updates}
 
 
+@pytest.mark.wide
 def test_splitting_says_when_it_changes_the_update():
     def pairwise(model, y0, *, adjoint):
         solution = decay_loss(model, y0, adjoint=adjoint)[1]
@@ -124,6 +126,7 @@ def test_early_stopping_returns_the_best_model(tmp_path):
     np.testing.assert_array_equal(flat(nt.load(tmp_path)), flat(result.model))
 
 
+@pytest.mark.wide
 def test_evaluation_counts_against_the_budget(tmp_path):
     huge = nt.Evaluation(
         lambda _, y: {"loss": jnp.sort(jnp.sin(y * jnp.arange(2.0**22)[None]))[:, 9]},
@@ -171,6 +174,7 @@ def test_every_option_is_a_config_key_with_the_same_default():
     assert {name: config[name] for name in defaults} == defaults
 
 
+@pytest.mark.wide
 def test_a_batch_with_an_empty_array_can_be_split():
     def loss(model, batch, *, adjoint):
         return decay_loss(model, batch[0], adjoint=adjoint)

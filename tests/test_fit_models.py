@@ -71,6 +71,7 @@ def test_frozen_arrays_get_no_update_no_decay_and_no_optimiser_state(tmp_path):
     assert result.plan.parts["frozen arrays"] == flat(first).nbytes
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("trainable", [None, {"w": True, "upper": False}], ids=["default", "spec"])
 def test_a_buffer_may_hold_inf(trainable):
     def loss(model, y0, *, adjoint):
@@ -92,6 +93,7 @@ COMPLEX = pytest.mark.filterwarnings("ignore:Complex dtype support in Diffrax")
 CONJUGATE = optax.stateless(lambda grads, _: jax.tree.map(jnp.conj, grads))
 
 
+@pytest.mark.wide
 @COMPLEX
 @pytest.mark.parametrize("first", [optax.identity(), CONJUGATE], ids=["plain", "conjugated"])
 def test_complex_weights_descend_and_load(first, tmp_path):
@@ -108,7 +110,7 @@ def test_a_dtype_that_cannot_be_saved_is_refused_before_training(tmp_path, float
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.wide
+@pytest.mark.release
 def test_lbfgs_with_splits_equals_optax_alone_inside_the_budget():
     optimizer, model = optax.lbfgs(), {"w": jnp.zeros((2, 2))}
 
@@ -129,11 +131,13 @@ def test_lbfgs_with_splits_equals_optax_alone_inside_the_budget():
     np.testing.assert_allclose(result.model["w"], -np.eye(2), atol=0.05)
 
 
+@pytest.mark.wide
 def test_reduce_on_plateau_sees_the_loss():
     optimizer = optax.chain(optax.sgd(0.0), optax.contrib.reduce_on_plateau(0.5, patience=2))
     assert train(steps=5, optimizer=optimizer, batches=[BATCH]).optimizer_state[1].scale == 0.25
 
 
+@pytest.mark.wide
 def test_a_raised_max_steps_reaches_evaluation(tmp_path):
     def end(model, y0, adjoint=None):
         options = {"max_steps": 2, "throw": False, "solver": diffrax.Bosh3(), "batched": True}

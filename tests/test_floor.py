@@ -54,6 +54,7 @@ def test_segments_change_neither_a_value_nor_a_gradient(name):
     assert any("prevent_cse" in e.params for e in equations(traced.jaxpr))
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("kind", ["replay", "sde", "split"])
 def test_a_segmented_adjoint_gives_diffraxs_gradient(kind):
     model, y0, keys = MLP, jnp.ones(2), {"dt": 0.25, "solver": diffrax.Heun()}
@@ -81,7 +82,7 @@ def deep_loss(model, y0, *, adjoint):
     return jnp.mean(solution.ys**2), solution
 
 
-@pytest.mark.wide
+@pytest.mark.release
 def test_fit_takes_segments_only_when_needed_and_resumes_with_them(tmp_path):
     model = eqx.nn.MLP(2, 2, 32, 16, activation=jax.nn.silu, key=KEY)
     keys = {"model": model, "loss": deep_loss, "batches": [np.ones((1, 4096, 2))]}
@@ -99,7 +100,7 @@ def test_fit_takes_segments_only_when_needed_and_resumes_with_them(tmp_path):
 
 
 @needs_compiler
-@pytest.mark.wide
+@pytest.mark.release
 def test_a_deep_field_needs_far_less_on_an_h100():
     args = floor.problem("deep", 128)
     whole = floor.minimum_bytes(*args, strategy=floor.LEAST, target="h100")
@@ -107,7 +108,7 @@ def test_a_deep_field_needs_far_less_on_an_h100():
 
 
 @needs_compiler
-@pytest.mark.wide
+@pytest.mark.release
 def test_large_weights_take_at_most_six_times_their_size_on_an_h100(tmp_path):
     keys = ["experiment=oscillator", "model.width=2048", "model.depth=3", "batch_size=4"]
     main(["plan", *keys, "target=h100", f"run_dir={tmp_path}/plan"])
@@ -115,7 +116,7 @@ def test_large_weights_take_at_most_six_times_their_size_on_an_h100(tmp_path):
     assert plan["predicted_bytes"] <= 6 * plan["parts"]["parameters"] < plan["host_bytes"]
 
 
-@pytest.mark.wide
+@pytest.mark.release
 def test_a_state_on_four_devices_gives_the_same_losses_in_a_third_of_the_memory(tmp_path):
     run = ["train", "experiment=grid", "task.side=128", "task.diffusion=2", "strategy=stages"]
     shared = [*run, "devices=4", "state_axis=-3", f"run_dir={tmp_path}/four"]
@@ -135,6 +136,7 @@ def test_an_axis_that_the_devices_cannot_share_is_refused():
         train(devices=2, state_axis=0)
 
 
+@pytest.mark.wide
 def test_plan_follows_a_state_that_the_user_has_sharded():
     mesh = jax.sharding.Mesh(jax.devices()[:2], ("rows",))
     model = nt.zoo.reaction_diffusion(2, key=KEY, diffusion=1.0)
@@ -157,6 +159,7 @@ def test_plan_follows_a_state_that_the_user_has_sharded():
     assert "throw=True gathers" in str(plan(rows, True))
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("keys", "lever"),
     [

@@ -31,6 +31,7 @@ def loss(task):
     return eqx.filter_jit(task.loss)(task.model, batch, adjoint=None)[0]
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("divergence", ["exact", "hutchinson", "sparse"])
 def test_the_likelihood_and_the_penalties_have_their_closed_forms(divergence):
     task = build(divergence=divergence, kinetic=0.3, hamilton_jacobi=5.0)
@@ -67,6 +68,7 @@ def test_a_trace_and_its_gradient_are_those_of_the_full_jacobian(size, keys, is_
     np.testing.assert_allclose(*map(flat, results), atol=1e-12)
 
 
+@pytest.mark.wide
 def test_samples_from_a_table_come_in_its_units(tmp_path):
     rows = np.random.default_rng(0).normal([100, -3], [10, 0.1], (2000, 2))
     np.savetxt(tmp_path / "rows.csv", rows, delimiter=",", header="a,b", comments="")
@@ -74,6 +76,7 @@ def test_samples_from_a_table_come_in_its_units(tmp_path):
     np.testing.assert_allclose([samples.mean(0), samples.std(0)], [[100, -3], [5, 0.05]], rtol=0.05)
 
 
+@pytest.mark.wide
 def test_a_networks_density_integrates_to_one():
     model = build(functools.partial(nt.zoo.mlp_field, width=8)).model
     model = jax.tree.map(lambda x: 2.5 * x if eqx.is_array(x) else x, model)

@@ -13,7 +13,7 @@ def check(output, *arguments):
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
 
 
-@pytest.mark.wide
+@pytest.mark.release
 def test_the_cpu_mode_runs_every_check_and_says_that_no_gpu_was_used(tmp_path):
     done = check(tmp_path / "results.json", "--cpu")
     assert done.returncode == 0, done.stdout
@@ -24,7 +24,7 @@ def test_the_cpu_mode_runs_every_check_and_says_that_no_gpu_was_used(tmp_path):
     assert results["precision"]["default"] > 10
 
 
-@pytest.mark.wide
+@pytest.mark.release
 def test_without_a_gpu_it_fails_and_writes_no_results(tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     done = check(tmp_path / "results.json")

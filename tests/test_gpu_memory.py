@@ -140,7 +140,7 @@ def test_a_command_sizes_the_pool_and_says_when_the_card_is_idle(
     driver(81000)
     monkeypatch.delenv("JAX_PLATFORMS", raising=False)
     with contextlib.redirect_stderr(io.StringIO()) as printed:
-        main(["plan", *QUICK, "budget=8GiB", "strategy=stages"])
+        main(["plan", *QUICK, "budget=8GiB", "strategy=stages", "largest_batch=false"])
     assert pool_bytes() == pytest.approx(8.4 * GIB + 2**26)
     assert "the Made-up H100 is left idle" in printed.getvalue()
 

@@ -74,6 +74,7 @@ def killed_at_step_five(run_dir):
     train_normalised(run_dir, snapshot_every=3, on_step=kill)
 
 
+@pytest.mark.wide
 def test_a_killed_batch_norm_run_resumes_bit_for_bit(tmp_path):
     code = "import conftest, sys, test_model_state as t; t.killed_at_step_five(sys.argv[1])"
     command = [sys.executable, "-c", code, tmp_path / "killed"]
@@ -90,6 +91,7 @@ def averaging_loss(model, y0, *, adjoint):
     return nt.Output(*decay_loss(model["field"], y0, adjoint=adjoint), model=after)
 
 
+@pytest.mark.wide_cases("{'updates_per_call': 3}-1.5-2", "{'splits': 2}-2.1875-4")
 @pytest.mark.parametrize(
     ("options", "mean", "count"),
     [
@@ -120,6 +122,7 @@ class Net(nnx.Module):
         )
 
 
+@pytest.mark.wide
 def test_flax_nnx_draws_new_masks_keeps_statistics_and_resumes(tmp_path):
     def loss(net, y0, *, adjoint):
         y0 = net.drop(net.norm(y0 + 5))
@@ -151,6 +154,7 @@ def test_state_returned_beside_the_solution_is_refused():
         train_normalised(loss=loss)
 
 
+@pytest.mark.wide
 def test_what_would_be_dropped_is_warned_of(capsys):
     def loss(model, y0, *, adjoint):
         output = normalised_loss(model, y0, adjoint=adjoint)
@@ -161,6 +165,7 @@ def test_what_would_be_dropped_is_warned_of(capsys):
     assert "state that training never updates" in said and "they are dropped" in said
 
 
+@pytest.mark.wide
 def test_a_weight_that_the_loss_returns_changed_is_still_trained(capsys):
     def loss(model, y0, *, adjoint):
         zeros = jax.tree.map(jnp.zeros_like, model)

@@ -61,6 +61,7 @@ def test_steps_that_cannot_be_counted_are_left_uncounted(monkeypatch):
     assert plan(strategy="stages")[0].solver_steps is None
 
 
+@pytest.mark.wide
 def test_if_nothing_compiles_the_refusal_says_that_the_need_is_unknown(monkeypatch):
     fail_first(monkeypatch, Program, "compile", is_candidate)
     with pytest.raises(nt.BudgetError, match="its need is not known"):
@@ -90,6 +91,7 @@ def test_an_option_that_xla_refuses_costs_only_the_candidates_that_have_it(is_fi
     assert np.isfinite(found.step(*args)).all()
 
 
+@pytest.mark.wide_cases("compiling")
 @pytest.mark.parametrize("phase", ["compiling", "scoring"])
 def test_evaluation_goes_on_in_smaller_pieces(phase, tmp_path, monkeypatch):
     pieces = []

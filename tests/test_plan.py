@@ -103,6 +103,7 @@ def test_a_batch_and_a_second_solve_count_against_the_budget():
     assert [(s.samples, s.attempts) for s in found.solves] == [(4, 40), (1, 100)]
 
 
+@pytest.mark.wide
 def test_closed_over_arrays_count():
     table = jnp.arange(2.0**21)
 
@@ -144,6 +145,7 @@ def test_what_only_checkpoints_can_do_is_named_in_the_plan():
     assert found.step(RATE) == pytest.approx(-0.5 * np.exp(-0.25), rel=1e-4)
 
 
+@pytest.mark.wide
 def test_a_dense_jacobian_is_blamed_and_the_remedy_named():
     def implicit(rate, y0, *, adjoint):
         options = {"solver": diffrax.Kvaerno3(), "dt": None}
@@ -156,8 +158,7 @@ def test_a_dense_jacobian_is_blamed_and_the_remedy_named():
 @pytest.mark.parametrize(
     ("fn", "options", "message"),
     [
-        (lambda rate, y0: 0, {}, "adjoint"),
-        (lambda rate, y0, *, adjoint: rate, {}, "never used its `adjoint`"),
+        (lambda rate: 0, {}, "too many positional arguments"),
         (step, {"strategy": "fast"}, "Unknown strategy 'fast'"),
         (step, {"checkpoints": 0}, "whole number from 1"),
         (step, {"target": "voodoo2"}, "Unknown target"),
@@ -168,6 +169,7 @@ def test_mistakes_are_named(fn, options, message):
         plan(fn, **options)
 
 
+@pytest.mark.wide
 @pytest.mark.skipif(
     not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs the targets extra"
 )
@@ -194,6 +196,7 @@ def test_importing_the_package_starts_no_backend_and_no_hydra():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+@pytest.mark.wide
 def test_a_numpy_argument_and_its_copy_both_count_on_a_cpu():
     def step(y0, *, adjoint):
         def loss(y0):

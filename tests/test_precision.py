@@ -27,6 +27,7 @@ def precisions(adjoint, controller, solver=diffrax.Bosh3()):
     return {e.params["precision"] and e.params["precision"][0] for e in ours}
 
 
+@pytest.mark.wide_cases("adjoint1")
 @pytest.mark.parametrize("adjoint", ADJOINTS)
 def test_only_adaptive_solves_default_to_full_precision(adjoint):
     adaptive = diffrax.PIDController(1e-4, 1e-6)

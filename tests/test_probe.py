@@ -66,7 +66,7 @@ def test_solves_are_read_from_the_program(shape):
     assert found == SHAPES[shape]
 
 
-@pytest.mark.wide
+@pytest.mark.release
 def test_solves_are_counted_under_a_checkpoint_that_jax_keeps_closed():
     def step(y, *, adjoint):
         def loss(y):
@@ -82,6 +82,7 @@ def test_solves_are_counted_under_a_checkpoint_that_jax_keeps_closed():
         jax.config.update("jax_remat3", False)
 
 
+@pytest.mark.wide
 def test_splits_and_devices_add_no_solves():
     def loss(model, y0, *, adjoint):
         return decay_loss(lambda t, y, args: model(t, y), y0, adjoint=adjoint)

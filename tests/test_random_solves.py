@@ -17,9 +17,9 @@ from random_solves import DRAWS, MAX_STEPS, Program, score
 import node_train as nt
 
 # NODE_TRAIN_PROGRAMS=N runs the first N programs in place of this sample.
-SAMPLE = [0, 1, 2, 3, *(pytest.param(seed, marks=pytest.mark.wide) for seed in range(4, 12))]
+SAMPLE = [0, 1, 2, 3, *(pytest.param(seed, marks=pytest.mark.release) for seed in range(4, 12))]
 PROGRAMS = int(os.environ.get("NODE_TRAIN_PROGRAMS", 0))
-WIDER = [0, *(pytest.param(seed, marks=pytest.mark.wide) for seed in (1, 2, 3, 7))]
+WIDER = [0, *(pytest.param(seed, marks=pytest.mark.release) for seed in (1, 2, 3, 7))]
 REFERENCE = diffrax.RecursiveCheckpointAdjoint(MAX_STEPS)
 TOLERANCES = {
     ("float64", "float64"): 1e-7,
@@ -116,11 +116,13 @@ def check_program(program, seed):
     return dict(evidence)
 
 
+@pytest.mark.wide_cases("0", "3")
 @pytest.mark.parametrize("seed", range(PROGRAMS) if PROGRAMS else SAMPLE)
 def test_a_drawn_program_matches_stock_diffrax(seed, float64, record_property):
     record_property("evidence", check_program(Program.draw(seed), seed))
 
 
+@pytest.mark.wide
 @pytest.mark.filterwarnings("ignore:.*is not marked as converging")
 @pytest.mark.parametrize("seed", range(PROGRAMS) if PROGRAMS else WIDER)
 def test_controls_events_steps_and_times_match_stock_diffrax(seed, float64, record_property):
@@ -131,7 +133,7 @@ def test_controls_events_steps_and_times_match_stock_diffrax(seed, float64, reco
     "adjoint",
     [
         nt.adjoints.ReplayAdjoint("stages", 3, 2, 9),
-        pytest.param(nt.adjoints.CheckpointAdjoint(3), marks=pytest.mark.wide),
+        pytest.param(nt.adjoints.CheckpointAdjoint(3), marks=pytest.mark.release),
     ],
     ids=["stages", "checkpoint"],
 )

@@ -35,6 +35,7 @@ CALLS = {
 }
 
 
+@pytest.mark.wide_cases("convolution", "long product", "transposed product")
 @pytest.mark.parametrize("name", CALLS)
 def test_the_margin_covers_the_librarys_scratch_space(name):
     call, shapes = CALLS[name]

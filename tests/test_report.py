@@ -54,6 +54,9 @@ FAULTS = {
 }
 
 
+@pytest.mark.wide_cases(
+    "Rising step counts", "Many rejected steps", "One hard sample", "Loose tolerances"
+)
 @pytest.mark.parametrize("cause", FAULTS)
 def test_a_fault_is_named(cause, tmp_path):
     assert cause in [finding.cause for finding in diagnose(run(tmp_path, **FAULTS[cause]))]
@@ -71,6 +74,7 @@ def test_tf32_is_named_only_on_a_card_and_only_if_it_was_asked_for(tmp_path):
     assert not is_named(device="NVIDIA H100", matmul_precision=None)
 
 
+@pytest.mark.wide
 def test_dispatch_overhead_is_named_until_updates_share_a_call(tmp_path):
     def trivial(rate, y0, *, adjoint):
         options = {"dt": 1.0, "solver": diffrax.Euler(), "saveat": diffrax.SaveAt(t1=True)}

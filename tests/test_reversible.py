@@ -30,6 +30,7 @@ def test_the_gradient_is_that_of_the_same_solver_with_checkpoints(float64):
     assert found[0] == pytest.approx(-3 * (0.33 * np.exp(-0.231) + np.exp(-0.7)), rel=1e-3)
 
 
+@pytest.mark.wide
 def test_memory_does_not_grow_with_the_step_count():
     def planned(steps):
         step = lambda *a, adjoint: jax.grad(decay)(*a, adjoint=adjoint, steps=steps)  # noqa: E731
@@ -48,6 +49,7 @@ def test_another_solver_is_refused():
         gradient(0.7, jnp.ones(3), adjoint=ReversibleAdjoint(), solver=diffrax.Heun())
 
 
+@pytest.mark.wide
 def test_the_continuous_adjoint_can_be_pinned():
     def step(rate, y0, *, adjoint):
         return jax.grad(decay)(rate, y0, adjoint=adjoint, solver=diffrax.Tsit5())

@@ -43,6 +43,7 @@ def test_a_custom_vjp_on_a_weight_sees_each_samples_own_cotangent():
     assert jax.eval_shape(lambda: on_state(0.5, adjoint=REPLAY)).shape == ()
 
 
+@pytest.mark.wide
 def test_a_part_of_the_state_that_a_batch_shares_counts_once():
     def loss(rate):
         def one(x):
@@ -54,12 +55,13 @@ def test_a_part_of_the_state_that_a_batch_shares_counts_once():
     assert jax.jit(jax.grad(loss))(0.5) == pytest.approx(5 * 1.125**3)
 
 
+@pytest.mark.wide_cases("checkpoint")
 @pytest.mark.parametrize(
     ("adjoint", "moves"),
     [
         (None, "jumps"),
         (REPLAY, "start"),
-        pytest.param(DirectAdjoint(), "jumps", marks=pytest.mark.wide),
+        pytest.param(DirectAdjoint(), "jumps", marks=pytest.mark.release),
     ],
     ids=["checkpoint", "replay", "direct"],
 )
@@ -85,6 +87,7 @@ def test_steps_that_end_within_rounding_of_a_jump_have_the_right_derivative(adjo
         assert relative_error(gradient(at, jumps, jnp.float32(dt)), expected) < 0.01
 
 
+@pytest.mark.wide_cases("checkpoint")
 @pytest.mark.parametrize("adjoint", [None, REPLAY], ids=["checkpoint", "replay"])
 def test_padding_at_which_the_field_has_no_derivative_does_no_harm(adjoint):
     def loss(rate):
@@ -96,6 +99,7 @@ def test_padding_at_which_the_field_has_no_derivative_does_no_harm(adjoint):
     assert jax.jit(jax.grad(loss))(1.0) == pytest.approx(-0.75, rel=1e-2)
 
 
+@pytest.mark.wide
 def test_a_wrapped_solver_is_planned():
     def step(rate, *, adjoint):
         options = {"solver": diffrax.HalfSolver(diffrax.Heun()), "adjoint": adjoint, "dt": 0.1}
@@ -106,6 +110,7 @@ def test_a_wrapped_solver_is_planned():
     assert plan(step, jnp.array(0.5)).step(jnp.array(0.5)) == pytest.approx(np.exp(0.5), rel=1e-3)
 
 
+@pytest.mark.wide
 def test_second_derivatives_inside_the_loss_are_trained():
     def loss(rate, batch, *, adjoint):
         def end(y0):
@@ -161,6 +166,7 @@ def test_float64_as_a_context_reaches_the_batches():
     assert [row["metrics"]["above one"] for row in rows] == pytest.approx([1e-10] * 3, rel=1e-4)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("strategy", "first_step"),
     [("stages", {"dt0": 3.0}), (nt.adjoints.SplitAdjoint(REPLAY, 3), {"dt": 0.5})],

@@ -19,9 +19,10 @@ from helpers import KEY, flat
 import node_train as nt
 
 # NODE_TRAIN_PROGRAMS=N runs the first N programs in place of this sample.
-SAMPLE = [0, *(pytest.param(seed, marks=pytest.mark.wide) for seed in (1, 2))]
+SAMPLE = [0, *(pytest.param(seed, marks=pytest.mark.release) for seed in (1, 2))]
 PROGRAMS = int(os.environ.get("NODE_TRAIN_PROGRAMS", 0))
 UPDATES = int(os.environ.get("NODE_TRAIN_UPDATES", 15))
+QUICK_BUDGET = "4.5MiB"
 RATE, MAX_STEPS = 0.01, 32
 LOSSES = ["mean", "sum", "masked", "coupled", "with state"]
 LAYOUTS = ["batched", "nested", "own times", "shared grid"]
@@ -116,11 +117,16 @@ def test_a_drawn_run_makes_stock_diffraxs_updates(seed, record_property):
             options=nt.FitOptions(devices=program.devices, progress=False),
         )
 
-    with pytest.raises(nt.BudgetError) as refused:
-        fit(1)
-    plan = fit(refused.value.minimum_bytes + program.spare_bytes).plan
+    def least_bytes():
+        with pytest.raises(nt.BudgetError) as refused:
+            fit(1)
+        return refused.value.minimum_bytes
+
+    # Finding the least budget takes most of the time, so the quick draws have one that is near it.
+    is_quick = seed == 0 and not PROGRAMS
+    plan = fit(QUICK_BUDGET if is_quick else least_bytes() + program.spare_bytes).plan
     print(program, plan)
-    assert program.spare_bytes > 0 or "samples at a time" in str(plan)
+    assert (program.spare_bytes > 0 and not is_quick) or "samples at a time" in str(plan)
 
     @eqx.filter_jit
     def stock(model, batch):

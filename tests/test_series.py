@@ -94,6 +94,7 @@ def test_nothing_held_out_reaches_the_model_or_a_batch(save, count):
     assert all(eqx.tree_equal(before.batches(n), after.batches(n)) for n in range(1, 100))
 
 
+@pytest.mark.wide_cases("True")
 @pytest.mark.parametrize("log", [False, True])
 def test_the_test_error_is_a_free_run_in_the_users_units(save, log):
     t = np.arange(40.0)
@@ -115,6 +116,7 @@ def test_a_failed_solve_gives_no_metric_and_no_prediction(save):
         series.predict(task.model, data)
 
 
+@pytest.mark.wide_cases("hold-integrator0-integral0", "linear-integrator2-integral2")
 @pytest.mark.parametrize(
     ("interpolation", "integrator", "integral"),
     [
@@ -133,6 +135,7 @@ def test_inputs_are_held_or_interpolated_and_no_pulse_is_missed(
     np.testing.assert_allclose(series.predict(model, data).y, integral, atol=2e-3)
 
 
+@pytest.mark.wide
 def test_padding_and_gaps_reach_neither_loss_nor_gradient(save):
     table = decays(4, np.random.default_rng(1))
     table.loc[[3, 4], "y"] = np.nan
@@ -165,6 +168,7 @@ def test_the_horizon_grows_in_one_shape_and_the_first_batch_is_the_longest(save)
     assert len({str(jax.tree.map(lambda x: (x.shape, x.dtype), b)) for b in batches}) == 1
 
 
+@pytest.mark.wide
 def test_multiple_shooting_recovers_a_constant_and_a_hidden_state(save):
     t = np.arange(0, 30, 0.25)
     data = save({"t": t, "y": np.cos(1.5 * t)})
@@ -227,6 +231,7 @@ def run(tmp_path_factory):
     return folder / "run", data, result
 
 
+@pytest.mark.wide
 def test_a_network_learns_ragged_series_with_one_plan(run):
     summary = json.loads((run[0] / "summary.json").read_text())
     assert summary["metrics"]["test_rmse"] < 5
@@ -261,6 +266,7 @@ def test_predict_refuses_and_writes_nothing(run, tmp_path, content, output, mess
     assert [file.read_text() for file in tmp_path.glob("*.csv")] == [content]
 
 
+@pytest.mark.wide
 def test_the_plot_shows_each_part_on_its_dates_and_constants_are_saved(save, tmp_path, monkeypatch):
     days = pd.date_range("2024-01-01", periods=40)
     y = 50 * np.exp(-0.1 * np.arange(40))

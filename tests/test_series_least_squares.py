@@ -124,7 +124,7 @@ def duffing(rows):
     return pd.DataFrame({"t": t, "u": force(t), "y": y + 1e-3 * rng.normal(size=rows)})
 
 
-@pytest.mark.wide
+@pytest.mark.release
 def test_the_defaults_beat_the_linear_model_and_predict_gives_the_printed_score(caplog):
     table = duffing(600)
     found = train(
@@ -143,6 +143,7 @@ def test_the_defaults_beat_the_linear_model_and_predict_gives_the_printed_score(
         assert warning in caplog.text
 
 
+@pytest.mark.wide
 def test_noise_ends_with_a_warning_that_the_report_repeats(capsys):
     noise = {"t": np.arange(200), "y": np.random.default_rng(0).normal(size=200)}
     found = train(noise, "task.hidden=0", "model.width=2")
@@ -220,7 +221,7 @@ def absorbed(t, y, u, *, share, volume):
     return share * y[1] / volume
 
 
-@pytest.mark.wide
+@pytest.mark.release
 def test_repeated_doses_add_up_and_a_ratio_is_flagged_as_undetermined():
     t, amounts = np.arange(25.0), np.where(np.arange(25) % 8 == 0, 3.0, np.nan)
     y = sum(plasma(t - start, 3) for start in (0, 8, 16, 24))
@@ -248,6 +249,7 @@ def released(row):
     return [row["y"], None]
 
 
+@pytest.mark.wide
 def test_constants_can_be_fixed_or_change_sign_and_a_part_of_the_start_is_estimated():
     t = np.arange(0, 20, 0.25)
     found = fit_known(
@@ -285,7 +287,7 @@ def test_second_order_takes_inputs():
     assert rates[0][0] == rates[1][0] == 2 and rates[0][1] != rates[1][1]
 
 
-@pytest.mark.wide
+@pytest.mark.release
 def test_a_position_that_integrates_is_predicted_alike_anywhere_on_its_track():
     rng, t = np.random.default_rng(0), 0.25 * np.arange(400)
     force = np.repeat(rng.uniform(-1, 1, 50), 8)

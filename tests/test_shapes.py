@@ -47,6 +47,7 @@ def test_an_argument_that_cannot_be_taken_is_named(plan):
             plan.step(*args)
 
 
+@pytest.mark.wide
 def test_each_step_trains_on_its_own_batch_and_a_resume_is_exact(tmp_path):
     def batches(step):
         return decay_batch(step)[: (8, 8, 3)[step % 3]]
@@ -64,6 +65,7 @@ def test_each_step_trains_on_its_own_batch_and_a_resume_is_exact(tmp_path):
     )
 
 
+@pytest.mark.wide
 def test_batches_that_keep_changing_are_warned_of_and_never_share_a_call(tmp_path):
     sizes = [1, 1, 2, 3, 4, 5, 5]
     train(tmp_path, 7, batches=[decay_batch(0)[:n] for n in sizes], updates_per_call=4)
@@ -72,6 +74,7 @@ def test_batches_that_keep_changing_are_warned_of_and_never_share_a_call(tmp_pat
     assert len(losses(tmp_path)) == 7
 
 
+@pytest.mark.wide
 def test_on_several_devices_a_short_batch_gives_one_devices_update(tmp_path):
     for devices in (1, 2):
         batches = [decay_batch(0), decay_batch(1)[:3]]

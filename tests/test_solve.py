@@ -19,6 +19,7 @@ def test_solutions_match_the_closed_form(ts, dt):
     np.testing.assert_allclose(solution.ys, 3 * np.exp(-0.5 * (np.array(ts) - ts[0])), rtol=1e-3)
 
 
+@pytest.mark.wide
 def test_each_sample_may_have_its_own_times():
     ts = np.array([[0, 1.0], [1, 3.0]])
     solution = nt.solve(decay, jnp.ones(2), ts, args=1.0, batched=True)
@@ -39,6 +40,7 @@ def test_a_budget_bounds_the_compiled_gradient_of_a_batch():
     assert compiled.memory_analysis().temp_size_in_bytes < 16 * 2**20
 
 
+@pytest.mark.wide
 def test_a_forward_solve_needs_no_room_for_a_gradient():
     with pytest.raises(nt.BudgetError) as refused:
         jax.grad(lambda a: budgeted(a, 1)[0])(0.5)
@@ -50,6 +52,7 @@ def test_a_forward_solve_needs_no_room_for_a_gradient():
         jax.grad(lambda a: budgeted(a, too_small)[0])(0.5)
 
 
+@pytest.mark.wide
 def test_a_budget_gets_replay_with_its_gradients_in_times():
     def end(rate, t1):
         return nt.solve(decay, 1.0, [0, t1], args=rate, budget="64MiB", max_steps=64).ys[-1]
@@ -59,6 +62,7 @@ def test_a_budget_gets_replay_with_its_gradients_in_times():
     np.testing.assert_allclose(slopes, np.array([-2, -0.5]) / np.e, rtol=1e-3)
 
 
+@pytest.mark.wide
 def test_a_budget_falls_back_to_checkpoints_for_what_replay_cannot_take():
     def middle(rate):
         options = {"saveat": diffrax.SaveAt(dense=True), "dt": 0.1, "budget": "64MiB"}
@@ -67,6 +71,7 @@ def test_a_budget_falls_back_to_checkpoints_for_what_replay_cannot_take():
     assert jax.jit(jax.grad(middle))(0.5) == pytest.approx(-0.5 * np.exp(-0.25), rel=1e-4)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(("ts", "dt"), [([0, 0.7, 2], None), ([2.0, 1.5, 0.0], 0.1)])
 def test_known_times_need_no_call_to_the_host(ts, dt):
     def total(rate, throw):
@@ -90,6 +95,7 @@ def end_within_budget(rate, y0):
     return nt.solve(decay, y0, [0, 1], args=rate, **options).ys[-1].mean()
 
 
+@pytest.mark.wide
 def test_a_budget_holds_under_outer_vmaps_and_a_jit_between_them():
     def loss(rate, y0):
         ends = jax.vmap(jax.jit(jax.vmap(end_within_budget, (None, 0))), (None, 0))(rate, y0)
@@ -109,6 +115,7 @@ def test_a_vmap_of_gradients_that_would_pass_the_budget_is_refused():
         jax.eval_shape(gradients, 0.5, jnp.ones((35, 4096)))
 
 
+@pytest.mark.wide
 def test_solves_that_differ_only_inside_their_loops_are_planned_apart():
     def count(max_steps):
         def loss(rate):
@@ -125,6 +132,7 @@ def test_solves_that_differ_only_inside_their_loops_are_planned_apart():
     assert counts == [3, 5]
 
 
+@pytest.mark.wide
 def test_dt_is_only_the_first_step_of_an_adaptive_controller():
     controller = diffrax.PIDController(1e-6, 1e-8)
     solution = nt.solve(decay, 1.0, [0, 1], args=5.0, dt=0.5, stepsize_controller=controller)
@@ -145,6 +153,7 @@ def test_mistakes_are_named(options, message):
         nt.solve(**{"field": decay, "y0": 1.0, "ts": [0, 1], "args": 1.0} | options)
 
 
+@pytest.mark.wide
 def test_a_forward_call_does_not_settle_the_gradients_count():
     counts = []
 

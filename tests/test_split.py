@@ -34,6 +34,7 @@ def coupled(rates, starts, adjoint):
     return jnp.sum(jnp.sin(ends[:, None] * ends.T[:3, :, None]) * jnp.arange(7.0)[None, None])
 
 
+@pytest.mark.wide_cases("checkpoint")
 @pytest.mark.parametrize(
     "adjoint",
     [
@@ -68,6 +69,7 @@ def test_a_vmap_outside_the_derivative_is_split_too(derivative, adjoint):
     )
 
 
+@pytest.mark.wide
 def test_a_gradient_penalty_for_each_sample_is_split():
     def penalty(rate, adjoint):
         slope = jax.grad(lambda y0: end(rate, y0, adjoint) ** 2)
@@ -126,6 +128,7 @@ def wide_loss(weight, y0, *, adjoint, outside=False, batched=True):
     return (jnp.sum(pairs**2, 1) if outside else ends**2), solution
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("keys", "width", "remedy"),
     [

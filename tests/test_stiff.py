@@ -26,7 +26,7 @@ def relative_error(tree, truth):
     return np.linalg.norm(flat - truth) / np.linalg.norm(truth)
 
 
-@pytest.mark.wide
+@pytest.mark.release
 def test_solution_and_gradient_on_a_stiff_grid_match_dense_kvaerno(float64):
     field = reaction_diffusion(2, key=jax.random.key(0), diffusion=2000.0)
     # A smooth start spares the dense solver a hundred steps of initial transient.
@@ -56,6 +56,7 @@ def robertson(t, y, rates):
     return medium - slow, slow - medium - fast, fast
 
 
+@pytest.mark.wide
 def test_a_batch_of_robertson_kinetics_and_their_sensitivities_match_radau(float64):
     # The members need different numbers of steps.
     batch = np.array([[0.04, 3e7, 1e4], [0.004, 3e6, 1e4]])
@@ -97,6 +98,7 @@ def test_a_linear_solve_that_does_not_converge_rejects_the_step(float64):
     assert relative_error(sol.ys[-1], expm(0.1 * HEAT) @ ROUGH) < 1e-4
 
 
+@pytest.mark.wide
 def test_an_unconverged_derivative_is_nan_and_a_converged_one_is_right():
     fixed = {"stepsize_controller": diffrax.ConstantStepSize(), "dt0": 2.0**-7}
 
@@ -142,6 +144,7 @@ class Tracking(eqx.Module):
         return {"u": y["u"] / (1 - h * self.rate)}
 
 
+@pytest.mark.wide
 def test_the_split_solves_a_batch_of_pytrees_backwards_in_time(float64):
     ts = jnp.array([2.0, 1.9, 1.0])
 

@@ -27,10 +27,10 @@ BY_LEAST_SQUARES = [
 BY_GRADIENTS = [run for run in RUNS if run not in BY_LEAST_SQUARES]
 
 
-def mostly_wide(runs, *quick):
+def mostly_for_a_release(runs, *quick):
     """Of the second release's runs, `make test` has time only for those named in `quick`."""
     slow = [x for x in runs if x.startswith("commands-2") and Path(x).name not in quick]
-    return [pytest.param(x, marks=[pytest.mark.wide] * (x in slow)) for x in runs]
+    return [pytest.param(x, marks=[pytest.mark.release] * (x in slow)) for x in runs]
 
 
 @pytest.fixture
@@ -53,14 +53,23 @@ def prediction(run):
     return pd.read_csv("out.csv")["a"][:12]
 
 
-@pytest.mark.parametrize("run", mostly_wide(RUNS, "black_box", "devices"))
+@pytest.mark.wide_cases(
+    "commands-1/inferred",
+    "commands-1/learned",
+    "commands-1/known",
+    "commands-1/flow",
+    "commands-1/kvaerno3",
+    "commands-1/krylov",
+)
+@pytest.mark.parametrize("run", mostly_for_a_release(RUNS, "black_box", "devices"))
 def test_a_released_run_predicts_and_reports(run, name):
     np.testing.assert_allclose(prediction(run), RUNS[run]["prediction"], rtol=1e-4, atol=1e-5)
     main(["report", f"run_dir={name}"])
     assert "Median step" in Path(name, "report.html").read_text()
 
 
-@pytest.mark.parametrize("run", mostly_wide(BY_GRADIENTS, "devices"))
+@pytest.mark.wide_cases("commands-1")
+@pytest.mark.parametrize("run", mostly_for_a_release(BY_GRADIENTS, "devices"))
 def test_a_released_run_resumes_with_its_command(run, name):
     # As if the run had been killed before its last snapshot.
     Path(name, "snapshots/step-000000006.safetensors").unlink()
@@ -71,7 +80,7 @@ def test_a_released_run_resumes_with_its_command(run, name):
     assert events(name, "changed") == []
 
 
-@pytest.mark.parametrize("run", mostly_wide(BY_LEAST_SQUARES, "known_interrupted"))
+@pytest.mark.parametrize("run", mostly_for_a_release(BY_LEAST_SQUARES, "known_interrupted"))
 def test_a_released_least_squares_fit_resumes_with_its_command(run, name):
     whole, before = run.removesuffix("_interrupted"), lines(f"{name}/steps.jsonl")
     # The whole search takes long, and the next rounds show that it found its place.

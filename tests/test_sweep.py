@@ -13,6 +13,7 @@ def rows_of(folder):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.wide
 def test_a_sweep_measures_each_plan_once_explains_failures_and_continues(
     tmp_path, monkeypatch, capsys
 ):
@@ -91,6 +92,18 @@ def test_the_recommendation_is_the_smallest_budget_near_the_best(times, expected
         for n, s in enumerate(times, 1)
     ]
     assert expected in recommendations(rows[::-1])[0]
+
+
+def test_a_sweep_names_the_least_budget_the_hosts_memory_and_the_fastest_batch():
+    sizes = {"needed_bytes": 9 * 2**20 + 1, "host_peak_bytes": 3 * 2**30, "model": "m"}
+    rows = [Row(label="1GiB", kind="budget", budget_bytes=2**30, median_step_s=1, **sizes)]
+    rows += [
+        Row(label=f"batch_size={n}", kind="batch", median_step_s=s, samples_per_s=n / s, **sizes)
+        for n, s in [(8, 1), (64, 2), (128, 8)]
+    ]
+    on_budgets, on_batches = recommendations(rows)
+    assert "holds its plan is 10MiB" in on_budgets and "cluster for 4 GiB" in on_budgets
+    assert on_batches.startswith("batch_size=64 is the fastest, at 32 samples per second")
 
 
 def test_names_stay_text_in_the_csv(tmp_path):

@@ -12,30 +12,13 @@ import diffrax
 import equinox as eqx
 import jax
 import jax.core
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
 from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, PyTree
 
+from ..backend.meshes import without_mesh
 from .batch import Vmaps, noting_moving
 from .call import Call
 from .sample import Arrays, Function, mapped_axes, padded, whole, wrap_loop
-
-
-def without_mesh(tree: PyTree) -> PyTree:
-    """The same arrays, with types that name no mesh. Where they lie does not change.
-
-    What is traced from a type that names a mesh cannot be run inside `shard_map` later.
-    """
-    return jax.tree.map(_forget_mesh.bind, tree)
-
-
-_forget_mesh = Primitive("without_mesh")
-_forget_mesh.def_impl(lambda x: x)
-_forget_mesh.def_abstract_eval(lambda x: jax.core.ShapedArray(x.shape, x.dtype, x.weak_type))
-ad.deflinear2(_forget_mesh, lambda bar, _: [bar])
-batching.defvectorized(_forget_mesh)
-mlir.register_lowering(_forget_mesh, lambda _, x: [x])
 
 
 def _pretraced(fn: Callable, *like: PyTree) -> tuple[Callable, PyTree]:

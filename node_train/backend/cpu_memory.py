@@ -103,6 +103,23 @@ class _MallocInfo(ctypes.Structure):
     _fields_ = tuple((name, ctypes.c_size_t) for name in _NAMES.split())
 
 
+# The highest peak of resident memory that measuring has reset.
+_earlier_peak_bytes = 0
+
+
+def process_peak_bytes() -> int | None:
+    """Of the whole process, with Python and the compiler. None off Linux."""
+    global _earlier_peak_bytes
+    if _glibc():
+        _earlier_peak_bytes = max(_earlier_peak_bytes, _status_bytes(b"VmHWM:"))
+    return _earlier_peak_bytes or None
+
+
+def _status_bytes(field: bytes) -> int:
+    with open("/proc/self/status", "rb", buffering=0) as file:
+        return 1024 * int(file.read().partition(field)[2].split(maxsplit=1)[0])
+
+
 def _glibc() -> Any:
     with contextlib.suppress(OSError):
         return ctypes.CDLL("libc.so.6") if os.path.exists("/proc/self/status") else None
@@ -152,6 +169,7 @@ class CpuMemory:
         while (now := self._start_counting()) < before - _NOISE_BYTES:
             before = now
             time.sleep(_SETTLE_S)
+        process_peak_bytes()
         with contextlib.suppress(OSError):  # A sandbox may forbid it.
             Path("/proc/self/clear_refs").write_text("5")
             self._base_bytes, self._live_bytes = now - live_bytes, live_bytes
@@ -239,10 +257,8 @@ class CpuMemory:
         return (info.hblkhd + info.uordblks) // self._devices
 
     def _status_bytes(self, field: bytes) -> int:
-        with open("/proc/self/status", "rb", buffering=0) as file:
-            kibibytes = int(file.read().partition(field)[2].split(maxsplit=1)[0])
         # Virtual CPU devices share a process, so only their mean can be measured.
-        return kibibytes * 1024 // self._devices
+        return _status_bytes(field) // self._devices
 
     def _start_counting(self) -> int:
         self._libc.malloc_trim(0)

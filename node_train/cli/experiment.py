@@ -5,7 +5,6 @@ import hashlib
 import inspect
 import os
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +21,7 @@ from ..strategies.allowed import pinned_from_json
 from ..tasks import Task
 from ..tasks.task import Fitter
 from ..training import FitOptions
+from ..training.optimiser import with_rate_in_state
 from . import weights
 
 Config = dict[str, Any]
@@ -42,6 +42,7 @@ _OF_GRADIENTS = {"strategy": "auto"} | dict.fromkeys(
         "init_from",
         "freeze",
         "patience",
+        "ema",
         "profile_steps",
     ]
 )
@@ -85,7 +86,7 @@ def usable_cores(config: Config) -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
-def _builder(config: Config, group: str) -> Callable:
+def _builder(config: Config, group: str) -> Any:
     """The group's `_target_` with its keys bound, which must all be arguments of it."""
     if "_target_" not in (config.get(group) or {}):
         raise ValueError(f"The config needs {group}._target_. Choose an experiment and a {group}.")
@@ -199,4 +200,19 @@ def build_optimizer(config: Config) -> optax.GradientTransformation:
     decay = optax.constant_schedule(1.0)
     if config["decay_steps"]:
         decay = optax.cosine_decay_schedule(1.0, config["decay_steps"], _FINAL_SHARE)
-    return optax.chain(clip, _builder(config, "optimizer")(), optax.scale_by_schedule(decay))
+    builder = _builder(config, "optimizer")
+
+    def build(**keys: Any) -> optax.GradientTransformation:
+        return optax.chain(clip, builder(**keys), optax.scale_by_schedule(decay))
+
+    # Only optax's own are known to take a rate that is an array.
+    if not (config["optimizer"]["_target_"].startswith("optax.") and rate):
+        return build()
+    schedule = builder.keywords["learning_rate"] if isinstance(rate, dict) else None
+
+    def effective(base: Any, state: tuple) -> Any:
+        return (schedule(state[-1].count) if schedule else base) * decay(state[-1].count)
+
+    return with_rate_in_state(
+        lambda base: build(learning_rate=schedule or base), 1.0 if schedule else rate, effective
+    )

@@ -22,9 +22,11 @@ from .start import keep_cpu_backend
 class Outcome:
     failure: str | None = None
     minimum_bytes: int | None = None
+    # What the verb returned.
+    score: float | None = None
 
 
-def run(verb: str, config: Config) -> None:
+def run(verb: str, config: Config) -> float | None:
     # As `python script.py` would, so that a `_target_` can name a module in the user's folder.
     # Someone else's run may be the current folder, so merely opening a run imports nothing there.
     runs_users_code = verb not in ("predict", "report") or config.get("trust")
@@ -35,7 +37,7 @@ def run(verb: str, config: Config) -> None:
     gpu_targets.expect_no_gpu_without_driver()
     keep_cpu_backend()
     # One at a time, as pandas and matplotlib are slow to import.
-    importlib.import_module(f"{__package__}.{verb}").run(config)
+    return importlib.import_module(f"{__package__}.{verb}").run(config)
 
 
 def in_fresh_process(verb: str, config: Config, *, quiet: bool = False) -> Outcome:
@@ -78,7 +80,7 @@ def serve() -> None:
     request, reply = map(Path, sys.argv[1:])
     verb, config, sys.path[:] = json.loads(request.read_text())
     try:
-        run(verb, config)
+        reply.write_text(json.dumps({"score": run(verb, config)}))
     except KeyboardInterrupt:
         sys.exit(130)
     except Exception as error:

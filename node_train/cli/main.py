@@ -48,8 +48,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     rest = [overrides.quoted(word, is_multirun) for word in rest]
     compose_and_run = hydra.main(str(_config_folder()), _CONFIGS[verb], version_base="1.3")
 
-    def run(config: DictConfig) -> None:
-        _dispatch(verb, config)
+    def run(config: DictConfig) -> float | None:
+        return _dispatch(verb, config)
 
     with short_errors(), _as_command(verb, rest):
         try:
@@ -130,7 +130,7 @@ def _plain(config: DictConfig) -> Any:
     return OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
 
 
-def _dispatch(verb: str, composed: DictConfig) -> None:
+def _dispatch(verb: str, composed: DictConfig) -> float | None:
     state = HydraConfig.get()
     is_one_of_many = state.mode == RunMode.MULTIRUN
     _warn_of_unread_keys(verb, composed)
@@ -156,11 +156,18 @@ def _dispatch(verb: str, composed: DictConfig) -> None:
     # Submitit gives each job a process, and signals that very process before a requeue.
     if is_one_of_many and not is_submitted:
         print(f"Job {state.job.num}:", *state.overrides.task, file=sys.stderr)
-        if failure := jobs.in_fresh_process(verb, config).failure:
-            raise ChildProcessError(f"Job {state.job.num} failed. {failure}")
+        outcome = jobs.in_fresh_process(verb, config)
+        if outcome.failure:
+            raise ChildProcessError(f"Job {state.job.num} failed. {outcome.failure}")
+        score = outcome.score
     else:
         with short_errors():
-            jobs.run(verb, config)
+            score = jobs.run(verb, config)
+    if score is None and is_one_of_many and "BasicSweeper" not in state.sweeper._target_:
+        raise ValueError(
+            "The sweeper needs a validation loss, but this job has no validation data."
+        )
+    return score
 
 
 def _run_dir(composed: DictConfig, is_one_of_many: bool, needed: bool) -> str | None:

@@ -8,8 +8,10 @@ from pathlib import Path
 import jax
 
 from ..backend import gpu_targets
+from ..backend.cpu_memory import process_peak_bytes
+from ..planning import BudgetError
 from ..runs.folder import claimed, write_json
-from ..training.dry_run import dry_run
+from ..training.dry_run import DryRun, dry_run
 from ..units import format_seconds
 from .experiment import Config, build_optimizer, build_task, checked_options, trainable
 from .start import start_jax
@@ -34,10 +36,16 @@ def run(config: Config) -> None:
         settings["trainable"] = trainable(config, task.model)
         scored: Config = {"validation": task.validation, "test": task.test}
         dry = dry_run(*problem, **settings, **scored, options=options, target=target)
-        for warning in dry.warnings:
+        for warning in dry.setup.warnings:
             print(f"Warning: {warning}", file=sys.stderr)
-        print(dry.run_plan.plan)
-        content, device = dry.run_plan.record().to_json(), jax.local_devices()[0]
+        try:
+            print(dry.run_plan.plan, flush=True)
+        except BudgetError:
+            # It helps most where the batch does not fit.
+            _largest_batches(config, dry)
+            raise
+        record = dataclasses.replace(dry.run_plan.record(), host_peak_bytes=process_peak_bytes())
+        content, device = record.to_json() | _largest_batches(config, dry), jax.local_devices()[0]
         if config["time"]:
             content["step_s"] = {device.device_kind: dry.step_s()}
             if device.platform != "cpu":
@@ -50,3 +58,16 @@ def run(config: Config) -> None:
             write_json(folder / "plan.json", content)
             if device.platform == "gpu":
                 (folder / "target.txt").write_text(gpu_targets.capture(device))
+
+
+def _largest_batches(config: Config, dry: DryRun) -> dict[str, int]:
+    # Several devices would take only multiples of their count.
+    if not config.get("largest_batch") or (config["devices"] or 1) > 1 or not dry.inputs.samples:
+        return {}
+    try:
+        whole = dry.largest_batch(split=False)
+        most = max(whole, dry.largest_batch(split=True))
+    except BudgetError:
+        return {}
+    print(f"The largest batch_size that fits is {most:,}, or {whole:,} without solving in parts.")
+    return {"largest_batch": most, "largest_unsplit_batch": whole}

@@ -37,7 +37,11 @@ def _listed(value: Any) -> list[Any]:
 
 def run(config: Config) -> None:
     budgets, counts = _listed(config["budgets"]), _listed(config["checkpoints"])
-    checked_options(config | {"checkpoints": None})
+    sizes = config["batch_size"] if isinstance(config["batch_size"], list) else []
+    for size in sizes or [config["batch_size"]]:
+        checked_options(config | {"checkpoints": None, "batch_size": size})
+    # The other rows take the first size.
+    config = config | {"batch_size": next(iter(sizes), config["batch_size"])}
     require_count("steps", config["steps"], _FEWEST_STEPS)
     for budget in budgets:
         parse_budget(budget, lambda: 2**40)
@@ -50,11 +54,13 @@ def run(config: Config) -> None:
     with claimed(folder, continues="sweep.json", remedy="Choose another run_dir."):
         sweep = _Sweep(folder, config)
         for model in config["variants"]:
-            for budget in budgets or ([] if counts else sweep.budget_range(model)):
+            for budget in budgets or ([] if counts or sizes else sweep.budget_range(model)):
                 sweep.add(model, "budget", str(budget), budget=budget)
             for count in counts:
                 pinned = {"strategy": "checkpoint", "checkpoints": count, "splits": 1}
                 sweep.add(model, "count", f"checkpoints={count}", **pinned)
+            for size in sizes:
+                sweep.add(model, "batch", f"batch_size={size}", batch_size=size)
             if config["baseline"]:
                 sweep.add(model, "baseline", "diffrax default", strategy="diffrax", splits=1)
         page, verdicts = write_report(folder)
@@ -108,8 +114,9 @@ class _Sweep:
                 return outcome
         return read_json(folder / "plan.json")
 
-    def _train(self, model: str, plan: dict[str, Any]) -> tuple[Path, str | None]:
+    def _train(self, model: str, plan: dict[str, Any], size: int) -> tuple[Path, str | None]:
         pinned = {"strategy": plan["adjoint"], "splits": plan["splits"]}
+        pinned |= {} if size == self._config["batch_size"] else {"batch_size": size}
         config, folder = self._job("runs", model, pinned)
         summary = folder / "summary.json"
         if summary.exists() and read_json(summary)["status"] == "finished":
@@ -144,13 +151,16 @@ class _Sweep:
             return dataclasses.replace(
                 row, budget_bytes=size or None, fits=fits, reason=plan.failure
             )
-        folder, failure = self._train(row.model, plan)
+        batch_size = keys.get("batch_size", self._config["batch_size"])
+        folder, failure = self._train(row.model, plan, batch_size)
         run = folder.relative_to(self._folder).as_posix()
         figures = {
             key: plan[key] for key in ("strategy", "checkpoints", "splits", "predicted_bytes")
         }
         figures |= {
             "budget_bytes": plan["budget_bytes"],
+            "batch_size": batch_size,
+            "needed_bytes": plan["predicted_bytes"] + plan["margin_bytes"],
             "recomputation_derived": plan["recomputation"],
             "same_plan_as": next((other.label for other in self.rows if other.run == run), None),
         }
@@ -159,6 +169,11 @@ class _Sweep:
         summary = Summary.from_json(read_json(folder / "summary.json"))
         measured = "peak_bytes planning_peak_bytes median_step_s step_s_p25 step_s_p75 forward_s"
         figures |= {key: getattr(summary, key) for key in measured.split()}
+        figures["warmup_peak_bytes"] = summary.warmup_peak_bytes
+        # A run of one's own plans and trains in one process.
+        hosts = summary.host_peak_bytes or 0, plan.get("host_peak_bytes") or 0
+        figures["host_peak_bytes"] = max(hosts) or None
+        figures["samples_per_s"] = summary.median_step_s and batch_size / summary.median_step_s
         *_, last = read_lines(folder / "steps.jsonl")
         return dataclasses.replace(row, **figures, fits=True, loss=last["loss"], run=run)
 

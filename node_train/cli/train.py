@@ -1,6 +1,7 @@
 """`node-train train`."""
 
 import dataclasses
+import math
 import sys
 from pathlib import Path
 
@@ -21,7 +22,8 @@ _LEAST_SQUARES = (
 )
 
 
-def run(config: Config) -> None:
+def run(config: Config) -> float | None:
+    """Returns the validation loss of the resulting model, for a sweeper to minimise."""
     options, run_dir = experiment.checked_options(config), Path(config["run_dir"])
     is_scored = config.get("scored", True)
     method = experiment.series_method(config) if is_scored else None
@@ -48,7 +50,7 @@ def run(config: Config) -> None:
         finished.present(run_dir)
         _require_saved(finished.summary, run_dir)
         print(f"Saved in {run_dir}")
-        return
+        return _score(finished.summary)
     if no_room:
         raise no_room
     model = task.model
@@ -68,6 +70,7 @@ def run(config: Config) -> None:
         validation=task.validation if is_scored else None,
         test=task.test if is_scored else None,
         trainable=experiment.trainable(config, model),
+        on_step=task.on_step if is_scored else None,
         options=options,
     )
     summary = Summary.from_json(result.summary)
@@ -78,6 +81,12 @@ def run(config: Config) -> None:
     _require_saved(summary, run_dir)
     if is_writer and is_scored:
         print(f"Saved in {run_dir}")
+    return _score(summary)
+
+
+def _score(summary: Summary) -> float | None:
+    loss = summary.metrics.get("validation_loss")
+    return math.inf if loss is not None and math.isnan(loss) else loss
 
 
 def _require_saved(summary: Summary, run_dir: Path) -> None:

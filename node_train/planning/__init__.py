@@ -1,7 +1,9 @@
 """Budgets, and the search for the fastest adjoint that fits."""
 
 from .api import plan
+from .batch_size import largest_batch
 from .budget import BudgetError, reserve
+from .jit import jit
 from .result import Plan
 
-__all__ = ["BudgetError", "Plan", "plan", "reserve"]
+__all__ = ["BudgetError", "Plan", "jit", "largest_batch", "plan", "reserve"]

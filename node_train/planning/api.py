@@ -1,6 +1,7 @@
 """`nt.plan`, and the step that it returns."""
 
 import dataclasses
+import functools
 import inspect
 import sys
 import warnings
@@ -39,10 +40,11 @@ def plan(
     target: str | None = None,
     progress: bool = True,
 ) -> Plan:
-    """Compile `step(*args, adjoint=...)` with the fastest adjoint that fits in `budget`.
+    """Compile `step(*args)` with the fastest adjoint that fits in `budget`.
 
     Args:
-        step: A plain function that passes `adjoint` on to `diffeqsolve` or `nt.solve`.
+        step: Any function. The adjoint goes to each of its solves that has diffrax's default, and
+            to its parameter `adjoint` if it has one.
         args: Typical arguments. The step is run on them, to count solver steps and to time it.
         budget: Bytes, a size such as "8GiB", a share of free memory such as "50%", or "auto".
         strategy: "auto", the name of one strategy, an adjoint to use as it is, or your own
@@ -56,22 +58,41 @@ def plan(
     Raises:
         BudgetError: If nothing fits.
     """
-    try:
-        inspect.signature(step).bind(*args, adjoint=None)
-    except TypeError as error:
-        raise TypeError(f"nt.plan calls step(*args, adjoint=...), which fails: {error}.") from None
+    _require_callable_with(step, args)
     allowed = AllowedStrategies.of(strategy, checkpoints)
+    program_of = functools.partial(Program, step, donate=donate, target=target)
+    return plan_step(program_of, args, allowed, budget, steps, target, progress)
+
+
+def _require_callable_with(step: Callable, args: tuple) -> None:
+    signature = inspect.signature(step)
+    keywords = {"adjoint": None} if "adjoint" in signature.parameters else {}
+    try:
+        signature.bind(*args, **keywords)
+    except TypeError as error:
+        raise TypeError(f"nt.plan calls step(*args), which fails: {error}.") from None
+
+
+def plan_step(
+    program_of: Callable[[tuple], Program],
+    args: tuple,
+    allowed: AllowedStrategies,
+    budget: Budget,
+    steps: int | None,
+    target: str | None,
+    progress: bool,
+) -> Plan:
+    """A plan whose step keeps to the budget, and plans again for other shapes."""
 
     def plan_for(
         args: tuple, allowed: AllowedStrategies, budget: Budget, calls: int | None
     ) -> Plan:
-        program = Program(step, args, donate=donate, target=target)
         with compiling_for(target):
-            return plan_program(program, allowed, budget, calls=calls, progress=progress)
+            return plan_program(program_of(args), allowed, budget, calls=calls, progress=progress)
 
-    found, program = plan_for(args, allowed, budget, steps), Program(step, args)
+    found, program = plan_for(args, allowed, budget, steps), program_of(args)
     if not target and (warning := oversized(program.device, found.budget_bytes)):
-        warnings.warn(warning, stacklevel=2)
+        warnings.warn(warning, stacklevel=3)
 
     def replan(args: tuple) -> Executable:
         try:
@@ -84,10 +105,10 @@ def plan(
     memory = GpuMemory([program.device])
     if program.platform == "cpu":
         memory = CpuMemory(found.budget_bytes, program.local_device_count)
-    return dataclasses.replace(found, step=_Step(found.executable, memory, replan))
+    return dataclasses.replace(found, step=PlannedStep(found.executable, memory, replan))
 
 
-class _Step:
+class PlannedStep:
     """Calls the compiled step inside its budget. `replan(args)` compiles it for other shapes."""
 
     def __init__(
@@ -108,6 +129,9 @@ class _Step:
     def __call__(self, *args: PyTree) -> PyTree:
         arrays, layout = split(args)
         self._first.require_layout(layout)
+        return self.on_arrays(arrays, args)
+
+    def on_arrays(self, arrays: list[Any], args: tuple) -> PyTree:
         shapes = shapes_of(arrays)
         if shapes not in self._executables:
             self._add(args, shapes)
@@ -120,4 +144,4 @@ class _Step:
         self._executables[shapes] = self._replan(args)
         self._memory.expect(*(each.footprint for each in self._executables.values()))
         if len(self._executables) == MANY_SHAPES:
-            warnings.warn(f"{change}. {MANY_SHAPES_ADVICE}", stacklevel=3)
+            warnings.warn(f"{change}. {MANY_SHAPES_ADVICE}", stacklevel=4)

@@ -58,6 +58,12 @@ def _named_leaves(names: Sequence[str], args: Sequence[PyTree]) -> list[tuple[st
     ]
 
 
+def array_names(names: Sequence[str], layout: Layout) -> list[str]:
+    structure, rest = layout
+    labelled = _named_leaves(names, structure.unflatten(range(len(rest))))
+    return [name for name, place in labelled if rest[place] is None]
+
+
 def changed_shapes(names: Sequence[str], args: Sequence[PyTree], planned: Shapes) -> str:
     """The first array in `args` whose shape or dtype is not the planned one, in words."""
     arrays = [(name, x) for name, x in _named_leaves(names, args) if is_dynamic(x)]

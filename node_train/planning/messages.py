@@ -1,5 +1,6 @@
 """Plans and refusals in words. A plan is read from its JSON, so that the report says the same."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -8,11 +9,14 @@ from jax.extend.core import Jaxpr, jaxprs_in_params
 from ..backend.footprint import WORKING, Footprint
 from ..strategies import Solve
 from ..strategies.candidate import MEMORY_SAVERS, OPTIONS_KEY, options_in
+from ..strategies.fixed import NO_STRATEGY
 from ..units import format_bytes
 from .budget import BudgetError
+from .peak import Peak
 from .sizing import MAX_RECOMPUTATION
 
 STORED, TAPE = "checkpoints", "tape of step times"
+LISTED_BUFFERS = 4
 # A step of Tsit5 on a light field works on about 40 states.
 _STATES_IN_A_STEP = 64
 # Each saved state is held about three times: itself, its cotangent, and the loss's copy.
@@ -37,6 +41,16 @@ def title(plan: Mapping[str, Any]) -> str:
     return f"{plan['strategy']} ({', '.join(sizes)})" if sizes else plan["strategy"]
 
 
+def buffers_in_words(groups: Sequence[Mapping[str, Any]]) -> list[str]:
+    lines = ["Largest at the peak:"] if groups else []
+    for group in groups:
+        size, copies = format_bytes(group["count"] * group["bytes"]), group["count"]
+        what = f"{f'{copies} x ' if copies > 1 else ''}{group['dtype']}{list(group['shape'])}"
+        where = group["name"] or group["source"].removeprefix(os.getcwd() + os.sep)
+        lines.append(f"  {size:>10}  {what}  {where}")
+    return lines
+
+
 def describe(plan: Mapping[str, Any]) -> str:
     rows = [*largest_first(plan["parts"]), ("predicted peak", plan["predicted_bytes"])]
     rows += [("margin", plan["margin_bytes"]), ("budget", plan["budget_bytes"])]
@@ -44,6 +58,7 @@ def describe(plan: Mapping[str, Any]) -> str:
     lines += [f"  {label:<32}{format_bytes(size):>11}" for label, size in rows]
     if plan["host_bytes"]:
         lines.append(f"The host holds another {format_bytes(plan['host_bytes'])}, for snapshots.")
+    lines += buffers_in_words(plan["largest_buffers"])
     adjoint = plan["adjoint"]
     if measures := [
         text.format(adjoint[key]) for key, text in MEMORY_SAVERS.items() if key in adjoint
@@ -52,7 +67,10 @@ def describe(plan: Mapping[str, Any]) -> str:
     if options := options_in(adjoint):
         lines.append(f"It is compiled with {options}.")
     taken = plan["solver_steps"] or "not measured"
-    lines.append(f"Solver steps: {taken} (max_steps={plan['max_steps']}).")
+    if plan["strategy"] == NO_STRATEGY.name:
+        lines.append("It has no solve to plan.")
+    else:
+        lines.append(f"Solver steps: {taken} (max_steps={plan['max_steps']}).")
     if (again := plan["recomputation"]) is not None:
         lines.append(f"Each is recomputed {again:.2g} times on average (derived).")
         if again > MAX_RECOMPUTATION:
@@ -98,7 +116,7 @@ def _remedy(
 
 def _for_working_memory(working_bytes: int, solves: Sequence[Solve], outside: str | None) -> str:
     if not solves:
-        return "Raise the budget, or save fewer times."
+        return "Raise the budget, or shrink the largest arrays."
     solve = max(solves, key=lambda solve: solve.samples * solve.state_bytes)
     states = working_bytes / max(solve.samples * solve.state_bytes, 1)
     if solve.saved_states > max(2, _SAVED_SHARE * states):
@@ -143,7 +161,11 @@ def largest_outside_solves(jaxpr: Jaxpr, solved_share: float) -> str | None:
     """The largest array outside the solves, if it dwarfs those of so much of their batch."""
     arrays = list(_computed(jaxpr))
     inside = max((x.size for is_in_loop, x in arrays if is_in_loop), default=0)
-    outside = max((x for is_in_loop, x in arrays if not is_in_loop), key=lambda x: x.size)
+    outside = max(
+        (x for is_in_loop, x in arrays if not is_in_loop), key=lambda x: x.size, default=None
+    )
+    if outside is None:
+        return None
     is_larger = outside.size > _OUTSIDE_FACTOR * solved_share * inside
     return f"{outside.dtype}{list(outside.shape)}" if is_larger else None
 
@@ -164,6 +186,7 @@ def refusal(
     solves: Sequence[Solve] = (),
     parts: dict[str, int] | None = None,
     outside: str | None = None,
+    peak: Peak | None = None,
 ) -> BudgetError:
     need, parts = footprint.safe_budget_bytes, parts or footprint.parts
     have = f"the budget is {format_bytes(budget_bytes)}"
@@ -173,6 +196,8 @@ def refusal(
     if need > footprint.needed_bytes:
         parts = parts | {"the libraries' scratch space": footprint.uncounted_bytes}
     largest = ", ".join(f"{name} {format_bytes(size)}" for name, size in largest_first(parts)[:3])
+    arrays = buffers_in_words(peak.largest_groups(LISTED_BUFFERS) if peak else [])
+    remedy = "\n".join([remedy, *arrays])
     return BudgetError(
         f"This needs at least {format_bytes(need)} ({need} bytes, margin included), but {have}. "
         f"Largest parts: {largest}. {remedy}",

@@ -1,6 +1,7 @@
 """Plans one program: traces it, counts its solver steps, searches, and remembers the winner."""
 
 import dataclasses
+import functools
 import math
 import sys
 from collections.abc import Callable
@@ -13,11 +14,13 @@ from ..backend.footprint import may_run_out
 from ..backend.jaxprs import fingerprint
 from ..strategies.allowed import AllowedStrategies
 from ..strategies.candidate import Candidate
+from ..strategies.fixed import NO_STRATEGY
 from ..units import format_bytes, format_seconds
 from . import cache, messages
 from .budget import Budget, BudgetError, limit_advice
 from .compiled import CompiledCandidates
 from .parts import most_samples
+from .peak import Peak
 from .program import Program
 from .result import Plan, itemise
 from .search import SearchResult, search
@@ -50,6 +53,8 @@ def plan_program(
     budget_bytes, free_bytes = program.budget_bytes(budget), program.free_bytes()
     limit_bytes = min(budget_bytes, free_bytes)
     step = TracedStep.of(program.on_this_machine(), allowed)
+    if step.group == (NO_STRATEGY,):
+        allowed = AllowedStrategies.exactly(Candidate(NO_STRATEGY))
     counts = _count_steps(step, step.program.free_bytes() if program.gpu else limit_bytes, say)
     space = _space(program, allowed, step, counts, calls, allows_segments)
     compiled = CompiledCandidates(
@@ -71,7 +76,7 @@ def plan_program(
         found, fits = search(plain, compiled, limit_bytes)
         notes = [f"XLA failed ({str(error).splitlines()[0]}), so it has no compile options."]
     if not fits:
-        raise _refusal(step, space, compiled, found, budget_bytes, free_bytes)
+        raise _refusal(program, step, space, compiled, found, budget_bytes, free_bytes)
 
     if free_bytes < budget_bytes:
         advice = "" if space.on_cpu or program.gpu else limit_advice()
@@ -96,11 +101,14 @@ def plan_program(
         candidate=found,
         solves=tuple(space.solves),
         is_estimate=program.gpu is not None,
+        peak=functools.cache(
+            functools.partial(Peak.of, executable, step.solve_lines, program.definition_line)
+        ),
     )
 
 
 def _count_steps(step: TracedStep, limit_bytes: int, say: Callable[[str], None]) -> StepCounts:
-    if step.program.runnable:
+    if step.program.runnable and step.group != (NO_STRATEGY,):
         say("counting solver steps")
         with may_run_out():
             return step.counted(limit_bytes)
@@ -166,6 +174,7 @@ def _recall(space: Space, key: list) -> Candidate | None:
 
 
 def _refusal(
+    program: Program,
     step: TracedStep,
     space: Space,
     compiled: CompiledCandidates,
@@ -181,7 +190,10 @@ def _refusal(
         footprint,
         budget_bytes,
         free_bytes,
-        least.as_stored(solves) if least.samples_at_once == 1 else solves,
+        least.as_stored(solves)
+        if least.samples_at_once == 1
+        else [s for s in solves if s.state_bytes],
         itemise(footprint, least, solves),
         messages.largest_outside_solves(step.traced.jaxpr, solved_share),
+        Peak.of(compiled.executable(least), step.solve_lines, program.definition_line),
     )

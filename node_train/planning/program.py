@@ -16,14 +16,17 @@ from jax.experimental import multihost_utils
 from jax.extend.core import ClosedJaxpr, Jaxpr
 from jaxtyping import PyTree
 
-from ..backend import gpu_targets, jaxprs, lowering
+from ..adjoints.call import UnsupportedError
+from ..backend import gpu_targets, jaxprs, lowering, meshes, sources
 from ..backend.compile_options import PLAIN, CompileOptions, xla_flags
 from ..backend.cpu_memory import CpuMemory
+from ..backend.default_adjoint import with_adjoint
 from ..backend.footprint import Footprint, margin_bytes
 from .arguments import (
     Layout,
     Shapes,
     Static,
+    array_names,
     changed_layout,
     is_dynamic,
     join,
@@ -73,6 +76,10 @@ class Executable:
     _inputs: Layout
     _outputs: Layout
 
+    @property
+    def array_names(self) -> list[str]:
+        return array_names(self.names, self._inputs)
+
     def with_footprint(self, footprint: Footprint) -> "Executable":
         return dataclasses.replace(self, footprint=footprint)
 
@@ -112,6 +119,7 @@ class Program:
     """A function and example arguments, to be compiled with one adjoint or another.
 
     `held` names all that is on the device while it runs, if that is more than its arguments.
+    `names` are those of the arguments, and `defined_by` is the user's function if `fn` is ours.
     `keep` names arrays inside the donated arguments that are not donated after all.
     """
 
@@ -125,12 +133,15 @@ class Program:
         held: dict[str, int] | None = None,
         target: str | None = None,
         runnable: bool = True,
+        names: Sequence[str] = (),
+        defined_by: Callable | None = None,
     ) -> None:
         self._fn, self._args = fn, args
         self._arrays, self._layout = split(args)
         if any(isinstance(x, jax.core.Tracer) for x in self._arrays):
             raise ValueError(
-                "Call nt.plan outside jit, grad and vmap: it compiles the step itself."
+                "Call nt.plan, and a function under nt.jit, outside jit, grad and vmap: they "
+                "compile the step themselves. Move nt.jit to the outermost function."
             )
         if not set(donate) <= set(range(len(args))):
             raise ValueError(f"donate={donate} must list positions among {len(args)} arguments.")
@@ -141,7 +152,8 @@ class Program:
             for n, (owner, x) in enumerate(zip(owners, self._arrays, strict=True))
             if owner in donate and id(x) not in kept
         )
-        self._names = names_of(fn, len(args))
+        self._names = list(names) or names_of(fn, len(args))
+        self.definition_line = sources.definition_line(defined_by or fn)
         self._held = held or dict(zip(self._names, map(device_bytes, args), strict=True))
 
         placed = [x for x in self._arrays if isinstance(x, jax.Array)]
@@ -196,11 +208,34 @@ class Program:
         as_words = np.array([value], np.float64).view(np.int32)  # JAX may not have 64 bits on.
         return float(np.asarray(multihost_utils.process_allgather(as_words)).view(np.float64).max())
 
-    def trace(self, **kwargs: Any) -> Traced:
-        def step(*arrays: Any) -> PyTree:
-            return self._fn(*join(arrays, self._layout), **kwargs)
+    def trace(self, adjoint: Any = None) -> Traced:
+        fn = self._fn if adjoint is None else with_adjoint(self._fn, adjoint)
 
-        return self.trace_arrays(step, self._donated)
+        def step(*arrays: Any) -> PyTree:
+            return fn(*join(arrays, self._layout))
+
+        def partitioned(*arrays: Any) -> PyTree:
+            with meshes.outside_mesh():
+                return step(*meshes.without_mesh(arrays))
+
+        try:
+            return self.trace_arrays(step, self._donated)
+        except (TypeError, ValueError, meshes.ShardingTypeError) as error:
+            if isinstance(
+                error, UnsupportedError | meshes.CheckedVarianceError
+            ) or not meshes.has_explicit_axes(self._arrays):
+                raise
+            first = error
+        try:
+            return self.trace_arrays(partitioned, self._donated)
+        except (TypeError, ValueError, RuntimeError) as error:
+            if isinstance(error, UnsupportedError) or str(error) == str(first):
+                raise
+            raise ValueError(
+                "Make the mesh with axis_types of jax.sharding.AxisType.Auto, or solve inside "
+                "jax.shard_map. diffrax cannot be traced on explicit axes, and without them this "
+                f"step fails: {error}"
+            ) from error
 
     def trace_arrays(self, fn: Callable, donated: tuple[int, ...] = ()) -> Traced:
         """Trace another function of the same arrays."""

@@ -9,7 +9,8 @@ import diffrax
 from ..backend.footprint import WORKING, Footprint
 from ..strategies import Solve
 from ..strategies.candidate import Candidate
-from .messages import STORED, TAPE, describe
+from .messages import LISTED_BUFFERS, STORED, TAPE, describe
+from .peak import Buffer, Peak
 from .program import Executable
 
 
@@ -32,6 +33,7 @@ class Plan:
         candidate: The strategy, with all else that it takes to compile the same program again.
         solves: What is known of each solve in the step.
         is_estimate: Whether it was compiled for a GPU that is not here.
+        peak: Reads what is live from the program, which takes a moment.
         host_bytes: What training keeps in the host's memory, where that is not the device's.
     """
 
@@ -49,6 +51,7 @@ class Plan:
     candidate: Candidate
     solves: tuple[Solve, ...]
     is_estimate: bool
+    peak: Callable[[], Peak]
     host_bytes: int = 0
 
     @property
@@ -76,6 +79,11 @@ class Plan:
         """Steps taken again for each solver step, derived from the schedule."""
         return self.candidate.recomputation(self.solves)
 
+    @property
+    def largest_buffers(self) -> list[Buffer]:
+        """The arrays that are live at the peak, the largest first."""
+        return self.peak().buffers
+
     def to_json(self) -> dict[str, Any]:
         names = (
             "strategy checkpoints predicted_bytes margin_bytes budget_bytes device parts "
@@ -84,6 +92,8 @@ class Plan:
         return {
             **{name: getattr(self, name) for name in names.split()},
             "adjoint": self.candidate.to_json(),
+            "largest_buffers": self.peak().largest_groups(LISTED_BUFFERS),
+            "memory_profile": self.peak().profile,
             "adaptive": any(solve.adaptive for solve in self.solves),
             "tolerance": max(solve.tolerance or 0 for solve in self.solves) or None,
             "estimated_without_device": self.is_estimate,

@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import diffrax
@@ -13,13 +13,14 @@ from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from ..adjoints import SplitAdjoint
 from ..adjoints.call import Call, UnsupportedError
-from ..backend import diffrax_internals
+from ..backend import diffrax_internals, sources
 from ..backend.footprint import WORKING
-from ..backend.jaxprs import equations, has_any
+from ..backend.jaxprs import equations, equations_under, has_any
 from ..backend.marks import MARK, step_counts
 from ..strategies import AbstractStrategy, Solve
 from ..strategies.allowed import DIRECT, AllowedStrategies
 from ..strategies.checkpoint import Checkpoint, DiffraxDefault
+from ..strategies.fixed import NO_SOLVE, NO_STRATEGY
 from .parts import most_samples
 from .program import Executable, Program, Traced
 
@@ -78,6 +79,27 @@ def _solves_under(equation: JaxprEqn, outer: Jaxpr) -> list[Solve]:
     return found
 
 
+class _SolveCall(NamedTuple):
+    """The lines that lead to a `diffeqsolve`, the innermost first."""
+
+    users: tuple[str, ...] = ()
+    others: tuple[str, ...] = ()
+
+
+def _solve_calls(jaxpr: Jaxpr, outer: _SolveCall) -> Iterator[tuple[_SolveCall, bool]]:
+    """Each pass of a `diffeqsolve`, and whether it is marked."""
+    for equation in jaxpr.eqns:
+        if not (inner := list(jaxprs_in_params(equation.params))):
+            continue
+        frames = sources.frames_of(equation)
+        users, others = sources.users_lines(frames), sources.models_lines(frames)
+        call = _SolveCall((*users, *outer.users), (*others, *outer.others))
+        if equation.params.get("name") == "diffeqsolve":
+            yield call, any(each.primitive is MARK for each in equations_under(equation))
+        else:
+            yield from (found for each in inner for found in _solve_calls(each, call))
+
+
 def _is_transposed_later(loop: JaxprEqn, outer: Jaxpr) -> bool:
     """A scan over blocks keeps every pass's records. One over whole gradients keeps none."""
     scans = [equation.params for equation in equations(outer) if equation.primitive.name == "scan"]
@@ -115,6 +137,8 @@ class TracedStep:
     traced: Traced
     # With no step counts.
     solves: list[Solve]
+    # Where the planned solves are called, as "file:line".
+    solve_lines: list[str]
     notes: list[str]
 
     @classmethod
@@ -131,12 +155,15 @@ class TracedStep:
                 feature = error.feature
                 if error.defeats_checkpoints:
                     groups = groups[-1:]
-        if not (solves := _solves_in(traced.jaxpr)):
-            raise ValueError(
-                "The step never used its `adjoint`. Pass it on: diffeqsolve(..., "
-                "adjoint=adjoint) or nt.solve(..., adjoint=adjoint)."
-            )
         notes = [f"Only the {group[0].name} strategy can handle {feature}."] if feature else []
+        calls = list(_solve_calls(traced.jaxpr, _SolveCall((), (program.definition_line,))))
+        marked = {call: (call.users + call.others)[0] for call, is_marked in calls if is_marked}
+        planned = list(marked.values())
+        # The backward pass of a planned solve has its lines, and no mark.
+        if own := dict.fromkeys((x.users + x.others)[0] for x, _ in calls if x not in marked):
+            notes.append(f"Solves that name their own adjoint are left alone: {', '.join(own)}.")
+        if not (solves := _solves_in(traced.jaxpr)):
+            return cls(program, (NO_STRATEGY,), traced, [NO_SOLVE], planned, notes)
         if isinstance(group[0], DiffraxDefault) and any(
             s.shares_differentiated_times for s in solves
         ):
@@ -147,7 +174,7 @@ class TracedStep:
             solves = [solve.shared_by(program.shards) for solve in solves]
             if any(solve.throws for solve in solves):
                 notes.append(_GATHERED)
-        return cls(program, group, traced, solves, notes)
+        return cls(program, group, traced, solves, planned, notes)
 
     @property
     def is_shared(self) -> bool:

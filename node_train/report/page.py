@@ -56,8 +56,10 @@ def _saved(figures: Mapping[str, Figure], folder: Path) -> dict[str, str]:
 
 def _breakdowns(run: Run) -> dict[str, Figure]:
     parts = dict(sorted(run.plan.parts.items(), key=lambda part: -part[1]))
+    profile = run.plan.memory_profile
     return {
         "Where the bytes go": plots.shares(parts, format_bytes),
+        **({"Memory over the step": plots.memory_over_the_step(profile)} if profile else {}),
         "Where the time goes": plots.shares(run.time_parts(), "{:.3g} s".format),
     }
 
@@ -123,10 +125,20 @@ def _of_sweep(folder: Path) -> dict[str, Any]:
     rows = [sweep.Row(**row) for row in stored["rows"]]
     content: dict[str, Any] = {"figures": {}, "findings": [], "notes": []}
     if timed := [row for row in rows if row.median_step_s]:
-        fastest = min(timed, key=lambda row: (row.kind == "baseline", row.median_step_s))
+        fastest = min(
+            timed,
+            key=lambda row: (row.kind == "baseline", row.median_step_s / (row.batch_size or 1)),
+        )
         run = Run.read(folder / str(fastest.run))
+        kinds, by_kind = (
+            {row.kind for row in timed},
+            {
+                "Time against memory": (plots.time_against_budget, {"budget", "count"}),
+                "Speed against batch size": (plots.speed_against_batch, {"batch"}),
+            },
+        )
         content["figures"] = {
-            "Time against memory": plots.time_against_memory(timed),
+            **{title: draw(timed) for title, (draw, shown) in by_kind.items() if kinds & shown},
             "Predicted against measured peak": plots.predicted_against_measured(timed),
             **_breakdowns(run),
             **plots.of_training(run),
@@ -134,7 +146,7 @@ def _of_sweep(folder: Path) -> dict[str, Any]:
         content["findings"] = diagnose(run)
         content["notes"] = [
             f"Measured on {run.plan.device}, each row in a process of its own. The findings and "
-            f"all plots but the first two are of the fastest row: {fastest.model}, {fastest.label}."
+            f"the plots of one run are of the fastest row: {fastest.model}, {fastest.label}."
         ]
     return content | {
         "kind": "Sweep",

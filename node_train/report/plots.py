@@ -1,6 +1,6 @@
 """The figures of a report."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -99,39 +99,68 @@ def of_training(run: Run) -> dict[str, Figure]:
     }
 
 
-def time_against_memory(rows: Sequence[Row]) -> Figure:
-    figure, axes = _blank(3.4, xlabel="predicted peak (MiB)", ylabel="median step (ms)")
-    for colour, model in enumerate(dict.fromkeys(row.model for row in rows)):
-        for kind, style in {"budget": "o-", "count": "s--", "baseline": "X"}.items():
-            points = sorted(
-                (
-                    r.predicted_bytes,
-                    *(s or r.median_step_s for s in (r.step_s_p25, None, r.step_s_p75)),
-                )
-                for r in rows
-                if (r.model, r.kind) == (model, kind)
-            )
-            if points:
-                size, low, middle, high = np.array(points).T * [[1 / _MIB], [1e3], [1e3], [1e3]]
-                what = {"budget": "budgets", "count": "counts", "baseline": "diffrax's default"}[
-                    kind
-                ]
-                spread = [middle - low, high - middle]
-                axes.errorbar(
-                    size, middle, spread, fmt=style, c=f"C{colour}", label=f"{what}, {model}"
-                )
+def memory_over_the_step(profile: Sequence[int]) -> Figure:
+    figure, axes = _blank(
+        xlabel="operations in order, each loop once (%)", ylabel="live arrays (MiB)"
+    )
+    axes.stairs(np.divide(profile, _MIB), np.linspace(0, 100, len(profile) + 1), fill=True)
+    return figure
+
+
+def _by_model(rows: Sequence[Row], kind: str) -> Iterator[tuple[str, str, list[Any]]]:
+    """Each model's name, colour and rows of that kind."""
+    for number, model in enumerate(dict.fromkeys(row.model for row in rows)):
+        if own := [row for row in rows if (row.model, row.kind) == (model, kind)]:
+            yield model, f"C{number}", own
+
+
+def _scale(axes: Any) -> None:
     for name, (low, high) in {"x": axes.dataLim.intervalx, "y": axes.dataLim.intervaly}.items():
         if high > 8 * low:
             _logarithmic(axes, name)
         else:
             axes.set(**{f"{name}lim": (0, 1.15 * high)})
     _legend(axes)
+
+
+def time_against_budget(rows: Sequence[Row]) -> Figure:
+    """A count or the baseline stands at the least budget that would hold it."""
+    figure, axes = _blank(3.4, xlabel="budget (MiB)", ylabel="median step (ms)")
+    kinds = {
+        "budget": ("budgets", "o-"),
+        "count": ("counts", "s--"),
+        "baseline": ("diffrax's default", "X"),
+    }
+    for kind, (what, style) in kinds.items():
+        for model, colour, own in _by_model(rows, kind):
+            points = sorted(
+                (
+                    r.budget_bytes if kind == "budget" else r.needed_bytes or r.predicted_bytes,
+                    *(s or r.median_step_s for s in (r.step_s_p25, None, r.step_s_p75)),
+                )
+                for r in own
+            )
+            size, low, middle, high = np.array(points).T * [[1 / _MIB], [1e3], [1e3], [1e3]]
+            spread = [middle - low, high - middle]
+            axes.errorbar(size, middle, spread, fmt=style, c=colour, label=f"{what}, {model}")
+    _scale(axes)
+    return figure
+
+
+def speed_against_batch(rows: Sequence[Row]) -> Figure:
+    figure, axes = _blank(3.4, xlabel="batch_size", ylabel="samples per second")
+    for model, colour, own in _by_model(rows, "batch"):
+        points = sorted((row.batch_size, row.samples_per_s) for row in own)
+        axes.plot(*np.array(points).T, "o-", c=colour, label=model)
+    _scale(axes)
     return figure
 
 
 def predicted_against_measured(rows: Sequence[Row]) -> Figure:
-    figure, axes = _blank(3.4, xlabel="predicted peak (MiB)", ylabel="measured peak (MiB)")
-    sizes = np.array([(row.predicted_bytes, row.peak_bytes) for row in rows], float) / _MIB
+    figure, axes = _blank(
+        3.4, xlabel="predicted peak (MiB)", ylabel="measured peak of a step (MiB)"
+    )
+    sizes = np.array([(row.predicted_bytes, row.step_peak_bytes) for row in rows], float) / _MIB
     ends = [0, 1.1 * np.nanmax(sizes)]
     axes.plot(ends, ends, c="0.7", linewidth=1, label="as predicted")
     axes.plot(*sizes.T, "o", label="rows")

@@ -57,7 +57,8 @@ def of_checksums(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     if all(batches) and batches[0] != batches[1]:
         found.append(f"the batch size or shapes were {batches[0]} and are now {batches[1]}")
     # Another JAX or optax may trace the same optimiser differently.
-    if old.get("libraries") == new["libraries"] and old["optimizer"] != new["optimizer"]:
+    is_comparable = old.get("libraries") == new["libraries"] and new["optimizer"]
+    if is_comparable and old["optimizer"] != new["optimizer"]:
         found.append("the optimiser or one of its settings, such as the learning rate, is another")
     if moved := sorted(set(old.get("trained", new["trained"])) ^ set(new["trained"])):
         found.append(f"whether {', '.join(moved[:3])} is trained")

@@ -12,7 +12,9 @@ from ..units import format_bytes, format_seconds
 from .records import StepRecord, Summary
 
 _PLAIN_INTERVAL_S, _BAR_INTERVAL_S = 10.0, 0.2
-_ON_BOARD = ("loss", "step_s", "data_s", "memory_wait_s", "solver_steps_mean", "peak_bytes")
+_ON_BOARD = (
+    "loss gradient_norm learning_rate step_s data_s memory_wait_s solver_steps_mean peak_bytes"
+)
 # Below this, the difference is the wandering of resident memory.
 _WORTH_TELLING_BYTES = 2 * 2**20
 
@@ -68,7 +70,7 @@ class Board:
         return self
 
     def step(self, record: StepRecord) -> None:
-        self.plot(record.step, {name: getattr(record, name) for name in _ON_BOARD})
+        self.plot(record.step, {name: getattr(record, name) for name in _ON_BOARD.split()})
         self.plot(record.step, record.metrics or {}, "metrics/")
 
     def plot(self, step: int, values: dict, prefix: str = "") -> None:

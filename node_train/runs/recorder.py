@@ -15,7 +15,7 @@ from typing import Any, Self
 import jax
 from jaxtyping import PyTree
 
-from ..backend.cpu_memory import CpuMemory
+from ..backend.cpu_memory import CpuMemory, process_peak_bytes
 from ..backend.gpu_memory import GpuMemory
 from . import display, snapshots
 from .folder import (
@@ -263,6 +263,7 @@ class Recorder:
             peak_bytes=memory.peak_bytes(),
             warmup_peak_bytes=memory.warm_up_peak_bytes,
             planning_peak_bytes=memory.planning_peak_bytes,
+            host_peak_bytes=process_peak_bytes(),
             memory_wait_s=memory.waited_s,
             predicted_bytes=self.last_plan.predicted_bytes if self.last_plan else 0,
             budget_bytes=self.last_plan.budget_bytes if self.last_plan else 0,
@@ -270,6 +271,8 @@ class Recorder:
             unsaved=self.unsaved,
             **figures,
         )
+        if self._board:
+            self._board.plot(steps, summary.metrics, "final/")
         if self.folder:
             with self.writing("summary.json"):
                 write_json(self.folder / "summary.json", summary.to_json())

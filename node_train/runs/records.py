@@ -26,7 +26,7 @@ class _Record:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PlanRecord(_Record):
-    _OPTIONAL = ("step_s",)
+    _OPTIONAL = ("largest_batch", "largest_unsplit_batch", "host_peak_bytes", "step_s")
 
     strategy: str
     adjoint: dict[str, Any]
@@ -36,6 +36,8 @@ class PlanRecord(_Record):
     margin_bytes: int
     parts: dict[str, int]
     compile_s: float
+    largest_buffers: Sequence[dict[str, Any]] = ()
+    memory_profile: Sequence[int] = ()
     host_bytes: int = 0
     checkpoints: int = 0
     max_steps: int | None = None
@@ -52,18 +54,25 @@ class PlanRecord(_Record):
     cores: int = 1
     matmul_precision: str | None = None
     state_axis: int | None = None
+    # Of a dry run.
+    largest_batch: int | None = None
+    largest_unsplit_batch: int | None = None
+    host_peak_bytes: int | None = None
     # By device, if a dry run was timed.
     step_s: dict[str, float] | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StepRecord(_Record):
-    _OPTIONAL = ("stage", "metrics", "skip_reason", "failed_samples")
+    _OPTIONAL = ("stage", "metrics", "validation", "skip_reason", "failed_samples")
 
     step: int
     stage: str | None = None
     loss: float | None
     metrics: dict[str, float | None] | None = None
+    validation: dict[str, float] | None = None
+    gradient_norm: float | None = None
+    learning_rate: float | None = None
     skipped: bool = False
     skip_reason: str | None = None
     failed_samples: list[int] | None = None
@@ -114,6 +123,7 @@ class Summary(_Record):
     peak_bytes: int | None = None
     warmup_peak_bytes: int | None = None
     planning_peak_bytes: int | None = None
+    host_peak_bytes: int | None = None
     memory_wait_s: float | None = None
     predicted_bytes: int = 0
     budget_bytes: int = 0

@@ -18,7 +18,7 @@ from ..backend.compile_options import CompileOptions
 from .base import AbstractStrategy
 from .candidate import Candidate, options_in
 from .checkpoint import Checkpoint, DiffraxDefault
-from .fixed import FixedAdjoint
+from .fixed import NO_STRATEGY, FixedAdjoint
 from .replay import Activations, Stages
 
 StrategyArgument = str | diffrax.AbstractAdjoint | AbstractStrategy | Candidate
@@ -98,6 +98,8 @@ class AllowedStrategies:
 
 def pinned_from_json(stored: Mapping[str, Any]) -> Candidate:
     """With a built-in strategy, from the "adjoint" of a plan.json."""
+    if stored.get("strategy") == NO_STRATEGY.name:
+        return Candidate(NO_STRATEGY)
     if stored.get("strategy") not in _NAMED:
         raise ValueError(f"Unknown strategy {stored!r}. Choose from auto, {', '.join(_NAMED)}.")
     return Candidate.from_json(_NAMED[stored["strategy"]], stored)

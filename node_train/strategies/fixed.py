@@ -1,15 +1,15 @@
-"""Any other adjoint, taken as it is."""
+"""Strategies with nothing to choose: any other adjoint, or none."""
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, Self, final
+from typing import Any, ClassVar, Self, final
 
 import diffrax
 
 from ..adjoints import ReversibleAdjoint
 from ..adjoints.call import Call, UnsupportedError
 from .base import AbstractStrategy
-from .solves import Storage
+from .solves import Solve, Storage
 
 _NAMES = {diffrax.BacksolveAdjoint: "continuous", ReversibleAdjoint: "reversible"}
 
@@ -42,3 +42,19 @@ class FixedAdjoint(AbstractStrategy):
 
     def from_json(self, stored: Mapping[str, Any]) -> Self:
         return self
+
+
+@final
+@dataclasses.dataclass(frozen=True)
+class _NoStrategy(AbstractStrategy):
+    name: ClassVar[str] = "none"
+    allows_parts: ClassVar[bool] = False
+    allows_compile_options: ClassVar[bool] = False
+
+    def adjoint(self) -> diffrax.AbstractAdjoint:
+        return diffrax.RecursiveCheckpointAdjoint()
+
+
+# For a step that has no solve to plan, and is only held against its budget.
+NO_STRATEGY = _NoStrategy()
+NO_SOLVE = Solve(None, False, 0, 0, False, 0, False, None, ((NO_STRATEGY.name, Storage()),))

@@ -14,6 +14,7 @@ from ..planning.budget import Budget
 from ..runs.records import Summary
 from ..training import Evaluation, FitOptions
 from ..training.batches import Batches, sample_count
+from ..training.loop import OnStep
 
 
 @runtime_checkable
@@ -50,6 +51,7 @@ class Task:
     test: Evaluation | None = None
     # `present(model, run_dir)` shows the trained model: it may print, and write into the folder.
     present: Callable[[PyTree, Path], None] | None = None
+    on_step: OnStep | None = None
 
     def share(self, host: int, hosts: int) -> "Task":
         """The task with one host's part of every batch."""

@@ -37,7 +37,7 @@ def copied(state: TrainState) -> TrainState:
 
 def make_overwritable(state: TrainState) -> None:
     """Its arrays may be the user's, or one array twice over, so put copies into its lists."""
-    for arrays in (state.parameters, state.model_state, state.optimiser_state):
+    for arrays in (state.parameters, state.model_state, state.optimiser_state, state.averages):
         # One at a time, so that there are never two whole states.
         for i, array in enumerate(arrays):
             arrays[i] = jnp.copy(array)

@@ -36,7 +36,7 @@ _HEADROOM = 2
 # Large operations use several cores as it is, which leaves little to gain.
 _MOST_BUSY_SHARE = 0.7
 _PROBED_CALLS, _TIMED_ROUNDS = 3, 7
-_UNRELATED_KEYS = ("run_dir", "progress", "resume", "seed", "tensorboard")
+_UNRELATED_KEYS = ("run_dir", "progress", "resume", "seed", "tensorboard", "optimizer")
 
 
 def choose_cores(

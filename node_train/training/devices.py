@@ -13,8 +13,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 
 from ..adjoints.call import Call
-from ..adjoints.shared import SharedAdjoint, without_mesh
+from ..adjoints.shared import SharedAdjoint
 from ..backend import diffrax_internals
+from ..backend.meshes import without_mesh
 from ..planning.program import default_device
 
 _AXIS = "samples"

@@ -1,6 +1,7 @@
 """Plans a run as `nt.fit` would, and trains nothing."""
 
 import dataclasses
+import functools
 import statistics
 from collections.abc import Callable
 
@@ -9,7 +10,9 @@ import optax
 from jaxtyping import PyTree
 
 from ..backend.gpu_targets import compiling_for
+from ..planning.batch_size import most_samples_within, with_samples
 from ..planning.budget import Budget
+from ..planning.program import Program
 from ..planning.timing import seconds
 from .backup import copied
 from .batches import Batches, Inputs, host_batches
@@ -17,17 +20,37 @@ from .devices import Devices
 from .evaluation import Evaluation
 from .options import FitOptions
 from .replanning import first_request
-from .run_plan import RunPlan, plan_run
+from .run_plan import Request, RunPlan, plan_run, update_program
 from .setup import TrainingSetup
 from .state import TrainState
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class DryRun:
-    run_plan: RunPlan
     state: TrainState
     inputs: Inputs
-    warnings: list[str]
+    setup: TrainingSetup
+    request: Request
+
+    def largest_batch(self, *, split: bool) -> int:
+        """Of the update alone, with the whole loss uncut."""
+        setup, state, request = self.setup, self.state, self.request
+
+        def program_of(samples: int) -> Program:
+            batches = with_samples(self.inputs.batches, samples, axis=1)
+            inputs = dataclasses.replace(self.inputs, batches=batches)
+            return update_program(setup, setup.update, state, inputs, request, runnable=False)
+
+        with compiling_for(request.target):
+            samples = self.inputs.samples or 1
+            return most_samples_within(
+                program_of, samples, request.allowed, request.budget_bytes, split
+            )
+
+    @functools.cached_property
+    def run_plan(self) -> RunPlan:
+        with compiling_for(self.request.target):
+            return plan_run(self.setup, self.state, self.inputs, self.request)
 
     def step_s(self) -> float:
         rows = self.run_plan.updates_per_call
@@ -70,5 +93,4 @@ def dry_run(
     state = devices.replicate(setup.initial_state(model))
     inputs = Inputs.of(devices, [first], 0, options.updates_per_call or 1)
     request = first_request(setup, model, state, inputs, budget, steps, target)
-    with compiling_for(target):
-        return DryRun(plan_run(setup, state, inputs, request), state, inputs, setup.warnings)
+    return DryRun(state, inputs, setup, request)

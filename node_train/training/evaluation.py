@@ -8,15 +8,17 @@ from collections.abc import Callable, Mapping
 
 import jax
 import numpy as np
-from jaxtyping import ArrayLike, PyTree
+from jaxtyping import Array, ArrayLike, PyTree
 
 from ..adjoints import CheckpointAdjoint
 from ..backend.compile_options import PLAIN, CompileOptions
 from ..backend.cpu_memory import CpuMemory
+from ..backend.default_adjoint import with_adjoint
 from ..backend.footprint import may_run_out
 from ..backend.gpu_memory import GpuMemory
 from ..planning.arguments import split
 from ..planning.messages import ran_out_while_planning, refusal
+from ..planning.peak import Peak
 from ..planning.program import Executable, Program, device_bytes
 from .batches import sample_count, signature, to_numpy
 from .state import TrainState
@@ -29,7 +31,7 @@ class Evaluation:
 
     Attributes:
         measure: `measure(model, batch)` gives named arrays with one row for each sample. If it
-            takes `adjoint=` and passes that to its solves, they follow a raised `max_steps`.
+            takes `key=`, it gets one sample at a time, whose key is the same in every scoring.
         data: Arrays that start with a sample axis. They stay on the host.
         summarise: Turns all samples' rows into named numbers. The default takes means.
     """
@@ -65,16 +67,26 @@ class Evaluator:
         evaluation = dataclasses.replace(evaluation, data=to_numpy(evaluation.data))
         if not (count := sample_count(evaluation.data)):
             raise ValueError("All arrays in an Evaluation's data must start with the sample axis.")
-        keywords = {}
-        if "adjoint" in inspect.signature(evaluation.measure).parameters:
-            keywords["adjoint"] = update.wrapped(CheckpointAdjoint(), scores=True)
+        scored = with_adjoint(evaluation.measure, update.wrapped(CheckpointAdjoint(), scores=True))
 
-        def measure(state: TrainState, batch: PyTree) -> dict[str, ArrayLike]:
-            model = update.layout.model(state, update.max_steps)
-            rows = evaluation.measure(model, batch, **keywords)
+        def rows_of(model: PyTree, batch: PyTree, **key: Array) -> dict[str, ArrayLike]:
+            rows = scored(model, batch, **key)
             if not isinstance(rows, Mapping) or sample_count(dict(rows)) != sample_count(batch):
                 raise ValueError("measure must return a dict of arrays with a row for each sample.")
             return dict(rows)
+
+        def measure(state: TrainState, piece: tuple[PyTree, Array]) -> dict[str, ArrayLike]:
+            model = update.layout.model(state, update.max_steps)
+            if "key" not in inspect.signature(evaluation.measure).parameters:
+                return rows_of(model, piece[0])
+
+            def alone(sample: PyTree, number: Array) -> dict[str, ArrayLike]:
+                # A key for each sample, or the size of the pieces would change the scores.
+                key = jax.random.fold_in(jax.random.fold_in(jax.random.key(update.seed), 0), number)
+                rows = rows_of(model, jax.tree.map(lambda x: x[None], sample), key=key)
+                return jax.tree.map(lambda x: x[0], rows)
+
+            return jax.vmap(alone)(*piece)
 
         size = min(count, largest_piece)
         while True:
@@ -82,7 +94,9 @@ class Evaluator:
                 state.of_model(), _piece(evaluation.data, 0, size)
             )
             parts = held | {"evaluated samples": device_bytes(piece)}
-            program = Program(measure, (local, piece), held=parts, target=target)
+            program = Program(
+                measure, (local, piece), held=parts, target=target, defined_by=evaluation.measure
+            )
             executable = None
             with may_run_out():
                 executable = program.compile(traced := program.trace(), options)
@@ -96,7 +110,8 @@ class Evaluator:
                 options = PLAIN
                 continue
             if size == 1 and executable:
-                raise refusal(executable.footprint, budget_bytes, budget_bytes)
+                peak = Peak.of(executable, [], program.definition_line)
+                raise refusal(executable.footprint, budget_bytes, budget_bytes, peak=peak)
             if size == 1:
                 raise ran_out_while_planning(2 * budget_bytes)
             excess = math.ceil(needed_bytes / budget_bytes)
@@ -147,7 +162,7 @@ class Evaluator:
         return {name: float(value) for name, value in summary.items()}
 
 
-def _piece(data: PyTree, start: int, size: int) -> PyTree:
-    """The last piece repeats its last sample, so that it needs no program of its own."""
+def _piece(data: PyTree, start: int, size: int) -> tuple[PyTree, np.ndarray]:
+    """With the samples' numbers. The last piece repeats one, so that it needs no other program."""
     rows = np.minimum(np.arange(start, start + size), (sample_count(data) or 0) - 1)
-    return jax.tree.map(lambda x: x[rows], data)
+    return jax.tree.map(lambda x: x[rows], data), rows.astype(np.int32)

@@ -64,9 +64,8 @@ def fit(
 
     Args:
         model: Any pytree.
-        loss: `loss(model, batch, *, adjoint)` returns `(value, solution)` or an `nt.Output`. It
-            passes `adjoint` and `throw=False` to its solves. If it takes a `key`, it gets a new
-            one at every step.
+        loss: `loss(model, batch)` returns a value, `(value, solution)` or an `nt.Output`. Its
+            solves are planned as in `nt.plan`. If it takes a `key`, it gets a new one at each step.
         optimizer: From optax.
         batches: An iterable, gone through as often as needed, or a function of the step number.
         steps: How many updates to make, counting those before a resume.
@@ -133,7 +132,7 @@ def _train(loop: Loop, runner: Runner, recorder: Recorder, batches: Iterator[PyT
         with signals:
             loop.run(batches)
         last = devices.local_copy(runner.progress.state)
-        best = jax.device_put(runner.progress.best or last.of_model(), devices.first)
+        best = jax.device_put(runner.progress.best or last.to_score(), devices.first)
         for name in runner.setup.evaluations:
             metrics |= {f"{name}_{key}": value for key, value in loop.score(name, best).items()}
     finally:

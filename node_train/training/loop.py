@@ -1,6 +1,7 @@
 """The training loop: feeds the runner, records each update, validates and saves."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import math
@@ -164,12 +165,19 @@ class Loop:
             return
         data_s = time.perf_counter() - started
         outcome = runner.update(call.inputs, call.updates, call.repeat)
-        records = self._record(outcome, data_s)
+        records = self._records(outcome, data_s)
         step, last, counters = runner.step, outcome.stats[-1], runner.progress.counters
+        is_validated = step % self._options.validate_every == 0 or step == self._steps
+        try:
+            if self._validates and is_validated:
+                records[-1] = dataclasses.replace(records[-1], validation=self._validate())
+        finally:
+            for record in records:
+                recorder.step(record)
 
         is_stopped = self._tell_user(records)
         is_last = is_stopped or step == self._steps
-        if self._validates and (step % self._options.validate_every == 0 or is_last):
+        if self._validates and is_stopped and not is_validated:
             self._validate()
         recorder.show(records[-1], is_last=is_last)
         has_only_failed = counters.skipped == step == self._steps
@@ -190,17 +198,14 @@ class Loop:
         ):
             recorder.interrupt(step, signal, self._save)
 
-    def _record(self, outcome: Outcome, data_s: float) -> list[StepRecord]:
+    def _records(self, outcome: Outcome, data_s: float) -> list[StepRecord]:
         """Each update of the call that has just been made."""
         runner, count, records = self._runner, len(outcome.stats), []
         waited_s, self._waited_s = runner.memory.waited_s - self._waited_s, runner.memory.waited_s
         first, last = self._options.profile_steps or (0, 0)
         plan, peak_bytes = runner.run_plan.plan, runner.memory.peak_bytes()
         for i, stats in enumerate(outcome.stats):
-            step, longest = runner.step - count + i + 1, int(stats.solver_steps_max)
-            evaluations, recomputation = runner.run_plan.cost(
-                longest, int(stats.accepted_steps_max)
-            )
+            step = runner.step - count + i + 1
             fault = (
                 self._fault(step, stats, np.asarray(outcome.sample_faults)[i])
                 if stats.fault
@@ -210,12 +215,8 @@ class Loop:
                 step=step,
                 loss=None if stats.fault else stats.loss,
                 metrics=plain(stats.metrics) or None,
-                solver_steps_mean=stats.solver_steps_mean,
-                solver_steps_max=longest,
-                accepted_steps_mean=stats.accepted_steps_mean,
-                rejected_steps_mean=stats.solver_steps_mean - stats.accepted_steps_mean,
-                field_evaluations_derived=evaluations,
-                recomputation_derived=recomputation,
+                gradient_norm=plain(stats.gradient_norm),
+                learning_rate=plain(stats.learning_rate),
                 checkpoints=plan.checkpoints,
                 predicted_bytes=plan.predicted_bytes,
                 step_s=outcome.call_s / count,
@@ -225,11 +226,24 @@ class Loop:
                 warmup=runner.is_warming_up or first <= runner.step <= last,
                 forward_s=outcome.forward_s,
                 peak_bytes=peak_bytes,
+                **self._solver_figures(stats),
                 **fault,
             )
-            self._recorder.step(record)
             records.append(record)
         return records
+
+    def _solver_figures(self, stats: Stats) -> dict[str, Any]:
+        if not (longest := int(stats.solver_steps_max)):
+            return {}  # The loss returns no solution to read them from.
+        evaluations, again = self._runner.run_plan.cost(longest, int(stats.accepted_steps_max))
+        return {
+            "solver_steps_mean": stats.solver_steps_mean,
+            "solver_steps_max": longest,
+            "accepted_steps_mean": stats.accepted_steps_mean,
+            "rejected_steps_mean": stats.solver_steps_mean - stats.accepted_steps_mean,
+            "field_evaluations_derived": evaluations,
+            "recomputation_derived": again,
+        }
 
     def _fault(self, step: int, stats: Stats, faults: np.ndarray) -> dict[str, Any]:
         samples = np.flatnonzero(faults == stats.fault).tolist()
@@ -269,9 +283,9 @@ class Loop:
         failures = self._runner.progress.counters.failures_in_a_row
         return f"{failures} updates in a row failed.{saved} {remedy}"
 
-    def _validate(self) -> None:
+    def _validate(self) -> dict[str, float]:
         runner, now = self._runner, self._runner.progress
-        state = self._devices.local_copy(now.state.of_model())
+        state = self._devices.local_copy(now.state.to_score())
         self._recorder.validation(runner.step, scores := self.score("validation", state))
         if (loss := scores["loss"]) < now.counters.best_loss:
             runner.keep_best(state, best_loss=loss, best_step=runner.step, validations_since_best=0)
@@ -279,6 +293,7 @@ class Loop:
             runner.keep_best(
                 now.best, validations_since_best=now.counters.validations_since_best + 1
             )
+        return scores
 
     def _save(self) -> None:
         runner, recorder = self._runner, self._recorder

@@ -15,6 +15,7 @@ from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from ..adjoints.call import Call
 from ..backend import diffrax_internals
+from ..backend.default_adjoint import with_adjoint
 from ..planning.arguments import Static
 from ..runs.structure import tensor_name
 from .state import Role
@@ -29,14 +30,14 @@ class Output:
 
     Attributes:
         value: A scalar, or a value for each sample.
-        solution: The `diffrax.Solution`, or a pytree of several.
+        solution: The `diffrax.Solution`, or a pytree of several. With `throw=True` none is needed.
         metrics: Scalars, or a value for each sample. Their means are logged with each update.
         model: The model as the forward pass left it. Its arrays that are not trained, such as
             running statistics, carry over to the next update unless this one is skipped.
     """
 
     value: ArrayLike
-    solution: Any
+    solution: Any = None
     metrics: Mapping[str, ArrayLike] | None = None
     model: PyTree = None
 
@@ -49,14 +50,15 @@ def solutions_in(output: Output) -> list[diffrax.Solution]:
     return list(filter(is_solution, jax.tree.leaves(output.solution, is_leaf=is_solution)))
 
 
-def as_output(returned: Any) -> Output:
+def _as_output(returned: Any) -> Output:
     is_pair = isinstance(returned, tuple) and len(returned) == 2
-    output = Output(*returned) if is_pair else returned
-    if not (isinstance(output, Output) and solutions_in(output) and jnp.ndim(output.value) <= 1):
+    output = (
+        returned if isinstance(returned, Output) else Output(*returned if is_pair else [returned])
+    )
+    if not (eqx.is_array_like(output.value) and jnp.ndim(output.value) <= 1):
         raise ValueError(
-            "The loss must return (value, solution) or an nt.Output: a scalar or one number for "
-            "each sample, and the diffrax.Solution (or several), from which training learns "
-            "whether the solve succeeded."
+            "The loss must return a value, (value, solution) or an nt.Output. The value is a "
+            "scalar, or one number for each sample."
         )
     return output
 
@@ -84,8 +86,12 @@ class Findings(NamedTuple):
 class _Unsolved(diffrax.AbstractAdjoint):
     """Takes no step, which is quick to trace. Its results depend on all that the field reads."""
 
+    # It is told whether each solve raises its own failure.
+    note_throw: Callable[[bool], None] = eqx.field(static=True)
+
     def loop(self, **keywords: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
         call = Call(**keywords)
+        self.note_throw(call.throw)
         slope = call.solver.func(call.terms, call.t0, call.y0, call.args)
         saved = [sub.fn(call.t0, call.y0, call.args) for sub in call.subs]
         arrays, rest = eqx.partition(
@@ -99,7 +105,7 @@ class _Unsolved(diffrax.AbstractAdjoint):
 def call_loss(loss: Callable, model: PyTree, batch: PyTree, key: Array, adjoint: Any) -> Output:
     """The loss's output. Flax NNX changes a model in place, so by default that is its `model`."""
     keyed = {"key": key} if "key" in inspect.signature(loss).parameters else {}
-    output = as_output(loss(model, batch, adjoint=adjoint, **keyed))
+    output = _as_output(with_adjoint(loss, adjoint)(model, batch, **keyed))
     return dataclasses.replace(output, model=model) if output.model is None else output
 
 
@@ -190,7 +196,15 @@ def inspect_loss(model: PyTree, loss: Callable, batch: PyTree, trainable: PyTree
         given = dict(enumerate(leaves)) | dict(zip(floats, arrays, strict=True))
         before = list(zip(names, given.values(), strict=True))
         traced = structure.unflatten(given.values())
-        output = call_loss(loss, traced, batch, jax.random.key(0), _Unsolved())
+        throws: list[bool] = []
+        output = call_loss(
+            loss, traced, batch, jax.random.key(0), _Unsolved(lambda x: throws.append(x))
+        )
+        if not (solutions_in(output) or all(throws)):
+            raise ValueError(
+                "A solve has throw=False, so the loss must return (value, solution) or an "
+                "nt.Output, from which training learns whether the solve succeeded."
+            )
         seen = (_dropped(output), _changed_leaves(before, output), tuple(metric_means(output)))
         return output.value, Static(seen)
 

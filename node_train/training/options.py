@@ -29,6 +29,7 @@ class FitOptions:
         cores: The most CPU cores that may share each batch. The default is one.
         state_axis: The axis of the state that the devices share, counted from the end.
         seed: Of the `key` that the loss gets.
+        ema: The decay of a moving average of the weights, which is then validated and saved.
         resume: Continue the run in `run_dir`, or start it if the folder is empty.
         snapshot_every: Steps between snapshots.
         keep_snapshots: How many stay on disk.
@@ -50,6 +51,7 @@ class FitOptions:
     cores: int | None = None
     state_axis: int | None = None
     seed: int = 0
+    ema: float | None = None
     resume: bool = False
     snapshot_every: int = 500
     keep_snapshots: int = 3
@@ -85,6 +87,8 @@ class FitOptions:
         for name in ("resume", "tensorboard", "progress"):
             if not isinstance(getattr(self, name), bool):
                 raise ValueError(f"{name} must be true or false, not {getattr(self, name)!r}.")
+        if self.ema is not None and not (isinstance(self.ema, int | float) and 0 <= self.ema < 1):
+            raise ValueError(f"ema is a decay from 0 to below 1, such as 0.999, not {self.ema!r}.")
         axis = self.state_axis
         if axis is not None and not (type(axis) is int and axis < 0):
             raise ValueError(

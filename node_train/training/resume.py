@@ -14,6 +14,7 @@ from ..runs import changes, migrations, snapshots, structure
 from ..runs.recorder import Recorder
 from ..runs.snapshots import Stored
 from .batches import Batches, to_numpy
+from .optimiser import is_rate
 from .setup import TrainingSetup
 from .state import Counters, Progress, TrainState
 from .update import Update
@@ -45,9 +46,14 @@ def checksums(
         return update.optimizer.update(params, whole, params, **extras)
 
     traced = jax.make_jaxpr(change)(params, state.optimiser_state)
+    optimiser = [fingerprint(traced), changes.describe_data(_numbers(traced.consts))]
+    whole = update.optimiser_structure.unflatten(state.optimiser_state)
     return {
         "data": {name: changes.describe_data(x) for name, x in data.items()} | dict(files),
-        "optimizer": [fingerprint(traced), changes.describe_data(_numbers(traced.consts))],
+        # One with a `Rate` is built from a config, which says more.
+        "optimizer": None
+        if any(map(is_rate, jax.tree.leaves(whole, is_leaf=is_rate)))
+        else optimiser,
         "libraries": [jax.__version__, optax.__version__],
         "trained": [structure.tensor_name(path) for path, _ in jax.tree.leaves_with_path(params)],
     }
@@ -58,9 +64,13 @@ def _numbers(arrays: list) -> list:
 
 
 def snapshot_tree(update: Update, state: TrainState, best: TrainState | None) -> dict[str, PyTree]:
+    optimiser_state = update.optimiser_structure.unflatten(state.optimiser_state)
     return {
         "model": update.layout.model(state),
-        "optimizer": update.optimiser_structure.unflatten(state.optimiser_state),
+        "optimizer": jax.tree.map(
+            lambda x: None if is_rate(x) else x, optimiser_state, is_leaf=is_rate
+        ),
+        "average": update.layout.trained(state.averages) if state.averages else None,
         "best": best and update.layout.model(best),
     }
 
@@ -74,7 +84,7 @@ def save(
     own = {"seed": update.seed, "structure": structure.describe(tree["model"])}
     recorder.save_snapshot(tree, {**own, **metadata, **dataclasses.asdict(counters)})
     # The model is the smaller file, and may fit where the snapshot did not.
-    model = update.layout.model(progress.best or state, update.max_steps)
+    model = update.layout.model(progress.best or state.to_score(), update.max_steps)
     recorder.save_model(model, counters.best_step or counters.step, counters.step)
 
 
@@ -107,7 +117,7 @@ def restore(
     validation = "the validation data"
     if old and stored.step and validation in new["data"].keys() - old["data"].keys():
         # Without validation the latest model was the result, so it is the one to beat.
-        best = progress.best or progress.state.of_model()
+        best = progress.best or progress.state.to_score()
         best_step = progress.counters.best_step or stored.step
         progress = dataclasses.replace(progress, best=best).counted(best_step=best_step)
     return progress
@@ -115,8 +125,9 @@ def restore(
 
 def _filled(update: Update, stored: Stored, fresh: TrainState) -> Progress:
     metadata = stored.metadata
-    like = snapshot_tree(update, fresh, fresh if metadata["best_step"] else None)
     tensors = stored.tensors
+    fresh = fresh.averaging(any(name.startswith("average") for name in tensors))
+    like = snapshot_tree(update, fresh, fresh if metadata["best_step"] else None)
     if fresh.model_state or fresh.frozen:
         names = {structure.tensor_name(path) for path, _ in jax.tree.leaves_with_path(like)}
         tensors = migrations.snapshot_tensors(tensors, metadata, names)
@@ -129,4 +140,13 @@ def _filled(update: Update, stored: Stored, fresh: TrainState) -> Progress:
     snapshots.require_same(differences)
     counters = Counters(**{f.name: metadata[f.name] for f in dataclasses.fields(Counters)})
     best = update.layout.state(tree["best"]) if metadata["best_step"] else None
-    return Progress(update.layout.state(tree["model"], tree["optimizer"]), best, counters)
+    stored_state, fresh_state = (
+        tree["optimizer"],
+        update.optimiser_structure.unflatten(fresh.optimiser_state),
+    )
+    optimiser_state = jax.tree.map(
+        lambda new, old: new if is_rate(new) else old, fresh_state, stored_state, is_leaf=is_rate
+    )
+    state = update.layout.state(tree["model"], optimiser_state)
+    state = state._replace(averages=jax.tree.leaves(tree["average"]))
+    return Progress(state.averaging(update.ema is not None), best, counters)

@@ -148,6 +148,7 @@ def _held_bytes(
         "model state": device_bytes(state.model_state),
         "frozen arrays": device_bytes(state.frozen),
         "optimiser_state": device_bytes(state.optimiser_state),
+        "averaged weights": device_bytes(state.averages),
         "batch": device_bytes(inputs.batches),
         "control": device_bytes(inputs.control),
         # The batch being put together exists on the host too, which on CPU is the same memory.
@@ -233,7 +234,8 @@ def _plan_device(
                 options,
             )
         except BudgetError as error:
-            refusals.append(error)
+            cause = f"Scoring the {name} data does not fit, even one sample at a time."
+            refusals.append(BudgetError(f"{cause} {error}", error.minimum_bytes))
     if refusals or found is None:
         raise max(refusals, key=lambda error: error.minimum_bytes)
     compile_s = found.compile_s + time.perf_counter() - started
@@ -266,6 +268,27 @@ def _split_counts(samples: int, wanted: int | None) -> list[int]:
     return counts if wanted is None else [wanted]
 
 
+def update_program(
+    setup: TrainingSetup,
+    update: Update,
+    state: TrainState,
+    inputs: Inputs,
+    request: Request,
+    *,
+    runnable: bool = True,
+) -> Program:
+    return Program(
+        update.train,
+        (state, inputs),
+        donate=[0] if _donates(setup, state, inputs, request) else [],
+        keep=state.frozen,
+        held=_held_bytes(setup, state, inputs, request),
+        target=request.target,
+        runnable=runnable,
+        defined_by=update.loss,
+    )
+
+
 def _plan_update(
     setup: TrainingSetup, state: TrainState, inputs: Inputs, request: Request
 ) -> RunPlan:
@@ -276,13 +299,10 @@ def _plan_update(
         _held_bytes(setup, state, inputs, request),
     )
     donates = _donates(setup, state, inputs, request)
-    donation: dict[str, Any] = {"donate": [0], "keep": state.frozen} if donates else {}
     best, refusals, started = None, [], time.perf_counter()
     while counts:
         update = dataclasses.replace(setup.update, splits=counts[0], max_steps=request.max_steps)
-        program = Program(
-            update.train, (state, inputs), held=held, target=request.target, **donation
-        )
+        program = update_program(setup, update, state, inputs, request)
         try:
             settings = {"calls": request.steps, "progress": setup.shows_progress}
             best = update, plan_program(program, request.allowed, request.budget_bytes, **settings)

@@ -6,6 +6,7 @@ import math
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from ..integrator import Integrator
@@ -19,10 +20,22 @@ class TrainState(NamedTuple):
     model_state: list[Array]
     frozen: list[Array]
     optimiser_state: list[Array]
+    # Of the parameters, in 32 bits at least. Empty without `ema`.
+    averages: list[Array]
+
+    def averaging(self, is_on: bool) -> "TrainState":
+        """Averages that it lacks start at the parameters."""
+        start = (x.astype(jnp.promote_types(x.dtype, jnp.float32)) for x in self.parameters)
+        return self._replace(averages=(self.averages or list(start)) if is_on else [])
+
+    def to_score(self) -> "TrainState":
+        """The model that is validated and saved."""
+        pairs = zip(self.averages or self.parameters, self.parameters, strict=True)
+        return self._replace(parameters=[x.astype(like.dtype) for x, like in pairs]).of_model()
 
     def of_model(self) -> "TrainState":
         """Only what the model is made of."""
-        return self._replace(optimiser_state=[])
+        return self._replace(optimiser_state=[], averages=[])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,8 +98,8 @@ class ModelLayout:
         return [leaf for leaf, role in pairs if role is wanted]
 
     def state(self, model: PyTree, optimiser_state: PyTree = None) -> TrainState:
-        arrays = (self.leaves(model, role) for role in (Role.TRAINED, Role.STATE, Role.FROZEN))
-        return TrainState(*arrays, optimiser_state=jax.tree.leaves(optimiser_state))
+        trained, carried, frozen = (self.leaves(model, role) for role in list(Role)[:3])
+        return TrainState(trained, carried, frozen, jax.tree.leaves(optimiser_state), [])
 
     def model(self, state: TrainState, max_steps: int | None = None) -> PyTree:
         """Every `Integrator` in it allows `max_steps` at least."""

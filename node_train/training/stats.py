@@ -25,6 +25,8 @@ class DeviceStats(NamedTuple):
     maxima: Float[Array, " 3"]
     fault: Int[Array, ""]
     sample_faults: Int[Array, " samples"]
+    # The gradient's norm, and the learning rate or NaN.
+    of_update: tuple[Array, ...] = ()
 
     @classmethod
     def of(cls, output: Output, batch: PyTree, samples: int) -> "DeviceStats":
@@ -69,7 +71,7 @@ class DeviceStats(NamedTuple):
 
     def row(self, stop_signal: Array) -> Float[Array, " stats"]:
         """All but the samples' faults as one array, because each transfer costs time."""
-        scalars = _floats([self.loss, self.fault, stop_signal])
+        scalars = _floats([self.loss, self.fault, stop_signal, *self.of_update])
         return jnp.concatenate([scalars, self.maxima, self.means])
 
 
@@ -80,6 +82,8 @@ class Stats(NamedTuple):
     # The worst of SOLVE_FAILED, NOT_FINITE and 0.
     fault: float
     stop_signal: float
+    gradient_norm: float
+    learning_rate: float
     solver_steps_max: float
     accepted_steps_max: float
     # Whether a solve that was getting somewhere ran into max_steps.
@@ -95,7 +99,8 @@ class Stats(NamedTuple):
 
 
 def _joined(values: list) -> Array:
-    return jnp.concatenate([jnp.ravel(x) for x in values])
+    """A loss that returns no solution counts as one of no steps."""
+    return jnp.concatenate([jnp.ravel(x) for x in values or [False]])
 
 
 def _floats(scalars: list) -> Float[Array, " count"]:

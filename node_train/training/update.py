@@ -17,6 +17,7 @@ from ..adjoints.trees import accumulate, cast_like, widened
 from .batches import Inputs, sample_count
 from .devices import Devices
 from .loss import call_loss, metric_means
+from .optimiser import learning_rate
 from .state import ModelLayout, Role, TrainState
 from .stats import NOT_FINITE, DeviceStats
 
@@ -36,6 +37,7 @@ class Update:
     devices: Devices
     seed: int
     optimizer_conjugates: bool
+    ema: float | None
     splits: int = 1
     max_steps: int | None = None
 
@@ -130,7 +132,9 @@ class Update:
         )
         parameters = jax.tree.leaves(optax.apply_updates(params, changes))
         before = state._replace(frozen=[])
-        after = TrainState(parameters, model_state, [], jax.tree.leaves(optimiser_state))
+        share, pairs = 1 - (self.ema or 0), zip(state.averages, parameters, strict=False)
+        averages = [mean + share * (new - mean) for mean, new in pairs]
+        after = TrainState(parameters, model_state, [], jax.tree.leaves(optimiser_state), averages)
 
         checks = [jnp.isfinite(x).all() for x in (stats.loss, *grads)]
         checks += jax.tree.leaves(jax.tree.map(_is_sound, after.of_model(), before.of_model()))
@@ -139,7 +143,8 @@ class Update:
         kept = jax.tree.map(
             lambda new, old: jnp.where(fault == 0, jnp.asarray(new, old.dtype), old), after, before
         )
-        return kept, stats._replace(fault=fault)
+        of_update = optax.tree.norm(widened(grads)), learning_rate(optimiser_state)
+        return kept, stats._replace(fault=fault, of_update=of_update)
 
     def train(
         self, state: TrainState, inputs: Inputs, *, adjoint: diffrax.AbstractAdjoint

@@ -1,0 +1,66 @@
+"""diffrax cannot be traced with types that say how an array lies on a mesh, so these drop that."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.core
+from jax._src import config
+from jax._src.core import ShardingTypeError as ShardingTypeError
+from jax._src.mesh import empty_concrete_mesh
+from jax._src.sharding_impls import _internal_use_concrete_mesh
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jaxtyping import PyTree
+
+
+def without_mesh(tree: PyTree) -> PyTree:
+    """The same arrays, with types that name no mesh. Where they lie does not change.
+
+    What is traced from a type that names a mesh cannot be run inside `shard_map` later.
+    """
+    return jax.tree.map(_forget_mesh.bind, tree)
+
+
+_forget_mesh = Primitive("without_mesh")
+_forget_mesh.def_impl(lambda x: x)
+_forget_mesh.def_abstract_eval(lambda x: jax.core.ShapedArray(x.shape, x.dtype, x.weak_type))
+ad.deflinear2(_forget_mesh, lambda bar, _: [bar])
+batching.defvectorized(_forget_mesh)
+mlir.register_lowering(_forget_mesh, lambda _, x: [x])
+
+
+def has_explicit_axes(arrays: Sequence[Any]) -> bool:
+    """As a mesh from `jax.make_mesh` has by default."""
+    meshes = [jax.typeof(x).sharding.mesh for x in arrays]
+    return any(mesh.explicit_axes for mesh in (jax.sharding.get_abstract_mesh(), *meshes))
+
+
+@contextlib.contextmanager
+def outside_mesh() -> Iterator[None]:
+    """With `without_mesh`, this leaves the layout to JAX's partitioner."""
+    with _without_device_mesh(), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        yield
+
+
+class CheckedVarianceError(ValueError):
+    pass
+
+
+def around_solve() -> contextlib.AbstractContextManager:
+    """Inside `shard_map`, JAX fails at diffrax's constant folding while a device mesh is set."""
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return contextlib.nullcontext()
+    if config._check_vma.value:
+        raise CheckedVarianceError(
+            "Pass check_vma=False to jax.shard_map: diffrax's loops mix values that vary between "
+            "devices with values that do not, which that check refuses. Then take the gradient "
+            "around the shard_map, as one inside it would be of a single device's share."
+        )
+    return _without_device_mesh()
+
+
+def _without_device_mesh() -> contextlib.AbstractContextManager:
+    """`jax.set_mesh(None)` may not be called while tracing."""
+    return _internal_use_concrete_mesh(empty_concrete_mesh)
