@@ -261,14 +261,20 @@ def speed_on_potential(small, scratch):
 
 def command_buffers(small, scratch):
     """Loops in command buffers give the same gradient. They are taken if they are faster."""
-    work = workloads.series(2 if small else 64)
-    args, calls = (work.model, work.y0), {}
-    for name, form in {"plain": PLAIN, "buffered": CompileOptions.COMMAND_BUFFERS}.items():
-        strategy = Candidate(Stages(128, 2, 384), form)
-        plan = nt.plan(work.gradient, *args, strategy=strategy, progress=False)
-        calls[name] = functools.partial(plan.step, *args)
-    error = relative_error(calls["buffered"](), calls["plain"]())
-    return {"passed": error < 1e-3, "error": error, "seconds": side_by_side(calls, seconds=1)}
+    works = {
+        "mlp": workloads.series(2 if small else 64),
+        "convolution": workloads.potential(1 if small else 2, 8 if small else 56),
+    }
+    errors, seconds = {}, {}
+    for kind, work in works.items():
+        args, calls = (work.model, work.y0), {}
+        for name, form in {"plain": PLAIN, "buffered": CompileOptions.COMMAND_BUFFERS}.items():
+            strategy = Candidate(Stages(128, 2, 384), form)
+            plan = nt.plan(work.gradient, *args, strategy=strategy, progress=False)
+            calls[name] = functools.partial(plan.step, *args)
+        errors[kind] = relative_error(calls["buffered"](), calls["plain"]())
+        seconds[kind] = side_by_side(calls, seconds=1)
+    return {"passed": max(errors.values()) < 1e-3, "error": errors, "seconds": seconds}
 
 
 def full_card(small, scratch):

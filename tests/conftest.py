@@ -40,8 +40,9 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True)
-def private_plan_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("NODE_TRAIN_CACHE", str(tmp_path / "plan-cache"))
+def plan_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("NODE_TRAIN_CACHE", str(folder := tmp_path_factory.mktemp("plans")))
+    return folder
 
 
 @pytest.fixture

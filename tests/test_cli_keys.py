@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
@@ -133,3 +134,29 @@ def test_plans_and_sweeps_of_a_series_build_what_gradients_would_train(method, m
     experiment.build_for_training(config)
     experiment.build_task(config | {"task": config["task"] | {"method": method}})
     assert built[0] == built[1]
+
+
+SERIES = f"experiment=series data.path={Path(__file__).parent}/stored/commands-1/series.csv"
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "model.width=1000000000",
+        "model.width=20000",
+        "model.depth=1000000",
+        "batch_size=1000000000000",
+        "task.points=1000000000",
+        "experiment=grid task.side=1000000",
+        "experiment=flow model.width=1000000",
+        "experiment=digits task.kernel=1000001",
+        "experiment=digits model=conv_field task.channels=1000000",
+        "experiment=digits model=unet_field model.depth=100",
+        f"{SERIES} data.time=t data.observed=[a] task.hidden=100000",
+        f"{SERIES} data.time=t data.observed=[a] task.hidden=2000",
+    ],
+    ids=lambda keys: keys.split()[-1],
+)
+def test_a_size_that_cannot_fit_is_refused_by_name_before_it_is_made(keys):
+    with pytest.raises(SystemExit, match=keys.split()[-1].partition("=")[0]):
+        main(["train", "budget=256MiB", "run_dir=run", *keys.split()])

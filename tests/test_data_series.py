@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from node_train.data import Source, read_series
@@ -158,3 +159,108 @@ def test_the_benchmark_files_read_unchanged(data_dir):
     pelts = read_series(Source(str(path), ("lynx", "hare"), time="year"))
     truth = np.loadtxt(path, delimiter=",", skiprows=3)
     np.testing.assert_allclose(np.column_stack([pelts.times, pelts.observed]), truth, rtol=1e-15)
+
+
+def log(times, **columns):
+    return pd.DataFrame({"t": times, "y": np.arange(len(times)), **columns}).to_csv(index=False)
+
+
+def stamps(start, form="%F %T", zone=None):
+    return pd.date_range(start, periods=100, freq="121s", tz=zone).strftime(form)
+
+
+@pytest.mark.parametrize(
+    ("times", "keys", "row"),
+    [
+        (stamps("2024-01-01 22:00", "%T"), {"time_format": "%H:%M:%S"}, 62),
+        (stamps("2024-10-27 01:00", zone="Europe/Berlin"), {}, 62),
+        (np.r_[0:600:10, 3:400:10], {}, 62),
+        (np.r_[0:600:10, 3], {}, 62),
+        (np.r_[40:100, 0:40], {}, 62),
+        (np.arange(300) * 1001 % 65536, {}, 68),
+        (np.r_[0:600:10, 3:400:10][::-1], {}, 42),
+    ],
+    ids=["midnight", "summer", "reset", "at the end", "one turn", "counter", "newest first"],
+)
+def test_a_clock_that_steps_back_is_refused_with_its_row(read, times, keys, row):
+    with pytest.raises(ValueError, match=rf"data\.csv, row {row}, column 't': the clock steps"):
+        read(log(times), **keys)
+
+
+def test_one_reset_is_found_among_many_short_series(read):
+    times = np.r_[np.tile([0, 1, 2, 4, 8], 6), 0, 4, 8, 1, 2]
+    with pytest.raises(ValueError, match=r"row 35, column 't'.*from 8 in row 34 to 1"):
+        read(log(times, id=np.repeat(np.arange(7), 5)), id="id")
+
+
+@pytest.mark.parametrize(
+    "order",
+    [
+        *(np.random.default_rng(seed).permutation(size) for seed, size in enumerate([4, 20, 300])),
+        np.arange(100)[::-1],
+        np.r_[1, 0, 2:50, 51, 50, 52:100],
+        np.r_[0:30, 31:100, 30],
+        sorted(range(1000), key=str),
+    ],
+    ids=["few", "some", "many", "newest first", "swapped", "a late row", "sorted as text"],
+)
+def test_rows_that_are_only_out_of_order_are_sorted(read, order):
+    records = read("t,y\n" + "".join(f"{time},{2 * time}\n" for time in order))
+    assert records.observed[:, 0].tolist() == list(range(0, 2 * len(order), 2))
+
+
+def test_blocks_are_sorted_if_they_are_of_other_columns_or_of_dates_that_join_up(read):
+    blocks = "".join(f"{t},{t},\n" for t in range(30)) + "".join(f"{t},,1\n" for t in range(30))
+    assert read("t,y,z\n" + blocks, observed=["y", "z"]).observed.tolist() == [
+        [t, 1] for t in range(30)
+    ]
+    records = read(log(np.roll(stamps("2024-01-01 22:00"), 40)))
+    assert records.observed[:, 0].tolist() == [*range(40, 100), *range(40)]
+
+
+ROWS = "".join(f"{k},{k % 3},{k / 7:.3f}\n" for k in range(20))
+LATER = "".join(f"{k},{k % 3},{k / 7:.3f}\n" for k in range(20, 40))
+LOGS = {
+    "ranges as units": f"t,u,y\ns,0-10V,4-20 mA\n{ROWS}{LATER}",
+    "pure number": f"t,u,y\ns,1,m\n{ROWS}{LATER}",
+    "two rows of units": f"t,u,y\ns,V,degC\n,Smp,Avg\n{ROWS}{LATER}",
+    "restart": f"Logger A\nt,u,y\ns,V,m\n{ROWS}Logger A\nt,u,y\ns,V,m\n{LATER}",
+    "joined files": f"\ufefft,u,y\n{ROWS}\ufefft,u,y\n{LATER}t,u,y",
+    "percent": f"% rig 2\n% t,u,y\n{ROWS}%valve opened, 3 turns\n{LATER}",
+    "closing lines": f"t,u,y\n{ROWS}{LATER}\nEnd of log, by user\nStopped at 12:30:01,,\n",
+    "cut in a cell": f"t,u,y\n{ROWS}{LATER}40,1,5.7",
+    "cut between cells": f"t,u,y\n{ROWS}{LATER}40,1,",
+    "cut in the time": f"t,u,y\n{ROWS}{LATER}4",
+    "no last line break": f"t,u,y\n{ROWS}{LATER}".rstrip(),
+}
+
+
+@pytest.mark.parametrize("form", LOGS)
+def test_a_log_reads_like_a_clean_table(read, form):
+    records = read(LOGS[form], inputs="u")
+    assert records.times.tolist() == list(range(40))
+    np.testing.assert_allclose(records.observed[:, 0], np.arange(40) / 7, atol=5e-4)
+
+
+def test_a_name_may_start_as_a_comment_does(read):
+    assert read("%RH,t\n40,0\n41,1\n", observed="%RH").observed.tolist() == [[40], [41]]
+
+
+@pytest.mark.parametrize("separator", [",", " "])
+def test_a_date_and_a_time_of_day_are_joined(read, separator):
+    text = "day,clock,y\n13.02.2024,18:00,1\n14.02.2024,06:00,2\n".replace(",", separator)
+    assert read(text, time=["day", "clock"]).times.tolist() == [19766.75, 19767.25]
+
+
+@pytest.mark.parametrize("form", ["%d %b %Y %H:%M", "%B %d %Y %I:%M %p", "%H:%M %d %b %Y"])
+def test_dates_with_month_names_are_read_right(read, form):
+    times = pd.date_range("2024-05-01 01:00", periods=1000, freq="187min")
+    assert (read(log(times.strftime(form))).dates == times.to_numpy()).all()
+
+
+def test_a_whole_header_outranks_given_names_and_a_short_one_does_not(read):
+    keys = {"names": ["t", "u", "y"], "inputs": "u"}
+    for text in "0,1,2\n1,3,4\n", "t,y,u\n0,2,1\n1,4,3\n", "u,y\n0,1,2\n1,3,4\n":
+        assert read(text, **keys).observed.tolist() == [[2], [4]]
+    with pytest.raises(ValueError, match=r"row 1: the header has 'y' in another column"):
+        read("t,y,pump\n0,2,1\n1,4,3\n", **keys)

@@ -90,3 +90,12 @@ def test_a_networks_density_integrates_to_one():
 def test_the_hamilton_jacobi_penalty_needs_a_potential():
     with pytest.raises(ValueError, match="needs a potential"):
         build(nt.zoo.mlp_field, hamilton_jacobi=1.0)
+
+
+def test_log_prob_takes_a_row_or_a_batch_and_refuses_other_columns():
+    model, x = build().model, np.array([[0.5, 0.5], [-1.0, 2.0], [0.0, 0.1]])
+    expected = norm.logpdf(x, model.mean, np.array(model.std) / 2).sum(1)
+    np.testing.assert_allclose(model.log_prob(x), expected, rtol=1e-3)
+    assert jax.eval_shape(model.log_prob, x[0]).shape == ()
+    with pytest.raises(ValueError, match=r"must have 2 values, but the shape is \(3, 1\)"):
+        model.log_prob(x[:, :1])

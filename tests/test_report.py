@@ -112,5 +112,5 @@ def test_a_healthy_run_has_no_findings_and_its_page_keeps_names_as_text(tmp_path
 
     Reader().feed(write_report(folder)[0].read_text())
     assert not {"script", "b"} & set(tags) and name in "".join(text)
-    assert len(sources) == len(list(folder.glob("plots/*.png"))) == 6
+    assert len(sources) == len(list(folder.glob("plots/*.png"))) == 7
     assert all(source.startswith("data:image/png") for source in sources)

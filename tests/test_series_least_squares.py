@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.optimize
+import scipy.signal
 from helpers import KEY, lines
 from scipy.integrate import solve_ivp
 
@@ -302,3 +303,27 @@ def test_a_position_that_integrates_is_predicted_alike_anywhere_on_its_track():
     assert chosen["integrates"]
     far_away = table[300:].assign(y=100 + table.y[300 : 300 + chosen["warmup"]])
     np.testing.assert_allclose(predict(far_away) - 100, y[300:], atol=0.05)
+
+
+def test_a_linear_fit_is_quiet_until_a_new_file_is_unlike_its_training(caplog):
+    rng, row = np.random.default_rng(0), np.arange(300)
+    u = np.repeat(rng.uniform(0, 1, 30), 10)
+    y = scipy.signal.lfilter([0, 0.2], [1, -0.8], u) + rng.normal(0, 0.03, 300)
+    table = pd.DataFrame({"t": row, "u": u, "y": y})
+    found = train(table, "data.inputs=[u]", "model.width=0", "task.hidden=0")
+    assert max(score["r2"] for score in found["scores"]) < 0.99
+    assert found["warnings"] == []
+
+    model = nt.load("run")
+
+    def said(**columns):
+        caplog.clear()
+        table.assign(**columns)[:250].to_csv("new.csv", index=False)
+        model.predict({"path": "new.csv"})
+        return caplog.text
+
+    assert said(u=table.u.mask(row % 50 == 7)) == ""
+    assert "input u is blank in 150 of 250 rows" in said(u=table.u.mask(row >= 100))
+    assert "input u reaches 4," in said(u=np.where(row % 50 == 5, 4, u))
+    assert "another unit" in said(t=row / 60)
+    assert "another unit" in said(t=row * 7)

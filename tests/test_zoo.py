@@ -123,3 +123,14 @@ def test_hamiltonian_energy_is_kept_or_falls(damped):
     model, y = zoo.hamiltonian_field(4, key=KEY, damped=damped), jax.random.normal(KEY, (4,))
     change = jax.grad(model.energy)(y) @ model(0.0, y)
     assert change < -1e-6 if damped else abs(change) < 1e-8
+
+
+class Well(zoo.AbstractPotential):
+    def value(self, t, y, args):
+        return -0.5 * jnp.sum((y - t * args) ** 2)
+
+
+def test_a_potential_that_takes_args_is_given_the_solves():
+    end = nt.solve(Well(), jnp.zeros(1), [0, 1], args=jnp.array(5.0)).ys[-1, 0]
+    assert end == pytest.approx(5 / np.e, rel=1e-3)
+    assert Well().time_derivative(1.0, jnp.array([3.0]), 2.0) == pytest.approx(2.0)

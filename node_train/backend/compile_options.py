@@ -55,6 +55,11 @@ _VERY_FEW_CHANNELS = 4
 _LONG_REDUCTION, _SHORT_WEIGHT = 1024, 4
 # Later versions make kernels of small loops by themselves.
 _NEEDS_KERNELS = jax.__version_info__ < (0, 12)
+# The flag replaces XLA's own list, and cannot add to it.
+_IN_COMMAND_BUFFERS_BY_DEFAULT = (
+    "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONDITIONAL"
+    + (",COLLECTIVES_KERNEL" if jax.__version_info__ >= (0, 12, 1) else "")
+)
 _FLAGS: dict[CompileOptions, dict[str, Any]] = {
     # YNNPACK's reductions are several times slower on the short axes that fields have.
     CompileOptions.OWN_REDUCTIONS: {
@@ -65,10 +70,9 @@ _FLAGS: dict[CompileOptions, dict[str, Any]] = {
         _LIBRARY: "",
         "xla_disable_hlo_passes": "small-while-loop-hoisting",
     },
+    # One operation of a kind that is not listed keeps its loop, and all around it, on the host.
     CompileOptions.COMMAND_BUFFERS: {
-        "xla_gpu_enable_command_buffer": (
-            "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONDITIONAL,WHILE"
-        )
+        "xla_gpu_enable_command_buffer": f"{_IN_COMMAND_BUFFERS_BY_DEFAULT},WHILE,CONVOLUTION"
     },
 }
 

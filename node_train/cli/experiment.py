@@ -1,6 +1,7 @@
 """Builds what a config describes: the task, the optimiser and the options."""
 
 import dataclasses
+import functools
 import hashlib
 import inspect
 import os
@@ -19,6 +20,7 @@ from ..planning.budget import parse_budget
 from ..runs.changes import FILE_CHECKSUMS, flattened
 from ..strategies.allowed import pinned_from_json
 from ..tasks import Task
+from ..tasks.sizes import require_room, weight_bytes
 from ..tasks.task import Fitter
 from ..training import FitOptions
 from ..training.optimiser import with_rate_in_state
@@ -29,6 +31,8 @@ Config = dict[str, Any]
 _PRECISIONS = (None, "default", "high", "highest", "bfloat16", "tensorfloat32", "float32")
 # Decay stops here, so that a run which is extended past `decay_steps` still learns.
 _FINAL_SHARE = 0.02
+# Beyond this, the count of a layer's weights can overflow before its size is known.
+_LARGEST_SIZE = 10**7
 SERIES = "node_train.tasks.series.build"
 # The keys that least squares has no counterpart of, with their defaults.
 _OF_GRADIENTS = {"strategy": "auto"} | dict.fromkeys(
@@ -152,10 +156,43 @@ def _is_series(config: Config) -> bool:
     return config["task"].get("_target_") == SERIES
 
 
+class _SizedBuilder(functools.partial):
+    """Works out the size of the weights before it makes them."""
+
+    sizes: dict[str, Any]
+    budget_bytes: int
+
+    def __call__(self, *args: Any, **keys: Any) -> Any:
+        build = functools.partial(self.func, *self.args, *args, **(self.keywords | keys))
+        require_room("The model's weights", weight_bytes(build), self.sizes, self.budget_bytes)
+        return build()
+
+
+def _field_builder(config: Config) -> Any:
+    bound = _builder(config, "model")
+    # A user's builder may not be one that can be traced, or be called twice.
+    if not config["model"]["_target_"].startswith("node_train."):
+        return bound
+    sized = _SizedBuilder(bound.func, *bound.args, **bound.keywords)
+    sized.sizes = _sizes(config)
+    for key, size in sized.sizes.items():
+        if size > _LARGEST_SIZE:
+            raise ValueError(f"{key}={size} is over the limit of {_LARGEST_SIZE:,}. Lower it.")
+    sized.budget_bytes = parse_budget(config["budget"], lambda: 2**62)
+    return sized
+
+
+def _sizes(config: Config) -> dict[str, int]:
+    """The keys that may set the size of a built-in model."""
+    sizes = {f"task.{key}": config["task"].get(key) for key in ("hidden", "channels", "kernel")}
+    sizes |= {f"model.{key}": value for key, value in config["model"].items()}
+    return {key: value for key, value in sizes.items() if type(value) is int}
+
+
 def _built(config: Config) -> Any:
     solver = {"solver": {"_target_": "node_train.tasks.Integrator", **config["solver"]}}
     return _builder(config, "task")(
-        field=_builder(config, "model"),
+        field=_field_builder(config),
         integrator=_builder(solver, "solver")(),
         batch_size=config["batch_size"],
         seed=config["seed"],

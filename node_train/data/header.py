@@ -2,6 +2,7 @@
 
 import csv
 import difflib
+import logging
 import re
 import statistics
 import unicodedata
@@ -13,7 +14,7 @@ SEARCHED_LINES = 500
 # The comma follows the separators that decimal commas go with. A space stands for any run of them.
 SEPARATORS = ("\t", ";", ",", "|", " ")
 # A spreadsheet's #N/A or #DIV/0! is a cell, not the start of a comment.
-COMMENT = r"[ ]*#(?!N/A|[A-Z/0]+[!?])"
+COMMENT = r"[ ]*(?:%|#(?!N/A|[A-Z/0]+[!?]))"
 NAME_THEM = "name every column in order with 'data.names=[A,B,C]'"
 _NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?")
 
@@ -37,14 +38,12 @@ def split(line: str, separator: str) -> list[str]:
 
 def find_header(path: Path, lines: Sequence[str], wanted: Sequence[str]) -> Header:
     """The first line with all the wanted names, or else the line that comes closest."""
-    plain = [(n, line) for n, line in enumerate(lines, 1) if not re.match(COMMENT, line)]
-    # numpy.savetxt writes its header as a comment, the last one before the data.
-    comments = [
-        (n, line.lstrip(" #")) for n, line in enumerate(lines, 1) if re.match(COMMENT, line)
-    ][::-1]
+    plain, comments = _plain_and_comments(lines)
+    # A column's own name may start as a comment does, such as %RH.
+    marked = [(row, lines[row - 1]) for row, _ in comments]
     keys = {_key(name) for name in wanted}
     best, most = None, 0
-    for row, line in (*plain, *comments) if keys else ():
+    for row, line in (*plain, *comments, *marked) if keys else ():
         for separator in SEPARATORS:
             # Any title that mentions the names would pass for a header split at its spaces.
             if separator == " " and _separator(plain) != " ":
@@ -58,17 +57,51 @@ def find_header(path: Path, lines: Sequence[str], wanted: Sequence[str]) -> Head
     return best or _by_shape(path, plain, comments)
 
 
-def given_header(path: Path, lines: Sequence[str], names: Sequence[str]) -> Header:
-    """A header of the user's `names`, in place of whatever stands above the first row of data."""
-    plain = [(n, line) for n, line in enumerate(lines, 1) if not re.match(COMMENT, line)]
+def given_header(
+    path: Path, lines: Sequence[str], names: Sequence[str], wanted: Sequence[str]
+) -> Header:
+    """A header of the user's `names`, unless the file has a whole one with the `wanted` names."""
+    plain, comments = _plain_and_comments(lines)
     separator = _separator(plain)
-    for row, line in plain:
-        cells = split(line, separator)
-        # Empty cells at the end of a row do not show, but spaces cannot leave any empty.
-        least = len(names) if separator == " " else len(names) // 2 + 1
-        if len(cells) >= least and any(map(_NUMBER.fullmatch, cells)):
-            return Header(row - 1, separator, list(names))
-    raise ValueError(f"{path} has no row of numbers for the {len(names)} columns of data.names.")
+    rows = [(row, split(line, separator)) for row, line in plain]
+    # Empty cells at the end of a row do not show, but spaces cannot leave any empty.
+    least = len(names) if separator == " " else len(names) // 2 + 1
+    data = [(n, x) for n, x in rows if len(x) >= least and any(map(_NUMBER.fullmatch, x))]
+    if not data:
+        raise ValueError(
+            f"{path} has no row of numbers for the {len(names)} columns of data.names."
+        )
+    start, width = data[0][0], statistics.median_high(len(cells) for _, cells in data)
+    given = {_key(name): index for index, name in enumerate(names)}
+    for row, cells in (*rows, *((row, split(line, separator)) for row, line in comments)):
+        own = [_key(cell) for cell in cells]
+        moved = [cells[i] for i, key in enumerate(own) if given.get(key, i) != i]
+        if row >= start or len(cells) < width:
+            continue
+        if wanted and all(own.count(_key(name)) == 1 for name in wanted):
+            if own != list(given):
+                logging.getLogger(__name__).warning(
+                    "%s, row %d: this header is used in place of data.names.", path, row
+                )
+            return Header(start - 1, separator, cells)
+        if moved and len(cells) == width:
+            raise ValueError(
+                f"{path}, row {row}: the header has {moved[0]!r} in another column than "
+                f"data.names={list(names)}. Give the names in this file's order, or delete the "
+                "header if it is wrong."
+            )
+    return Header(start - 1, separator, list(names))
+
+
+def _plain_and_comments(lines: Sequence[str]) -> tuple[list[tuple[int, str]], ...]:
+    """Numbered lines. numpy.savetxt writes its header as the last comment, so that comes first."""
+    plain, comments = [], []
+    for row, line in enumerate(lines, 1):
+        if re.match(COMMENT, line):
+            comments.append((row, line.lstrip(" #%")))
+        else:
+            plain.append((row, line))
+    return plain, comments[::-1]
 
 
 def _separator(plain: Sequence[tuple[int, str]]) -> str:

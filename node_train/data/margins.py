@@ -1,4 +1,4 @@
-"""Rows at the edges of a table that hold no data: its units and its totals."""
+"""Lines of a table that hold no data: units, repeated headers, totals and the end of a log."""
 
 import logging
 import re
@@ -7,14 +7,28 @@ from pathlib import Path
 
 from .header import Header, split
 
-_DATA = re.compile(r".*\d\d.*|[-+]?[\d.,]+([eE][-+]?\d)?|[-+]?inf(inity)?|true|false|#.+")
+_NUMBER = r"[-+\u2212]?[\d.,' ]*\d[.,]?(e[-+]?\d*)?|[-+]?inf(inity)?|true|false|#.+"
+_DATE = r"\d{1,4}(?P<mark>[-/. ])\w+(?P=mark)\d+|([a-z]{3,9},? ){1,2}\d+,? \d{4}|\d+:\d\d"
+_DATA = re.compile(rf"{_NUMBER}|({_DATE})[-+\d:.,tz ]*([ap]m|utc)?")
 _SUMMARY = re.compile(r"(grand |sub)?(totals?|sum|mean|average):?")
+# At either end of the data.
+_MOST_LINES = 3
+# A last line is judged by so many above it, if there are enough of them.
+_COMPARED_LINES, _FEWEST_COMPARED = 50, 10
 
 
 def without_margins(
-    path: Path, header: Header, body: bytes, numeric: Sequence[int], missing: Collection[str]
+    path: Path,
+    header: Header,
+    above: Sequence[str],
+    body: bytes,
+    numeric: Sequence[int],
+    missing: Collection[str],
 ) -> bytes:
-    """`body` with those rows blanked. `numeric` are the columns that should hold numbers."""
+    """`body` with those lines blanked.
+
+    `above` are the lines down to the header, and `numeric` the columns that should hold numbers.
+    """
     blank = b' \t\n"' + header.separator.encode()
 
     def cells(line: bytes) -> list[str]:
@@ -22,23 +36,75 @@ def without_margins(
             cell.lower() for cell in split(line[:10_000].decode(errors="ignore"), header.separator)
         ]
 
-    def without_line(inside: int, kind: str) -> bytes:
-        start, end = body.rfind(b"\n", 0, inside) + 1, body.find(b"\n", inside)
-        row = header.row + body.count(b"\n", 0, start) + 1
-        logging.getLogger(__name__).warning(
-            "%s, row %d is skipped, as it holds %s.", path, row, kind
-        )
-        return body[:start] + (body[end:] if end >= 0 else b"")
+    def has_text(row: list[str]) -> bool:
+        return any(row[i] not in missing for i in numeric if i < len(row))
 
-    inside = len(body) - len(body.lstrip(blank))
-    first = cells(body[body.rfind(b"\n", 0, inside) + 1 :].partition(b"\n")[0])
-    has_text = any(first[i] not in missing for i in numeric if i < len(first))
-    if has_text and not any(map(_DATA.fullmatch, first)):
-        body = without_line(inside, "units and no numbers")
+    def line_at(inside: int) -> slice:
+        end = body.find(b"\n", inside)
+        return slice(body.rfind(b"\n", 0, inside) + 1, end if end >= 0 else len(body))
 
-    trimmed = body.rstrip(blank)
-    # A series may be called Total, but then it has more than one row.
-    ends = [cells(line)[:1] for line in trimmed.rsplit(b"\n", 2)[-2:]]
-    if len(ends) == 2 and ends[0] != ends[1] and any(map(_SUMMARY.fullmatch, ends[1])):
-        body = without_line(len(trimmed) - 1, "totals")
+    def notice(inside: int, kind: str) -> None:
+        row = header.row + body.count(b"\n", 0, inside) + 1
+        logging.getLogger(__name__).warning("%s, row %d is skipped, as it %s.", path, row, kind)
+
+    def without(line: slice, kind: str) -> bytes:
+        notice(line.start, kind)
+        return body[: line.start] + body[line.stop :]
+
+    if _is_cut_off([cells(line) for line in body.rsplit(b"\n", _COMPARED_LINES + 1)[1:]]):
+        body = without(line_at(len(body)), "seems to be cut off. If it is whole, end the line")
+
+    headings = [line.encode() for line in above]
+    for _ in range(_MOST_LINES):
+        line = line_at(len(body) - len(body.lstrip(blank)))
+        first = cells(body[line])
+        # The unit of a pure number is 1, which is told from a value by the text that leads it.
+        if first[:1] != ["1"] and 0 in numeric and has_text(first[:1]):
+            first = ["" if cell == "1" else cell for cell in first]
+        if not has_text(first) or any(map(_DATA.fullmatch, first)):
+            break
+        headings.append(body[line])
+        body = without(line, "holds units and no numbers")
+
+    # A logger writes its headings again when it restarts, and so does joining files.
+    worded = [(x, row) for x in headings if (row := cells(x)) and not _DATA.fullmatch(row[0])]
+    texts = [line for line, row in worded if has_text(row) or len(row) == 1 < len(header.names)]
+    repeated = re.compile(rb"\n(?:\xef\xbb\xbf)?(?:%b)(?=\n|\Z)" % b"|".join(map(re.escape, texts)))
+    if texts and (found := repeated.search(body)):
+        notice(found.end(), "repeats a heading, and so is any later one like it")
+        body = repeated.sub(b"\n", body)
+
+    for _ in range(_MOST_LINES):
+        line = line_at(max(len(body.rstrip(blank)) - 1, 0))
+        last, earlier = cells(body[line]), body[: line.start].rstrip(blank)
+        # A series may be called Total or End, but then it has more than one row.
+        if not earlier or cells(earlier.rpartition(b"\n")[2])[:1] == last[:1]:
+            break
+        is_remark = len(header.names) > 1 and (len(last) == 1 or has_text(last))
+        if any(map(_SUMMARY.fullmatch, last[:1])):
+            body = without(line, "holds totals")
+        elif is_remark and last[0] not in missing and not any(map(_DATA.fullmatch, last)):
+            body = without(line, "holds text and no numbers")
+        else:
+            break
     return body
+
+
+def _is_cut_off(lines: list[list[str]]) -> bool:
+    """Whether the last line, which has no line break, is shorter than each of those above it."""
+    earlier = [line for line in lines[:-1] if line]
+    if (
+        len(earlier) < _FEWEST_COMPARED
+        or not (last := lines[-1])
+        or not re.search(r"\d", "".join(last))
+    ):
+        return False
+    if len(last) < min(map(len, earlier)):
+        return True
+    column = [line[len(last) - 1] for line in earlier if len(line) == len(last)]
+    if len(column) < len(earlier) or not all(map(_DATA.fullmatch, column)):
+        return False
+    # The digits before a decimal mark come and go with the value's size.
+    before = r"^[^.,]*" if all(re.search("[.,]", cell) for cell in column) else r"^[-+]"
+    lengths = [len(re.sub(before, "", cell)) for cell in (*column, last[-1])]
+    return lengths[-1] < min(lengths[:-1])

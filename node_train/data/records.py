@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from .table import Dialect, column_names
 
@@ -18,7 +18,7 @@ class Source:
 
     path: str
     observed: tuple[str, ...]
-    time: str | None = None
+    time: str | tuple[str, str] | None = None  # a pair is a date and a time of day
     dt: float | None = None
     inputs: tuple[str, ...] = ()
     id: str | None = None
@@ -41,6 +41,8 @@ class Source:
         values: dict[str, Any] = {k: v if k == "dt" else str(v) for k, v in given.items()}
         lists = ("observed", "inputs", "doses", "names", "missing")
         values |= {key: column_names(given.get(key)) for key in lists}
+        if times := column_names(given.get("time")):
+            values["time"] = times if len(times) > 1 else times[0]
         return cls(**values)
 
     def __post_init__(self) -> None:
@@ -51,6 +53,8 @@ class Source:
                 "Give exactly one of data.time=COLUMN and, for evenly spaced rows without a time "
                 "column, data.dt=SPACING. Set the other to null."
             )
+        if len(self.time_columns) > 2:
+            raise ValueError("data.time names one column, or two: 'data.time=[DATE,TIME]'.")
         if self.dt is not None and not (
             isinstance(self.dt, int | float) and 0 < self.dt < math.inf
         ):
@@ -60,8 +64,16 @@ class Source:
 
     @property
     def columns(self) -> tuple[str, ...]:
-        named = (self.id, self.time, *self.observed, *self.inputs, *self.doses)
+        named = (self.id, *self.time_columns, *self.observed, *self.inputs, *self.doses)
         return tuple(name for name in named if name is not None)
+
+    @property
+    def time_columns(self) -> tuple[str, ...]:
+        return column_names(self.time)
+
+    @property
+    def time_name(self) -> str:
+        return " ".join(self.time_columns) or "time"
 
     @property
     def dialect(self) -> Dialect:
@@ -88,6 +100,8 @@ class SeriesData:
     # The amounts given just before each row's observation, and just after it.
     doses: Float[np.ndarray, "rows 2 doses"] | None = None
     places: Int[np.ndarray, " rows"] | None = None  # among the file's rows of data, from 0
+    # Which inputs were blank in the file, once they have been filled in.
+    was_blank: Bool[np.ndarray, "rows inputs"] | None = None
 
     @property
     def dated(self) -> bool:
@@ -129,4 +143,5 @@ class SeriesData:
             dates=None if self.dates is None else self.dates[keep],
             doses=None if self.doses is None else self.doses[keep],
             places=None if self.places is None else self.places[keep],
+            was_blank=None if self.was_blank is None else self.was_blank[keep],
         )

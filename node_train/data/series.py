@@ -12,9 +12,10 @@ import pandas as pd
 from jaxtyping import Float, Int
 
 from . import files, mat, npz
+from .clock import first_step_back
 from .records import SeriesData, Source
 from .table import open_table
-from .times import read_times
+from .times import read_times, with_joined_times
 
 Columns = dict[str, Float[np.ndarray, " rows"]]
 
@@ -28,6 +29,7 @@ class _Rows(NamedTuple):
     inputs: Columns
     doses: Columns
     place: Callable[[int], str]
+    written_time: Callable[[int], object]
 
 
 def read_series(source: Source) -> SeriesData:
@@ -50,10 +52,11 @@ def _in_order(source: Source, rows: _Rows) -> SeriesData:
         order = np.argsort(series, kind="stable")
         times = (np.arange(len(order)) - bounds[series[order]]) * float(source.dt or 0)
     else:
-        order = np.lexsort((rows.times, series))
-        times = rows.times[order]
+        order, times = np.lexsort((rows.times, series)), rows.times
         if times.dtype.kind == "M":
-            dates, times = times, (times - np.datetime64(0, "s")) / np.timedelta64(1, "D")
+            dates, times = times[order], (times - np.datetime64(0, "s")) / np.timedelta64(1, "D")
+        _check_clock(source, rows, times, series)
+        times = times[order]
     for name, values in rows.inputs.items():
         if (empty := np.bincount(series, ~np.isnan(values)) == 0).any():
             start = int(order[bounds[empty.argmax()]])
@@ -71,6 +74,30 @@ def _in_order(source: Source, rows: _Rows) -> SeriesData:
     )
 
 
+def _check_clock(
+    source: Source, rows: _Rows, times: Float[np.ndarray, " rows"], series: Int[np.ndarray, " rows"]
+) -> None:
+    """Sorting would move a log's end to its start, or shuffle two stretches into each other."""
+    assert rows.times is not None
+    # A time of day with no date is read as one in 1900.
+    has_years = rows.times.dtype.kind == "M" and rows.times.min() >= np.datetime64("1901")
+    # A file may list each column's rows, or the doses, in a block of their own.
+    kinds = [~np.isnan(column) for column in rows.observed.values()]
+    kinds += [np.nan_to_num(column) != 0 for column in rows.doses.values()]
+    for among in (*kinds, ~np.any(kinds, axis=0)):
+        if found := first_step_back(times, series, among, can_wrap=not has_years):
+            before, after = found
+            raise ValueError(
+                f"{source.path}, {rows.place(after)}, column {source.time_name!r}: the clock steps "
+                f"{'back' if times[after] < times[before] else 'forward'}, from "
+                f"{rows.written_time(before)} in {rows.place(before)} to "
+                f"{rows.written_time(after)}. For midnight, add the date: 'data.time=[DATE,TIME]'. "
+                "For summer time, write each time with its zone. For a reset, name a column that "
+                "tells the stretches apart: data.id=NAME. If the rows are evenly spaced, set "
+                "data.time=null and data.dt=SPACING. If the times are right, sort the file by them."
+            )
+
+
 def _one_row_for_each_time(source: Source, records: SeriesData, rows: _Rows) -> SeriesData:
     """Joins rows of one time that complete each other, such as a dose and an observation."""
     is_new = (records.offsets == 0) | (np.diff(records.times, prepend=np.nan) != 0)
@@ -85,7 +112,7 @@ def _one_row_for_each_time(source: Source, records: SeriesData, rows: _Rows) -> 
         first, second = records.places[begins[clashes.argmax()] :][:2]
         hint = "" if source.id else ", or name the column that tells series apart: data.id=NAME"
         raise ValueError(
-            f"{source.path}, {rows.place(second)}, column {source.time!r}: the time "
+            f"{source.path}, {rows.place(second)}, column {source.time_name!r}: the time "
             f"{rows.times[second]} is also in {rows.place(first)}. Remove one of them{hint}."
         )
     doses = records.doses
@@ -134,8 +161,8 @@ def _number_series(
 
 def _from_table(source: Source) -> _Rows:
     text = [source.id] if source.id else []
-    if source.time and source.time_format not in (None, "number"):
-        text.append(source.time)
+    if source.time_format not in (None, "number") or len(source.time_columns) > 1:
+        text += source.time_columns
     table = open_table(
         source.path, source.columns, text=text, decimal=source.decimal, dialect=source.dialect
     )
@@ -150,24 +177,29 @@ def _from_table(source: Source) -> _Rows:
     if source.id:
         ids = table.cells[source.id].to_numpy(object)
         table.refuse(ids == "", source.id, "the series has no name. Name it in every row.")
+    if len(source.time_columns) > 1:
+        table = with_joined_times(table, source.time_columns, source.time_name)
     return _Rows(
         ids,
-        read_times(table, source.time, source.time_format) if source.time else None,
+        read_times(table, source.time_name, source.time_format) if source.time else None,
         {name: table.numbers(name) for name in source.observed},
         {name: table.numbers(name) for name in source.inputs},
         {name: table.numbers(name) for name in source.doses},
         lambda index: f"row {table.rows[index]}",
+        lambda index: table.cells[source.time_name].iloc[index],
     )
 
 
 def _from_arrays(source: Source, arrays: dict[str, np.ndarray]) -> _Rows:
     path, marks = source.path, pd.to_numeric(pd.Series(source.missing), errors="coerce")
     ids = arrays.pop(source.id) if source.id else None
-    times = arrays.pop(source.time) if source.time else None
+    if len(source.time_columns) > 1:
+        raise ValueError(f"{path}: data.time can name only one array. Add the two, and name that.")
+    times = arrays.pop(source.time_name) if source.time else None
     for name, array in arrays.items():
         npz.check_numbers(path, name, array, missing=True)
     if times is not None and times.dtype.kind != "M":
-        npz.check_numbers(path, str(source.time), times, missing=True)
+        npz.check_numbers(path, source.time_name, times, missing=True)
         times = times.astype(float)
     shape = _leading_shape(source, arrays, times)
     size = int(np.prod(shape))
@@ -202,14 +234,14 @@ def _from_arrays(source: Source, arrays: dict[str, np.ndarray]) -> _Rows:
 
     kept = np.arange(size)
     if times is not None:
-        check(source.time, times, times.shape in (shape, shape[-1:]))
+        check(source.time_name, times, times.shape in (shape, shape[-1:]))
         times = np.broadcast_to(times, shape).ravel()
         # Series of different lengths are padded with NaN times.
         padding = np.isnan(times)
         measured = np.any([~np.isnan(column) for column in observed.values()], axis=0)
         if (lost := padding & (measured | padding.all())).any():
             raise ValueError(
-                f"{path}, {place(int(lost.argmax()))}, array {source.time!r}: the time is "
+                f"{path}, {place(int(lost.argmax()))}, array {source.time_name!r}: the time is "
                 "missing. Fill it in, or make the observations there NaN too."
             )
         kept = kept[~padding]
@@ -220,6 +252,7 @@ def _from_arrays(source: Source, arrays: dict[str, np.ndarray]) -> _Rows:
         {name: column[kept] for name, column in inputs.items()},
         {name: column[kept] for name, column in columns(source.doses).items()},
         lambda index: place(int(kept[index])),
+        lambda index: None if times is None else times[kept[index]],
     )
 
 

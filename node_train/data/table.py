@@ -122,10 +122,10 @@ def open_table(
         raise ValueError(f"data.decimal is {decimal!r}. It must be point or comma.")
     path = files.existing(path, files.MAX_TEXT_BYTES)
     with files.room_to_read(path, _LEAST_COPIES * path.stat().st_size):
-        header, columns, body = _cut(path, names, text, dialect)
+        header, columns, above, body = _cut(path, names, text, dialect)
         numeric = [name for name in columns if name not in text]
         missing = {*numbers.MISSING, *map(str.lower, dialect.missing)}
-        body = without_margins(path, header, body, [columns[name] for name in numeric], missing)
+        body = without_margins(path, header, above, body, [columns[x] for x in numeric], missing)
         usual = "," if header.separator == ";" else "."
         parse = functools.partial(_parse, path, header, columns, body, text, dialect.missing)
         table = parse(decimal or usual)
@@ -136,13 +136,13 @@ def open_table(
 
 def _cut(
     path: Path, names: Sequence[str], text: Sequence[str], dialect: Dialect
-) -> tuple[Header, dict[str, int], bytes]:
-    """The header, the columns' positions, and the lines below it with comments blanked."""
+) -> tuple[Header, dict[str, int], list[str], bytes]:
+    """The header, the columns' positions, the lines down to it, and the rest without comments."""
     content = read_text(path, dialect.encoding, dialect.sheet)
     lines = content.split("\n", SEARCHED_LINES)[:SEARCHED_LINES]
     try:
         if dialect.names:
-            header = given_header(path, lines, dialect.names)
+            header = given_header(path, lines, dialect.names, names)
         else:
             header = find_header(path, lines, names)
     except csv.Error as error:
@@ -157,15 +157,16 @@ def _cut(
     def blank(comment: re.Match[str]) -> str:
         cells = split(comment[0][1:1000], header.separator)
         first = next((name for name in text if columns[name] == 0), None)
-        if first and len(cells) == len(header.names) > 1 and re.match(r"#\w", cells[0]):
+        if first and len(cells) == len(header.names) > 1 and re.match(r"[#%]\w", cells[0]):
             row = header.row + body.count("\n", 0, comment.start()) + 1
             raise ValueError(
                 f"{path}, row {row}, column {first!r}: {cells[0]!r} could be a value or the start "
-                "of a comment. Put a value in double quotes, or a space after a comment's #."
+                "of a comment. Put a value in double quotes, or a space after a comment's mark."
             )
         return "\n"
 
-    return header, columns, re.sub(rf"\n{COMMENT}.*", blank, body)[1:].encode()
+    rest = re.sub(rf"\n{COMMENT}.*", blank, body)[1:].encode()
+    return header, columns, lines[: header.row], rest
 
 
 def _parse(

@@ -1,9 +1,12 @@
 """A table's time column: numbers, or dates in a form that can be read only one way."""
 
+import dataclasses
 import re
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
+from pandas.tseries.api import guess_datetime_format
 
 from . import numbers
 from .table import Table, is_numeric
@@ -12,6 +15,18 @@ _DAY_AND_MONTH = re.compile(r"\d{1,2}([./-])\d{1,2}\1(\d{4}|\d{2})\b")
 _SHORT_NAMED = re.compile(r"\d{1,2}([ /-])[A-Za-z]{3}\1\d{2}\b")
 _ZONE = r"\d:\d\d.*(?:Z|UTC|[-+]\d\d:?(?:\d\d)?)$"
 _NO_TIME = "the time is missing. Fill it in or delete the row."
+# Of dates with a month's name: so many forms are guessed, and each is checked on so many rows.
+_GUESSES, _CHECKED_ROWS = 6, 200
+
+
+def with_joined_times(table: Table, columns: Sequence[str], name: str) -> Table:
+    """With one more column, `name`, of the date and the time of day in `columns`."""
+    for column in columns:
+        table.refuse((table.cells[column] == "").to_numpy(), column, _NO_TIME)
+    dates, clocks = (table.cells[column] for column in columns)
+    # A workbook gives each date the time of midnight.
+    joined = dates.str.removesuffix(" 00:00:00") + " " + clocks
+    return dataclasses.replace(table, cells=table.cells | {name: joined})
 
 
 def read_times(table: Table, name: str, time_format: str | None) -> np.ndarray:
@@ -96,6 +111,28 @@ def _clock(text: str) -> str:
 
 
 def _dates(cells: pd.Series, form: str) -> pd.Series:
+    return _named_dates(cells) if form == "mixed" else _parsed(cells, form)
+
+
+def _named_dates(cells: pd.Series) -> pd.Series:
+    """The loose reading is slow, so it only checks guessed forms, and takes what they leave."""
+    found = []
+    while len(cells) > _CHECKED_ROWS and len(found) < _GUESSES:
+        loose = _parsed(cells.iloc[:: len(cells) // _CHECKED_ROWS], "mixed").dropna()
+        if loose.empty or not (form := guess_datetime_format(cells.loc[loose.index[0]])):
+            break
+        dates = _parsed(cells, form).dropna()
+        checked = loose.index.intersection(dates.index)
+        if checked.empty or (dates.loc[checked] != loose.loc[checked]).any():
+            break
+        found.append(dates)
+        cells = cells.drop(dates.index)
+    if len(cells):
+        found.append(_parsed(cells, "mixed"))
+    return pd.Series(pd.concat(found)).sort_index()
+
+
+def _parsed(cells: pd.Series, form: str) -> pd.Series:
     # pandas reads "now" and "today" as dates, and the loose form fills in a missing year.
     if form == "mixed":
         cells = cells.where(cells.str.contains(r"\d{4}") & cells.str.contains("[A-Za-z]{3}"))

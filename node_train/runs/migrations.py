@@ -64,4 +64,5 @@ def snapshot_tensors(
 
 def was_not_described(stored: Any, where: str) -> bool:
     """Whether a part of a stored model's structure says nothing that could be compared."""
-    return stored == {"unknown": "State"} or (where, stored) == ("model.ranges", {"tuple": []})
+    absent = ("model.ranges", {"tuple": []}), ("model.conditions", None)
+    return stored == {"unknown": "State"} or (where, stored) in absent

@@ -16,6 +16,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from ..data.labelled import Labelled, read_labelled
 from ..integrator import Integrator
 from ..training import Evaluation
+from .sizes import require_room, weight_bytes
 from .task import Task, shuffled, split
 
 
@@ -98,12 +99,21 @@ def build(
     train, checked = split(train, validation) if validation else (train, None)
 
     keys, dims = jr.split(jr.key(seed), 3), train.x.ndim - 2
-    lift = eqx.nn.Conv(dims, train.x.shape[1], channels, kernel, stride, kernel // 2, key=keys[0])
-    features = channels if pool else jax.eval_shape(lift.__call__, train.x[0]).size
+
+    def ends() -> tuple[eqx.nn.Conv, eqx.nn.Linear]:
+        inputs = train.x.shape[1]
+        lift = eqx.nn.Conv(dims, inputs, channels, kernel, stride, kernel // 2, key=keys[0])
+        features = channels if pool else jax.eval_shape(lift.__call__, train.x[0]).size
+        return lift, eqx.nn.Linear(features, len(labels), key=keys[2])
+
+    sizes = {"task.channels": channels, "task.kernel": kernel}
+    require_room("The first and the last layer", weight_bytes(ends), sizes)
+    net = field(channels, key=keys[1], dims=dims)
+    lift, readout = ends()
     model = Classifier(
         lift=lift,
-        field=field(channels, key=keys[1], dims=dims),
-        readout=eqx.nn.Linear(features, len(labels), key=keys[2]),
+        field=net,
+        readout=readout,
         integrator=integrator,
         pool=pool,
         mean=float(train.x.mean()),

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from ..data import read_table
 from ..integrator import Integrator
@@ -63,9 +63,20 @@ class Flow(eqx.Module):
         log_prob = jax.scipy.stats.norm.logpdf(z).sum() + log_volume - jnp.log(std).sum()
         return log_prob, penalty, solution
 
-    def log_prob(self, x: Point) -> Float[Array, ""]:
-        log_prob, _, solution = self._solve(_Dynamics(self.field, traces.exact, 0.0, 0.0), x)
-        return jnp.where(diffrax.is_okay(solution.result), log_prob, jnp.nan)
+    def log_prob(self, x: Float[ArrayLike, "*rows size"]) -> Float[Array, "*rows"]:
+        """Of one row, or of each in a batch."""
+        rows = jnp.asarray(x, float)
+        if rows.shape[-1:] != (len(self.columns),):
+            raise ValueError(
+                f"This flow is a density over {list(self.columns)}, so the last axis must have "
+                f"{len(self.columns)} values, but the shape is {rows.shape}."
+            )
+
+        def one(row: Point) -> Float[Array, ""]:
+            log_prob, _, solution = self._solve(_Dynamics(self.field, traces.exact, 0.0, 0.0), row)
+            return jnp.where(diffrax.is_okay(solution.result), log_prob, jnp.nan)
+
+        return jnp.vectorize(one, signature="(n)->()")(rows)
 
     def sample(self, count: int, *, key: PRNGKeyArray) -> Float[Array, "count size"]:
         def one(z: Point) -> Point:

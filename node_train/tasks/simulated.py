@@ -17,7 +17,10 @@ from jaxtyping import Array
 from .. import zoo
 from ..integrator import Integrator
 from ..training import Evaluation
+from .sizes import require_room
 from .task import Task, shuffled
+
+_TRAJECTORIES = 1024
 
 
 def _trusted(solution: Any) -> Array:
@@ -42,6 +45,7 @@ def oscillator(
     test_duration: float = 10.0,
 ) -> Task:
     """x'' = -x - damping x', seen with noise at `points` times. The test is free of noise."""
+    require_room("The trajectories", 16 * _TRAJECTORIES * points, {"task.points": points})
     rng = np.random.default_rng(0)
     system = np.array([[0.0, 1.0], [-1.0, -damping]])
 
@@ -51,7 +55,7 @@ def oscillator(
         return np.einsum("tij,nj->nti", scipy.linalg.expm(ts[:, None, None] * system[None]), starts)
 
     ts, test_ts = np.linspace(0, duration, points), np.linspace(0, test_duration, 201)
-    train = trajectories(1024, ts)
+    train = trajectories(_TRAJECTORIES, ts)
     train += rng.normal(0, noise, train.shape)
 
     def loss(model: Any, ys: Array, *, adjoint: Any) -> tuple[Array, diffrax.Solution]:
@@ -87,6 +91,8 @@ def grid(
     samples: int = 4,
 ) -> Task:
     """Diffusion with a FitzHugh-Nagumo reaction on a periodic grid, seen at t=0 and t=1."""
+    sizes = {"task.side": side, "task.samples": samples}
+    require_room("The grids", 32 * (samples + 1) * side**2, sizes)
     rng = np.random.default_rng(0)
     rough = rng.normal(size=(samples + 1, side, side, 2))
     smooth = scipy.ndimage.gaussian_filter(rough, side / 16, mode="wrap", axes=(1, 2))

@@ -15,6 +15,7 @@ from ..runs.records import Summary
 from ..training import Evaluation, FitOptions
 from ..training.batches import Batches, sample_count
 from ..training.loop import OnStep
+from .sizes import require_room
 
 
 @runtime_checkable
@@ -70,6 +71,8 @@ class Task:
 def shuffled(data: PyTree[np.ndarray], batch_size: int, seed: int) -> Callable[[int], PyTree]:
     """Each step's batch, from a new order in each epoch. A batch may straddle two epochs."""
     count = sample_count(data) or 0
+    sample_bytes = sum(x[:1].nbytes for x in jax.tree.leaves(data))
+    require_room("A batch", batch_size * sample_bytes, {"batch_size": batch_size})
 
     @functools.lru_cache(maxsize=2)
     def order(epoch: int) -> np.ndarray:

@@ -1,6 +1,9 @@
 """What all potentials share: the field is the gradient of a scalar."""
 
 import abc
+import functools
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -10,16 +13,27 @@ from jaxtyping import Array, ArrayLike, Float
 
 
 class AbstractPotential(eqx.Module):
-    """Subclass this and define `value`. Keep it smooth: training takes its second derivatives."""
+    """Subclass this and define `value(t, y)`, or `value(t, y, args)` to read the solve's `args`.
+
+    Keep it smooth: training takes its second derivatives.
+    """
 
     @abc.abstractmethod
     def value(self, t: ArrayLike, y: Float[Array, "*state"]) -> Float[Array, ""]: ...
 
-    def time_derivative(self, t: ArrayLike, y: Float[Array, "*state"]) -> Float[Array, ""]:
-        t = jnp.asarray(t, y.dtype)
-        return jax.jvp(lambda t: self.value(t, y), (t,), (jnp.ones_like(t),))[1]
+    def time_derivative(
+        self, t: ArrayLike, y: Float[Array, "*state"], args: Any = None
+    ) -> Float[Array, ""]:
+        t, value = jnp.asarray(t, y.dtype), self._value_given(args)
+        return jax.jvp(lambda t: value(t, y), (t,), (jnp.ones_like(t),))[1]
 
     def __call__(
         self, t: ArrayLike, y: Float[Array, "*state"], args: Any = None
     ) -> Float[Array, "*state"]:
-        return jax.grad(self.value, argnums=1)(t, y)
+        return jax.grad(self._value_given(args), argnums=1)(t, y)
+
+    def _value_given(self, args: Any) -> Callable[..., Float[Array, ""]]:
+        value: Any = self.value
+        named = inspect.signature(value).parameters.get("args")
+        takes_args = named is not None and named.kind != named.VAR_POSITIONAL
+        return functools.partial(value, args=args) if takes_args else value

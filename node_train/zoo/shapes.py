@@ -2,6 +2,9 @@
 
 from jaxtyping import Array
 
+# Each layer is traced and compiled on its own.
+_MOST_LAYERS = 1000
+
 
 def require_shape(y: Array, shape: tuple[int | str, ...]) -> None:
     """Named axes in `shape` may have any size."""
@@ -19,3 +22,5 @@ def require_layers(width: int, depth: int) -> None:
         raise ValueError(
             f"width must be a whole number from 1 and depth from 0, not {width!r} and {depth!r}."
         )
+    if depth > _MOST_LAYERS:
+        raise ValueError(f"depth={depth} is over the limit of {_MOST_LAYERS}. Lower model.depth.")

@@ -11,6 +11,9 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 from .conv import TimedConv, require_dims
 from .shapes import require_layers
 
+# The width doubles with each, and a side must be a multiple of 2 to this power.
+_MOST_HALVINGS = 16
+
 
 def _halved(h: Array) -> Array:
     """The mean of each pair of neighbours, along every axis but the channels'."""
@@ -76,6 +79,8 @@ def unet_field(
     """dy/dt is a U-Net that halves the resolution `depth` times, doubling `width` each time."""
     require_dims(dims)
     require_layers(width, depth)
+    if depth > _MOST_HALVINGS:
+        raise ValueError(f"depth={depth} is over the limit of {_MOST_HALVINGS}. Lower model.depth.")
     keys = iter(jr.split(key, 2 * depth + 2))
     widths = [width * 2**level for level in range(depth + 1)]
     *down, bottom = (

@@ -205,4 +205,4 @@ def fill_inputs(records: SeriesData, hold: bool) -> SeriesData:
         gap = after_time - before_time
         share = (records.times[:, None] - before_time) / np.where(gap > 0, gap, 1)
         inputs = np.where(gap > 0, before + share * (after - before), inputs)
-    return dataclasses.replace(records, inputs=inputs)
+    return dataclasses.replace(records, inputs=inputs, was_blank=missing)

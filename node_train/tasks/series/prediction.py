@@ -1,7 +1,7 @@
 """Free-run simulation of the series in a file."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -10,6 +10,7 @@ from jaxtyping import Bool, Float
 
 from ...data import SeriesData, Source, read_series
 from . import cautions
+from .conditions import Conditions
 from .parts import SELECTORS, check_like, chosen, fill_inputs, started
 
 
@@ -26,6 +27,7 @@ class Model(Protocol):
     hold: bool
     warmup: int
     ranges: tuple[tuple[float, float], ...]
+    conditions: Conditions | None
 
     @property
     def field(self) -> Any: ...
@@ -70,6 +72,8 @@ def predict(model: Model, data: Mapping[str, Any]) -> pd.DataFrame:
             f"{name(int(blank.argmax()))}: there is no observation to start from. "
             f"Give {', '.join(records.observed_names)} in the first {model.warmup} row(s)."
         )
+    # These come first, since they may be why the simulation fails.
+    _warn(cautions.about_conditions(records, model.conditions) if model.conditions else ())
     values = np.full_like(records.observed, np.nan)
     simulated = records.select(rows)
     values[rows], is_determined = model.simulator(simulated)(model, simulated)
@@ -86,15 +90,19 @@ def predict(model: Model, data: Mapping[str, Any]) -> pd.DataFrame:
     ]
     if skipped := np.count_nonzero(~rows):
         doubts.append(f"{skipped} row(s) come before a first observation, and are left blank.")
-    for doubt in doubts:
-        logging.getLogger(__name__).warning("Warning: %s", doubt)
+    _warn(doubts)
     table = pd.DataFrame(values, columns=list(records.observed_names))
     times = records.times if records.dates is None else records.dates
-    table.insert(0, source.time or "time", times, allow_duplicates=True)
+    table.insert(0, source.time_name, times, allow_duplicates=True)
     if source.id or len(set(records.ids)) > 1:
         ids = np.array(records.ids, object)[records.series]
         table.insert(0, source.id or "series", ids, allow_duplicates=True)
     return table
+
+
+def _warn(doubts: Iterable[str]) -> None:
+    for doubt in doubts:
+        logging.getLogger(__name__).warning("Warning: %s", doubt)
 
 
 def starts_at_first_row(field: Any, records: SeriesData) -> bool:

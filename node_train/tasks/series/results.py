@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...data import SeriesData
+from ...data.table import column_names
 from ...runs.folder import plain, write_json
 from ...zoo.known import KnownField
+from ...zoo.structured import CorrectedLinearField
 from . import cautions, plot, verdict
 from .prediction import FreeRun, Model
 
@@ -61,7 +63,7 @@ class FitReport:
         if self.chosen.get("refit"):
             print("The validation rows were scored first, and then fitted too.")
         constants = self._present_constants(run_dir)
-        time_name = self.model.data["time"] or "time"
+        time_name = " ".join(column_names(self.model.data["time"])) or "time"
         plot.draw_fit(
             self.panels, self.model.observed, time_name, constants, Path(run_dir, "fit.png")
         )
@@ -124,7 +126,8 @@ def judge(
             f"The data do not determine {', '.join(uncertainty.undetermined)}. Give one of them a "
             "known value with model.fixed, or measure more."
         )
-    faults = verdict.faults(scores, isinstance(model.field, KnownField))
+    is_linear = isinstance(model.field, CorrectedLinearField) and model.field.net is None
+    faults = verdict.faults(scores, isinstance(model.field, KnownField), is_linear)
     # A spread of logarithms is no unit for an error in the user's units.
     spreads = np.nanstd(parts["training"].observed, axis=0)
     metrics = verdict.metrics(

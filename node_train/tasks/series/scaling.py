@@ -59,9 +59,9 @@ def spacing(records: SeriesData) -> float:
     return float(np.median(np.diff(records.times)[np.diff(records.series) == 0]))
 
 
-def ranges(records: SeriesData) -> tuple[tuple[float, float], ...]:
-    """The least and the greatest value of each observed column."""
-    return tuple((float(np.nanmin(x)), float(np.nanmax(x))) for x in records.observed.T)
+def ranges(values: Float[np.ndarray, "rows columns"]) -> tuple[tuple[float, float], ...]:
+    """The least and the greatest value of each column."""
+    return tuple((float(np.nanmin(x)), float(np.nanmax(x))) for x in values.T)
 
 
 def _moments(

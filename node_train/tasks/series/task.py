@@ -14,6 +14,7 @@ from ...data import SeriesData
 from ...integrator import Integrator
 from ...zoo.known import KnownField
 from ...zoo.structured import CorrectedLinearField, corrected_linear_field
+from ..sizes import require_room
 from ..task import Fitter, Task
 from .gradient.task import gradient_task
 from .least_squares.fit import LeastSquares
@@ -92,7 +93,12 @@ def build(
     )
     is_stiff = isinstance(integrator.solver, diffrax.AbstractImplicitSolver)
     suits_squares = len(weights_of(made)) <= FEW_WEIGHTS and not is_stiff
-    if method == "least_squares" or (method == "auto" and suits_squares):
+    by_squares = method == "least_squares" or (method == "auto" and suits_squares)
+    # Gradient descent starts a black box from a linear model, which least squares fits.
+    unknowns = len(weights_of(made)) if by_squares else is_black_box * size * (size + inputs + 1)
+    sizes = {"task.hidden": hidden, "model.width": _keyword(field, "width") if by_squares else None}
+    require_room("The normal equations of least squares", 32 * unknowns**2, sizes)
+    if by_squares:
         return LeastSquares(problem)
     return gradient_task(
         dataclasses.replace(problem, both=None),

@@ -55,15 +55,15 @@ def _errors(predicted: np.ndarray, measured: np.ndarray) -> tuple[float, float]:
         return float(np.sqrt(square)), float(1 - square / (measured.var() or np.nan))
 
 
-def faults(scores: Sequence[Score], has_equations: bool) -> Iterator[str]:
+def faults(scores: Sequence[Score], has_equations: bool, is_linear: bool) -> Iterator[str]:
     """The gravest fault of each column."""
     for column in dict.fromkeys(score.column for score in scores):
         own = [score for score in scores if score.column == column]
-        if fault := next(_faults(own, has_equations), None):
+        if fault := next(_faults(own, has_equations, is_linear), None):
             yield fault
 
 
-def _faults(scores: list[Score], has_equations: bool) -> Iterator[str]:
+def _faults(scores: list[Score], has_equations: bool, is_linear: bool) -> Iterator[str]:
     training, held_out = scores[0], scores[1:] or scores
 
     def fit_of(score: Score) -> str:
@@ -83,7 +83,7 @@ def _faults(scores: list[Score], has_equations: bool) -> Iterator[str]:
             if score.rmse >= share * score.mean_rmse > 0:
                 mean = f"the mean ({score.mean_rmse:.3g})"
                 yield f"{fit_of(score)} is {how_much} better than {mean}. {remedy}"
-    for score in held_out:
+    for score in () if is_linear else held_out:
         # Where the fit is all but exact, the system is simply linear.
         if score.linear_rmse and score.rmse >= _BETTER * score.linear_rmse and not score.r2 > 0.99:
             advice = (

@@ -15,6 +15,7 @@ from ....adjoints.unchecked import UncheckedAdjoint
 from ....data import SeriesData
 from ....integrator import Integrator
 from ....zoo.known import KnownField
+from ..conditions import Conditions
 from ..prediction import FreeRun, predict
 from ..scaling import Scaling, State, state_scales
 from .initial import Inferred, Learned
@@ -54,6 +55,7 @@ class SeriesModel(eqx.Module):
     test: float
     # The least and the greatest value of each observed column in training.
     ranges: tuple[tuple[float, float], ...] = ()
+    conditions: Conditions | None = None
 
     @property
     def size(self) -> int:

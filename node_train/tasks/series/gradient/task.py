@@ -13,7 +13,9 @@ from ....data import SeriesData
 from ....integrator import Integrator
 from ....zoo.known import KnownField
 from ....zoo.structured import CorrectedLinearField
+from ...sizes import require_room
 from ...task import Task
+from ..conditions import Conditions
 from ..least_squares.fit import LeastSquares
 from ..parts import source_of
 from ..problem import SeriesProblem
@@ -53,6 +55,8 @@ def gradient_task(
     hidden = size - observed
     window, warmup = _lengths(training, scaling, hidden, problem.window, problem.warmup)
     _check_max_steps(training, integrator, window)
+    batch_bytes = 8 * batch_size * window * (observed + inputs + 1)
+    require_room("A batch", batch_bytes, {"batch_size": batch_size, "task.window": window})
     sampler = WindowSampler(training, scaling, window, warmup)
     if initial == "learned":
         starts = batches.abutting_starts(training, sampler)
@@ -75,7 +79,8 @@ def gradient_task(
         warmup=warmup,
         validation=shares[0],
         test=shares[1],
-        ranges=ranges(training),
+        ranges=ranges(training.observed),
+        conditions=Conditions.of(training),
     )
 
     def present(model: SeriesModel, run_dir: Path) -> None:

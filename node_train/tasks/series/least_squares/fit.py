@@ -20,6 +20,7 @@ from ....runs.records import LEAST_SQUARES
 from ....training import FitOptions, TrainingError
 from ....training.options import recorder_for
 from ...task import Finished
+from ..conditions import Conditions
 from ..parts import source_of
 from ..problem import SeriesProblem
 from ..results import Models, judge
@@ -261,6 +262,7 @@ class LeastSquares:
 
     def _model(self, trials: list[Trial], warmup: int) -> IdentifiedModel:
         training = self.problem.parts["training"]
+        fitted_on = (trials[0].part == "both" and self.problem.both) or training
         return IdentifiedModel(
             members=tuple(trial.fitted for trial in trials),
             data=source_of(self.problem.data).to_store(),
@@ -268,9 +270,8 @@ class LeastSquares:
             hold=self.problem.interpolation in (None, "hold"),
             window=trials[0].window,
             warmup=warmup,
-            ranges=ranges(
-                self.problem.both if self.problem.both and trials[0].part == "both" else training
-            ),
+            ranges=ranges(fitted_on.observed),
+            conditions=Conditions.of(fitted_on),
         )
 
     def _identity(self, options: FitOptions) -> dict[str, Any]:

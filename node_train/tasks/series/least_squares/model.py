@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Bool
 
 from ....data import SeriesData
+from ..conditions import Conditions
 from ..prediction import FreeRun, predict
 from ..scaling import Scaling
 from .fitted import Fitted, mean_run, precisely
@@ -25,6 +26,7 @@ class IdentifiedModel(eqx.Module):
     warmup: int
     # The least and the greatest value of each observed column in training.
     ranges: tuple[tuple[float, float], ...]
+    conditions: Conditions | None = None
 
     @property
     def field(self) -> Callable[..., Array]:

@@ -1,0 +1,40 @@
+"""Refuses a model or an array that cannot fit, from its shape and before it is made."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import equinox as eqx
+import jax
+
+from ..backend.cpu_memory import free_bytes
+from ..units import format_bytes
+
+# Drawing random weights, or converting an array, holds several of its size at once.
+_COPIES = 4
+# So little is soon made, and the plan can then give the exact budget that it needs.
+_SMALL_BYTES = 2**27
+
+
+def require_room(
+    what: str, size_bytes: int, keys: Mapping[str, Any], budget_bytes: int | None = None
+) -> None:
+    """`keys` are the settings that decide the size, with their values."""
+    if size_bytes <= _SMALL_BYTES:
+        return
+    if budget_bytes is not None and size_bytes > budget_bytes:
+        limit = f"the budget is {format_bytes(budget_bytes)}"
+    elif _COPIES * size_bytes > (free := free_bytes()):
+        limit = f"there is room to make {format_bytes(free // _COPIES)}"
+    else:
+        return
+    sizes = sorted(((v, k) for k, v in keys.items() if type(v) is int), reverse=True)
+    named = " or ".join(f"{key}={value}" for value, key in sizes[:2] if value > 1)
+    raise ValueError(
+        f"{what} would take {format_bytes(size_bytes)}, and {limit}. Lower {named or 'its size'}."
+    )
+
+
+def weight_bytes(build: Callable[[], Any]) -> int:
+    """Of the model that `build` would return."""
+    leaves = jax.tree.leaves(eqx.filter_eval_shape(build))
+    return sum(x.size * x.dtype.itemsize for x in leaves if isinstance(x, jax.ShapeDtypeStruct))
