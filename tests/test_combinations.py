@@ -93,7 +93,8 @@ def use(task, model):
     return model(jnp.ones((1, 8, 8))) if task == "classifier" else model(0.0, jnp.ones(2))
 
 
-# `make test` takes the default on several devices, and the fallback in a resumed and split run.
+# `make test` takes the default on several devices, and `make test-wide` the fallback in a resumed
+# and split run.
 QUICK_ROWS = [
     dict(zip(VALUES, values, strict=True))
     for values in [
@@ -104,9 +105,10 @@ QUICK_ROWS = [
 
 
 def parameter(row):
-    is_quick = row in QUICK_ROWS
-    name = "-".join(map(str, row.values()))
-    return pytest.param(row, id=name, marks=() if is_quick else pytest.mark.release)
+    marks = (
+        [(), pytest.mark.wide][QUICK_ROWS.index(row)] if row in QUICK_ROWS else pytest.mark.release
+    )
+    return pytest.param(row, id="-".join(map(str, row.values())), marks=marks)
 
 
 @pytest.mark.parametrize("row", list(map(parameter, covering_rows())))

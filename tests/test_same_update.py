@@ -22,7 +22,7 @@ import node_train as nt
 SAMPLE = [0, *(pytest.param(seed, marks=pytest.mark.release) for seed in (1, 2))]
 PROGRAMS = int(os.environ.get("NODE_TRAIN_PROGRAMS", 0))
 UPDATES = int(os.environ.get("NODE_TRAIN_UPDATES", 15))
-QUICK_BUDGET = "4.5MiB"
+QUICK_BUDGET = "4MiB"
 RATE, MAX_STEPS = 0.01, 32
 LOSSES = ["mean", "sum", "masked", "coupled", "with state"]
 LAYOUTS = ["batched", "nested", "own times", "shared grid"]

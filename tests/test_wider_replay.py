@@ -160,11 +160,11 @@ def test_the_planner_expects_the_bytes_that_the_forward_pass_leaves(feature, mon
 
     monkeypatch.setattr(replay, "forward", watched)
     program = Program(step, (jnp.array(0.5), jnp.ones((5, 3))))
-    survey = TracedStep.of(program, AllowedStrategies.of("stages"))
-    (strategy,), memory = survey.tier, left[-1]
+    traced = TracedStep.of(program, AllowedStrategies.of("stages"))
+    (strategy,), memory = traced.group, left[-1]
     stored = (memory.window, memory.stack.states)
-    assert strategy.store_bytes(survey.solves) == size_bytes(stored)
-    assert strategy.tape_bytes(survey.solves) == pytest.approx(size_bytes(memory.tape), rel=0.1)
+    assert strategy.store_bytes(traced.solves) == size_bytes(stored)
+    assert strategy.tape_bytes(traced.solves) == pytest.approx(size_bytes(memory.tape), rel=0.1)
 
 
 def test_a_plan_for_an_event_on_fixed_steps_has_room_for_a_later_event():

@@ -86,7 +86,7 @@ class Lifetimes:
         ]
         last_use |= dict.fromkeys([*results, *own_arguments], len(operations))
         # The caller has counted what it passes, and where the results go.
-        live = {x: x for x in _leaves(arguments)} | {x: x for x in own_arguments}
+        live: dict[Array, Array | None] = {x: x for x in (*_leaves(arguments), *own_arguments)}
         if arguments is not None:
             live |= dict.fromkeys(results)
         for n, operation in enumerate(operations):

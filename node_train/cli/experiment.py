@@ -230,7 +230,7 @@ def with_file_checksums(config: Config) -> Config:
 
 
 def build_optimizer(config: Config) -> optax.GradientTransformation:
-    rate = config["optimizer"].get("learning_rate", 0)
+    rate: Any = config["optimizer"].get("learning_rate", 0)
     if not (isinstance(rate, dict) or (type(rate) in (int, float) and rate >= 0)):
         raise ValueError(f"optimizer.learning_rate must be a number from 0, not {rate!r}.")
     clip = optax.clip_by_global_norm(config["clip"]) if config["clip"] else optax.identity()
@@ -250,6 +250,5 @@ def build_optimizer(config: Config) -> optax.GradientTransformation:
     def effective(base: Any, state: tuple) -> Any:
         return (schedule(state[-1].count) if schedule else base) * decay(state[-1].count)
 
-    return with_rate_in_state(
-        lambda base: build(learning_rate=schedule or base), 1.0 if schedule else rate, effective
-    )
+    first = 1.0 if isinstance(rate, dict) else rate
+    return with_rate_in_state(lambda base: build(learning_rate=schedule or base), first, effective)

@@ -26,7 +26,7 @@ def first_step_back(
     # Some loggers write the newest row first.
     direction = np.where(np.bincount(series[1:], moves) < 0, -1, 1)
     is_back = moves * direction[series[1:]] < 0
-    if not is_back.any() or _is_shuffled(is_back.sum(), np.count_nonzero(moves)):
+    if not is_back.any() or _is_shuffled(is_back.sum(), np.abs(moves).sum()):
         return None
     for one in np.unique(series[1:][is_back]):
         start, end = np.searchsorted(series, [one, one + 1])

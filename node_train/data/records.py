@@ -42,7 +42,7 @@ class Source:
         lists = ("observed", "inputs", "doses", "names", "missing")
         values |= {key: column_names(given.get(key)) for key in lists}
         if times := column_names(given.get("time")):
-            values["time"] = times if len(times) > 1 else times[0]
+            values["time"] = times if len(times) > 1 else "".join(times)
         return cls(**values)
 
     def __post_init__(self) -> None:

@@ -127,7 +127,10 @@ def _of_sweep(folder: Path) -> dict[str, Any]:
     if timed := [row for row in rows if row.median_step_s]:
         fastest = min(
             timed,
-            key=lambda row: (row.kind == "baseline", row.median_step_s / (row.batch_size or 1)),
+            key=lambda row: (
+                row.kind == "baseline",
+                (row.median_step_s or 0) / (row.batch_size or 1),
+            ),
         )
         run = Run.read(folder / str(fastest.run))
         kinds, by_kind = (

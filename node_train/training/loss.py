@@ -52,9 +52,8 @@ def solutions_in(output: Output) -> list[diffrax.Solution]:
 
 def _as_output(returned: Any) -> Output:
     is_pair = isinstance(returned, tuple) and len(returned) == 2
-    output = (
-        returned if isinstance(returned, Output) else Output(*returned if is_pair else [returned])
-    )
+    parts: Any = returned if is_pair else [returned]
+    output = returned if isinstance(returned, Output) else Output(*parts)
     if not (eqx.is_array_like(output.value) and jnp.ndim(output.value) <= 1):
         raise ValueError(
             "The loss must return a value, (value, solution) or an nt.Output. The value is a "
