@@ -104,7 +104,13 @@ class Devices:
         sharding = NamedSharding(self._mesh, spec)
         if self.hosts == 1:
             return jax.device_put(tree, sharding)
-        return jax.make_array_from_process_local_data(sharding, tree)
+
+        def placed(x: Any) -> Array:
+            # JAX refuses an array that lies on several hosts already.
+            is_there = isinstance(x, jax.Array) and x.sharding.is_equivalent_to(sharding, x.ndim)
+            return x if is_there else jax.make_array_from_process_local_data(sharding, x)
+
+        return jax.tree.map(placed, tree)
 
     def replicate(self, tree: PyTree) -> PyTree:
         return self._put(tree, PartitionSpec())
