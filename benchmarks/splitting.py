@@ -71,7 +71,8 @@ def main():
     for name, budget in budgets.items():
         command = [sys.executable, "-m", "benchmarks.splitting", "--peak", str(budget)]
         chosen, peaks[name] = json.loads(subprocess.check_output(command))
-        keys = {"budget": budget, "strategy": pinned_from_json(chosen), "progress": False}
+        # Here it is only timed, and this process's earlier plans would blur its peak.
+        keys = {"budget": "256MiB", "strategy": pinned_from_json(chosen), "progress": False}
         plans[name] = nt.plan(gradient, *args, **keys)
 
     calls = {name: functools.partial(step_alone, plan, *args) for name, plan in plans.items()}
@@ -80,7 +81,10 @@ def main():
     rows = [
         [
             name,
-            *(f"{size / MIB:.1f}" for size in (plan.budget_bytes, plan.predicted_bytes)),
+            *(
+                f"{size / MIB:.1f}"
+                for size in (budgets.get(name, plan.budget_bytes), plan.predicted_bytes)
+            ),
             f"{peaks[name] / MIB:.1f}" if name in peaks else "",
             plan.candidate.samples_at_once or SAMPLES,
             f"{seconds[name] * 1e3:.0f}",

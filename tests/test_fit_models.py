@@ -1,6 +1,7 @@
 """Metrics, callbacks, frozen and complex weights, and optimisers that need the loss."""
 
 import json
+import math
 
 import diffrax
 import equinox as eqx
@@ -152,6 +153,6 @@ def test_a_raised_max_steps_reaches_evaluation(tmp_path):
     keys = {"model": {"w": -jnp.eye(2)}, "loss": loss, "max_steps_ceiling": 32}
     train(tmp_path, 2, validation=told, test=untold, **keys)
     metrics = json.loads((tmp_path / "summary.json").read_text())["metrics"]
-    assert metrics["validation_loss"] is not None and metrics["test_end"] is None
-    assert "test end is not finite" in events(tmp_path, "warning")[-1]["message"]
+    assert math.isfinite(metrics["test_end"])
+    assert metrics["test_end"] == pytest.approx(metrics["validation_loss"])
     assert None not in losses(tmp_path)

@@ -82,7 +82,11 @@ def describe(plan: Mapping[str, Any]) -> str:
 
 
 def _remedy(
-    parts: dict[str, int], excess_bytes: int, solves: Sequence[Solve], outside: str | None
+    parts: dict[str, int],
+    excess_bytes: int,
+    solves: Sequence[Solve],
+    outside: str | None,
+    samples_at_once: int | None,
 ) -> str:
     total, largest = sum(parts.values()), max(parts, key=parts.__getitem__)
     jacobian = max((solve.dense_jacobian_bytes for solve in solves), default=0)
@@ -111,10 +115,12 @@ def _remedy(
             "Most of it is what the step returns. Return less, or let the results overwrite the "
             "arguments with donate=."
         )
-    return _for_working_memory(parts[largest], solves, outside)
+    return _for_working_memory(parts[largest], solves, outside, samples_at_once)
 
 
-def _for_working_memory(working_bytes: int, solves: Sequence[Solve], outside: str | None) -> str:
+def _for_working_memory(
+    working_bytes: int, solves: Sequence[Solve], outside: str | None, samples_at_once: int | None
+) -> str:
     if not solves:
         return "Raise the budget, or shrink the largest arrays."
     solve = max(solves, key=lambda solve: solve.samples * solve.state_bytes)
@@ -127,6 +133,8 @@ def _for_working_memory(working_bytes: int, solves: Sequence[Solve], outside: st
             "cannot help. Use a smaller batch, or compute the loss in pieces under jax.checkpoint. "
             "If the loss is a plain mean over samples, nt.fit can cut it too: set splits."
         )
+    if (samples_at_once or 0) > 1:
+        return f"It solves only {samples_at_once} samples at once already. Raise the budget."
     if solve.samples > 1:
         return (
             f"It solves {solve.samples} samples at once. Use a smaller batch, or "
@@ -187,12 +195,13 @@ def refusal(
     parts: dict[str, int] | None = None,
     outside: str | None = None,
     peak: Peak | None = None,
+    samples_at_once: int | None = None,
 ) -> BudgetError:
     need, parts = footprint.safe_budget_bytes, parts or footprint.parts
     have = f"the budget is {format_bytes(budget_bytes)}"
     if free_bytes < budget_bytes:
         have = f"only {format_bytes(free_bytes)} of the budget is free on the device"
-    remedy = _remedy(parts, need - min(budget_bytes, free_bytes), solves, outside)
+    remedy = _remedy(parts, need - min(budget_bytes, free_bytes), solves, outside, samples_at_once)
     if need > footprint.needed_bytes:
         parts = parts | {"the libraries' scratch space": footprint.uncounted_bytes}
     largest = ", ".join(f"{name} {format_bytes(size)}" for name, size in largest_first(parts)[:3])

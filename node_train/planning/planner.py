@@ -196,4 +196,5 @@ def _refusal(
         itemise(footprint, least, solves),
         messages.largest_outside_solves(step.traced.jaxpr, solved_share),
         Peak.of(compiled.executable(least), step.solve_lines, program.definition_line),
+        least.samples_at_once,
     )
