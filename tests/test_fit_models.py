@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import decay_batch, decay_loss, decay_model, events, flat, lines, losses, train
+from helpers import decay_batch, decay_loss, decay_model, flat, lines, losses, train
 
 import node_train as nt
 from node_train.report import write_report
