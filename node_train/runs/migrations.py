@@ -39,7 +39,7 @@ def config(stored: dict[str, Any]) -> dict[str, Any]:
 
 def snapshot_metadata(stored: dict[str, Any]) -> dict[str, Any]:
     if stored.get("method") == _OLD_LEAST_SQUARES:
-        return stored | {"method": LEAST_SQUARES}
+        return stored | {"method": LEAST_SQUARES, "is_adaptive": False}
     if not (plans := stored.get("execution")):
         return stored
     settings = plans["settings"]

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from ....zoo.structured import CorrectedLinearField
-from . import linear
+from . import linear, scales
 from .grid import DEGREES
 from .rounds import Effort, Rounds, Trial
 
@@ -18,6 +18,10 @@ _DECAYS = (1e-2, 3e-3, 1e-3, 2e-4, 3e-5, 3e-6)
 # An alternative has to lower the validation error to this share, or the simpler choice stands.
 _CLEAR_GAIN = 0.85
 _WIDTHS = (8, 16)
+# A scaled error that leaves a quarter of the variance unexplained.
+_POOR = 0.5
+# A model drifts if its free runs are this many times worse than its windows.
+_DRIFT = 20
 # Records of up to so many solver steps leave a network in doubt, and are quick to fit again.
 _SHORT_STEPS, _MEMBERS = 4000, 6
 _ATTEMPTS = 3
@@ -50,7 +54,7 @@ class BlackBox:
     _lowest_error: float = np.inf
 
     def fit(self, linear_models: linear.Orders) -> list[Trial]:
-        """The models to average. They are never worse than the best linear one when judged."""
+        """The models to average. They never score worse than the best linear one."""
         rounds, (orders, baseline) = self.rounds, linear_models
         if self.width == 0 or baseline.score < linear.EXACT:
             return [baseline]
@@ -59,9 +63,10 @@ class BlackBox:
         for attempt in range(_ATTEMPTS):
             design, trial = self._screened(orders, attempt * _MEMBERS)
             finished = self._finished(trial, design)
+            if rounds.history.is_adaptive and not self._is_short(finished):
+                design, finished = self._smallest(orders, design, finished)
             design, trial = self._simplest(orders, design, finished, attempt * _MEMBERS)
-            members = [trial]
-            is_short = len(rounds.grid(trial.fitted, "training").steps.time) <= _SHORT_STEPS
+            members, is_short = [trial], self._is_short(trial)
             for start in range(1, _MEMBERS if is_short else 1):
                 started = self._started(orders, design, attempt * _MEMBERS + start)
                 members.append(self._finished(started, design))
@@ -79,13 +84,18 @@ class BlackBox:
         options = [members, [best]] if is_mean_good else [[best]]
         linear_error = rounds.free_run_error([baseline.fitted], "judged")
         for members in options:
-            if rounds.free_run_error([each.fitted for each in members], "judged") <= linear_error:
+            fits = [each.fitted for each in members]
+            # A linear model may meet a short validation part by luck, and drift everywhere else.
+            is_far_better = rounds.score(fits) < 0.5 * baseline.score
+            if is_far_better or rounds.free_run_error(fits, "judged") <= linear_error:
                 return members
         return [baseline]
 
     def _screened(self, orders: dict[int, linear.Order], start: int) -> tuple[Design, Trial]:
         """Changes one setting at a time, and keeps the changes that clearly help."""
-        fewest, freely = linear.likely_orders(orders)
+        is_adaptive = self.rounds.history.is_adaptive
+        noise = scales.noise(self.rounds.parts["sample"], self.rounds.scaling)
+        fewest, freely = linear.likely_orders(orders, noise if is_adaptive else 0)
         order, has_inputs = orders[fewest], bool(self.rounds.parts["sample"].input_names)
         design = Design(
             hidden=fewest,
@@ -106,7 +116,10 @@ class BlackBox:
 
         if len(self.windows) > 1:
             helps(starts_long=False)
-        while helps(hidden=design.hidden + 1):
+        # An oscillation takes two states, and an output such as a speed's size shows neither alone.
+        while helps(hidden=design.hidden + 1) or (
+            best.score > _POOR and is_adaptive and helps(hidden=design.hidden + 2)
+        ):
             pass
         if freely > design.hidden + 1:
             helps(hidden=freely)
@@ -116,6 +129,23 @@ class BlackBox:
         helps(reads_inputs=has_inputs)
         helps(width=self.width or _WIDTHS[1])
         return design, best
+
+    def _is_short(self, trial: Trial) -> bool:
+        return len(self.rounds.grid(trial.fitted, "training").steps.time) <= _SHORT_STEPS
+
+    def _smallest(
+        self, orders: dict[int, linear.Order], design: Design, finished: Trial
+    ) -> tuple[Design, Trial]:
+        """`finished`, or its like with the fewest states if that does about as well.
+
+        Screening is brief, and there spare states can stand in for what a network learns later.
+        """
+        fewest = linear.likely_orders(orders, noise=0)[0]
+        if fewest >= design.hidden:
+            return design, finished
+        smaller = design._replace(hidden=fewest)
+        trial = self._finished(self._started(orders, smaller, 0), smaller)
+        return (design, finished) if _is_clearly_better(finished, trial) else (smaller, trial)
 
     def _simplest(
         self, orders: dict[int, linear.Order], design: Design, finished: Trial, start: int
@@ -184,7 +214,20 @@ class BlackBox:
             best = min(best, trial, key=lambda trial: trial.score)
             if idle == 2:
                 break
+        if rounds.history.is_adaptive and best.score > _DRIFT * best.error:
+            best = self._on_longer_windows(best, stage)
         return rounds.on_all_rows(best, stage, self.window, _FINISHING)
+
+    def _on_longer_windows(self, best: Trial, stage: str) -> Trial:
+        """For a model that fits its windows and yet drifts, as one that integrates its errors does.
+
+        The pull grows with the error, so the usual one would undo what short windows have taught.
+        """
+        trial = best
+        for window in [window for window in self.windows if window > best.window]:
+            trial = self.rounds.improved(trial, stage, "sample", window, _FINISHING, _DECAYS[-2])
+            best = min(best, trial, key=lambda trial: trial.score)
+        return best
 
 
 def _is_clearly_better(trial: Trial, other: Trial) -> bool:

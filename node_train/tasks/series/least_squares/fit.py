@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import inspect
-import itertools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -25,7 +24,7 @@ from ..parts import source_of
 from ..problem import SeriesProblem
 from ..results import Models, judge
 from ..scaling import ranges, spacing
-from . import linear
+from . import linear, scales
 from .black_box import BlackBox
 from .fitted import Fitted, precisely
 from .given_field import TO_THE_END, fit_given
@@ -38,7 +37,8 @@ from .uncertainty import uncertainty
 
 # The most rows that a black box's choices are tried on, that it is finished on, and judged on.
 _SAMPLE_ROWS, _TRAINING_ROWS, _JUDGED_ROWS = 8192, 65_536, 32_768
-_MOST_OPENING_ROWS = 50
+# Opening rows, unless the sampling is so fine that they would show too little.
+_OPENING_ROWS = 50
 # With more training rows than this, the validation rows would add little.
 _FEW_ROWS = 4000
 _REFIT = Effort(30, 1e-3)
@@ -60,7 +60,7 @@ class LeastSquares:
             contextlib.closing(SimulatorCache(budget, recorder)) as simulators,
         ):
             history, guess = History(recorder, simulators, self._identity(options)), self._guess()
-            warmup = self._opening_rows(guess.system)
+            warmup = self._opening_rows(guess.system, history)
 
             def model_of(trials: list[Trial]) -> IdentifiedModel:
                 return _stored(self._model(trials, warmup), is_double)
@@ -219,14 +219,16 @@ class LeastSquares:
             on_best,
         )
 
-    def _opening_rows(self, system: System) -> int:
-        """A third of a typical series in the part where they are shortest."""
+    def _opening_rows(self, system: System, history: History) -> int:
+        """At most a third of a typical series in the part where they are shortest."""
         if not system.estimated.any():
             return 0
         # The test part's length has no say, so that the fit is the same whatever is tested on.
         seen = [records for part, records in self.problem.parts.items() if part != "test"]
         typical = min(np.median(records.lengths) for records in seen)
-        warmup = self.problem.warmup or int(np.clip(typical // 3, 1, _MOST_OPENING_ROWS))
+        needed = scales.opening_rows(self.problem.parts["training"], self.problem.scaling)
+        most = max(_OPENING_ROWS, needed if history.is_adaptive else 0)
+        warmup = self.problem.warmup or int(np.clip(typical // 3, 1, most))
         for part, records in self.problem.parts.items():
             if np.isnan(records.observed[records.offsets >= warmup]).all():
                 raise ValueError(
@@ -236,17 +238,12 @@ class LeastSquares:
         return warmup
 
     def _windows(self, part: str, rounds: Rounds) -> list[int]:
-        """From a few units of time up to whole series, or to the window that the user set."""
+        """Up to whole series, or to the window that the user set."""
         records = rounds.parts[part]
         longest = min(int(records.lengths.max()), self.problem.window or len(records.times))
-        rows = max(
-            round(4 * self.problem.scaling.time_unit / spacing(records)),
-            16 if self.problem.field is None else 8,
-        )
-        windows = itertools.takewhile(
-            lambda w: 2 * w <= longest, (rows * 6**n for n in itertools.count())
-        )
-        return [*windows, longest]
+        rows_of = scales.rows_of_a_bend if rounds.history.is_adaptive else scales.rows_of_a_swing
+        fewest = 16 if self.problem.field is None else 8
+        return scales.windows(max(rows_of(records, self.problem.scaling), fewest), longest)
 
     def _interpolations(self) -> list[str]:
         """The likelier first: cubic for inputs that move smoothly, unlike steps or white noise."""

@@ -67,13 +67,16 @@ def fit_orders(
     return Orders(sound, rounds.on_all_rows(best, "linear", most_rows, _EFFORT))
 
 
-def likely_orders(orders: dict[int, Order]) -> tuple[int, int]:
+def likely_orders(orders: dict[int, Order], noise: float) -> tuple[int, int]:
     """The fewest hidden states that the local dynamics need, and that the best free run does.
 
     Spare states lower the error on short windows a little in any case, since each window's start
-    is free. Only a steep fall shows a mode that is really there.
+    is free. Only a steep fall, of what lies above the `noise`, shows a mode that is really there.
     """
     errors = {count: order.local.error for count, order in orders.items()}
+    # Short of the least error, or chance alone would make a fall steep.
+    floor = 0.9 * min(noise, *errors.values())
+    errors = {count: math.sqrt(error**2 - floor**2) for count, error in errors.items()}
     # An oscillation takes two states, and the first alone may gain nothing.
     locally = min(
         n
