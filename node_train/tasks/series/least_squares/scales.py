@@ -55,6 +55,4 @@ def windows(first: int, longest: int) -> list[int]:
 
 def opening_rows(records: SeriesData, scaling: Scaling) -> int:
     """Inputs soon outweigh an error in the first state, but a free swing carries it for good."""
-    if records.input_names:
-        return rows_of_a_bend(records, scaling) // _TIME_UNITS
-    return rows_of_a_swing(records, scaling)
+    return rows_of_a_swing(records, scaling) // (_TIME_UNITS if records.input_names else 1)
