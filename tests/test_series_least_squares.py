@@ -327,3 +327,13 @@ def test_a_linear_fit_is_quiet_until_a_new_file_is_unlike_its_training(caplog):
     assert "input u reaches 4," in said(u=np.where(row % 50 == 5, 4, u))
     assert "another unit" in said(t=row / 60)
     assert "another unit" in said(t=row * 7)
+
+
+@pytest.mark.release
+def test_two_states_are_found_where_one_does_not_help():
+    rng = np.random.default_rng(0)
+    u = np.repeat(rng.choice([-1, 1], 120) * rng.uniform(0.3, 1.5, 120), 5)
+    top, bottom, _ = scipy.signal.cont2discrete(([200], [1, 20, 200]), 0.02)
+    size = abs(scipy.signal.lfilter(top.ravel(), bottom, u)) + rng.normal(0, 0.005, 600)
+    found = train({"t": 0.02 * np.arange(600), "u": u, "y": size}, "data.inputs=[u]")
+    assert found["scores"][-1]["r2"] > 0.99
