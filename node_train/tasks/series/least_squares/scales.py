@@ -55,4 +55,7 @@ def windows(first: int, longest: int) -> list[int]:
 
 def opening_rows(records: SeriesData, scaling: Scaling) -> int:
     """Inputs soon outweigh an error in the first state, but a free swing carries it for good."""
-    return rows_of_a_swing(records, scaling) // (_TIME_UNITS if records.input_names else 1)
+    swing = rows_of_a_swing(records, scaling)
+    if records.input_names:
+        return min(swing // _TIME_UNITS, rows_of_a_bend(records, scaling) // 2)
+    return swing
