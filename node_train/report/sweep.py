@@ -82,7 +82,8 @@ def table(rows: Sequence[Row]) -> list[list[str]]:
         loss = "" if row.loss is None else f"{row.loss:.5g}"
         rate = f"{row.samples_per_s:,.0f}" if row.samples_per_s else ""
         note = row.reason or (f"same plan as {row.same_plan_as}" if row.same_plan_as else "")
-        return [row.model, row.label, plan, *sizes, time, rate, loss, note]
+        # A refusal goes on to list arrays, which a cell has no room for.
+        return [row.model, row.label, plan, *sizes, time, rate, loss, note.partition("\n")[0]]
 
     header = ["Model", "Row", "Plan", "Predicted", "Peak", "Step ms (quartiles)"]
     header += ["Samples/s", "Loss", "Note"]

@@ -180,7 +180,9 @@ def plan_run(
     sums: dict[str, Any] = {name: cores * getattr(found.plan, name) for name in sizes}
     sums["parts"] = {name: cores * size for name, size in found.plan.parts.items()}
     found = dataclasses.replace(found, plan=dataclasses.replace(found.plan, **sums))
-    return found.with_note(f"{cores} cores share each batch, and these figures are their sum.")
+    return found.with_note(
+        f"{cores} cores share each batch. The parts are their sum, and the arrays are one core's."
+    )
 
 
 def _plan_device(
