@@ -35,6 +35,7 @@ def plan_of(run_dir):
     return json.loads((run_dir / "plan.json").read_text())
 
 
+@pytest.mark.wide
 def test_cores_give_one_cores_losses_in_one_budget_and_resume_bit_for_bit(tmp_path, monkeypatch):
     pretend(monkeypatch, 0.95)
     run(tmp_path / "one")

@@ -56,6 +56,7 @@ def fail_after_consuming(monkeypatch, step, message):
     return failed
 
 
+@pytest.mark.wide
 def test_skips_validation_on_step_and_resuming_give_what_they_do_without(tmp_path, as_card):
     def batches(step):
         return decay_batch(step) * (np.nan if step == 3 else 1)

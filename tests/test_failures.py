@@ -91,6 +91,7 @@ def test_solves_that_grow_tenfold_finish_in_budget_with_few_plans(tmp_path):
         assert 0 < result.summary["peak_bytes"] <= 12 * 2**20
 
 
+@pytest.mark.wide
 def test_running_out_of_memory_falls_back_to_a_smaller_plan(tmp_path, monkeypatch):
     call, limits = Executable.__call__, []
 

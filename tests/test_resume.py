@@ -205,6 +205,7 @@ def test_a_model_is_not_replaced_by_one_from_an_earlier_snapshot(whole, copy):
     np.testing.assert_array_equal(flat(nt.load(copy)), flat(nt.load(whole)))
 
 
+@pytest.mark.wide
 def test_the_best_model_is_judged_by_the_validation_of_the_resumed_run(whole, copy):
     def best_step(steps, offset=None, sign=1):
         def measure(model, y0):

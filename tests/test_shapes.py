@@ -24,6 +24,7 @@ def plan():
     return nt.plan(step, jnp.array(0.0), {"x": np.ones(8)}, 0, **keys)
 
 
+@pytest.mark.wide
 def test_each_new_shape_is_planned_once_and_many_are_warned_of(plan, capsys):
     for size in (8, 3, 8, 3, 4, 5):
         assert plan.step(jnp.array(0.0), {"x": np.ones(size)}, 0) == size

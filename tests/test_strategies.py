@@ -33,6 +33,7 @@ class PowerOfTwo(nt.strategies.AbstractStrategy):
         return (fitting or sizes[:1])[-1]
 
 
+@pytest.mark.wide
 def test_a_strategy_in_one_class_plans_trains_and_resumes(tmp_path):
     def step(y0, *, adjoint):
         return nt.solve(lambda t, y, _: -y, y0, [0, 1], dt=0.2, adjoint=adjoint).ys
@@ -54,6 +55,7 @@ def test_a_strategy_in_one_class_plans_trains_and_resumes(tmp_path):
     [diffrax.BacksolveAdjoint(solver=diffrax.Euler()), diffrax.DirectAdjoint()],
     ids=lambda adjoint: type(adjoint).__name__,
 )
+@pytest.mark.wide
 def test_a_resume_keeps_the_adjoints_settings(adjoint, tmp_path):
     keys = {"strategy": adjoint, "batches": [decay_batch(0)], "snapshot_every": 2}
     whole = train(tmp_path, 4, **keys)
