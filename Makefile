@@ -47,13 +47,14 @@ ifeq ($(ARGS),)
 	$(BIN)/python -m benchmarks.drop_in
 endif
 
-# What gpu-check needs beyond a usual JAX machine. Both are pure Python, and run from the wheel.
+# What gpu-check needs beyond a usual JAX machine, unpacked. All of it is pure Python.
 wheels:
-	$(PYTHON) -m pip download -q --no-deps --only-binary=:all: -d .whl 'asdex>=0.5.1,<0.6' platformdirs
+	$(PYTHON) -m pip install -q --upgrade --no-deps --no-compile --target .whl 'asdex>=0.5.1,<0.6' \
+		platformdirs 'hydra-core>=1.3.2,<1.4' 'omegaconf>=2.3,<2.4' 'antlr4-python3-runtime==4.9.*'
 
 # It installs nothing, so that it runs offline: in .venv if there is one, or else in $(PYTHON).
 gpu-check:
-	PYTHONPATH="$$PYTHONPATH$$(printf ':%s' .whl/*.whl)" \
+	PYTHONPATH="$$PYTHONPATH:.whl" \
 		$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu_check $(ARGS)
 
 # The pip that comes with early releases of Python 3.12 does not finish resolving jax's extras.

@@ -1,6 +1,7 @@
 """Checks node_train on a real GPU in under 8 minutes, offline, and saves results as it goes.
 
 Each check has a process of its own, because peak counters and the allocator's pool last for one.
+Most of the time goes on compiling, so checks that need not have the whole GPU run side by side.
 With --cpu it runs at toy sizes, which tests this script and measures nothing about a GPU.
 """
 
@@ -11,20 +12,26 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
-from . import gpu_checks
+from . import gpu_checks, gpu_turns
 
 TOTAL_S = 465
-LONGEST_CHECK_S = 100
 # With less time than this left, a check could not even compile.
 SHORTEST_CHECK_S = 15
 
 
-def in_process(name, small, scratch, limit_s):
+def in_process(check, small, scratch, deadline):
+    name, started = check.__name__, time.monotonic()
+    limit_s = None if small else deadline - started
+    if limit_s is not None and limit_s < SHORTEST_CHECK_S:
+        return {"skipped": f"No time was left. Run it alone: ARGS={name}"}
     # The checks choose the allocator's settings themselves.
     environment = {k: v for k, v in os.environ.items() if not k.startswith(gpu_checks.ALLOCATOR)}
     environment["NODE_TRAIN_CACHE"] = str(scratch / "cache")
+    if check in gpu_checks.SIDE_BY_SIDE and check not in gpu_checks.SIZE_THEIR_POOL:
+        environment["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     if platforms := environment.get("JAX_PLATFORMS"):
         # Some checks build their model on the host.
         environment["JAX_PLATFORMS"] = ",".join(dict.fromkeys([*platforms.split(","), "cpu"]))
@@ -39,12 +46,27 @@ def in_process(name, small, scratch, limit_s):
     except subprocess.TimeoutExpired:
         return {"passed": False, "error": f"It took over {limit_s:.0f} s."}
     if done.returncode:
-        return {"passed": False, "error": (done.stdout + done.stderr)[-2000:]}
-    return json.loads((scratch / name).read_text())
+        return {"passed": False, "error": (done.stdout + done.stderr)[-4000:]}
+    wall_s = round(time.monotonic() - started, 1)
+    return json.loads((scratch / name).read_text()) | {"wall_s": wall_s}
+
+
+def results_of(checks, small, scratch):
+    """Yields each check's name and result as it ends."""
+    arguments = (small, scratch, time.monotonic() + TOTAL_S)
+    groups = [(gpu_checks.ALONE, 1), (gpu_checks.SIDE_BY_SIDE, os.cpu_count())]
+    for group, workers in groups:
+        with ThreadPoolExecutor(workers) as pool:
+            names = {
+                pool.submit(in_process, check, *arguments): check.__name__
+                for check in group
+                if check in checks
+            }
+            yield from ((names[done], done.result()) for done in as_completed(names))
 
 
 def main():
-    checks = {check.__name__: check for check in gpu_checks.IN_ORDER}
+    checks = {check.__name__: check for check in gpu_checks.ALONE + gpu_checks.SIDE_BY_SIDE}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(checks), help=", ".join(checks))
     parser.add_argument("--cpu", action="store_true")
@@ -54,22 +76,17 @@ def main():
     if unknown := set(options.names) - set(checks):
         parser.error(f"There is no check {min(unknown)}. Choose from {', '.join(checks)}.")
     if options.here:
+        gpu_turns.join(options.output.parent)
         result = checks[options.names[0]](options.cpu, options.output.parent)
         options.output.write_text(json.dumps(result))
         return
 
     options.output.parent.mkdir(parents=True, exist_ok=True)
-    results, deadline = {}, time.monotonic() + TOTAL_S
+    results, chosen = {}, [checks[name] for name in ("device", *options.names)]
     with tempfile.TemporaryDirectory() as scratch:
-        for name in dict.fromkeys(["device", *options.names]):
-            started = time.monotonic()
-            limit_s = None if options.cpu else min(LONGEST_CHECK_S, deadline - started)
-            if limit_s is not None and limit_s < SHORTEST_CHECK_S:
-                results[name] = {"skipped": f"No time was left. Run it alone: ARGS={name}"}
-            else:
-                results[name] = in_process(name, options.cpu, Path(scratch), limit_s)
-                results[name]["wall_s"] = round(time.monotonic() - started, 1)
-            print(name, results[name], flush=True)
+        for name, result in results_of(chosen, options.cpu, Path(scratch)):
+            results[name] = result
+            print(name, result, flush=True)
             if "error" in results["device"]:
                 sys.exit(1)
             content = {"version": 1, "on_gpu": not options.cpu, **results}

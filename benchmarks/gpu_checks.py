@@ -25,7 +25,7 @@ from node_train.tasks import Integrator, simulated
 from node_train.training.backup import HostBackup
 from node_train.training.dry_run import dry_run
 
-from . import floor, workloads
+from . import floor, gpu_turns, workloads
 from .measure import MIB, compiled, relative_error, side_by_side
 
 BUDGET = 1024 * MIB
@@ -222,6 +222,12 @@ def least_squares(small, scratch):
     return {"passed": plan["device"] == "cpu" and not pool_bytes, "pool_bytes": pool_bytes}
 
 
+def timed(calls):
+    jax.block_until_ready([call() for call in calls.values()])
+    with gpu_turns.alone():
+        return side_by_side(calls, seconds=1)
+
+
 def speed_of(name, work):
     args = (work.model, work.y0)
 
@@ -242,7 +248,7 @@ def speed_of(name, work):
 
         if device := torch_workloads.device_like(jax.default_backend()):
             calls["torchdiffeq"] = torch_workloads.gradient(name, work, device)
-    seconds = side_by_side(calls, seconds=1)
+    seconds = timed(calls)
     ratios = {
         peer: s / seconds["node_train"] for peer, s in seconds.items() if peer != "node_train"
     }
@@ -250,12 +256,10 @@ def speed_of(name, work):
 
 
 def speed_on_series(small, scratch):
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # PyTorch needs room too.
     return speed_of("series", workloads.series(2 if small else 64))
 
 
 def speed_on_potential(small, scratch):
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     return speed_of("potential", workloads.potential(*((1, 4) if small else (32, 56))))
 
 
@@ -265,16 +269,15 @@ def command_buffers(small, scratch):
         "mlp": workloads.series(2 if small else 64),
         "convolution": workloads.potential(1 if small else 2, 8 if small else 56),
     }
-    errors, seconds = {}, {}
+    errors, calls = {}, {}
     for kind, work in works.items():
-        args, calls = (work.model, work.y0), {}
+        args = (work.model, work.y0)
         for name, form in {"plain": PLAIN, "buffered": CompileOptions.COMMAND_BUFFERS}.items():
             strategy = Candidate(Stages(128, 2, 384), form)
             plan = nt.plan(work.gradient, *args, strategy=strategy, progress=False)
-            calls[name] = functools.partial(plan.step, *args)
-        errors[kind] = relative_error(calls["buffered"](), calls["plain"]())
-        seconds[kind] = side_by_side(calls, seconds=1)
-    return {"passed": max(errors.values()) < 1e-3, "error": errors, "seconds": seconds}
+            calls[f"{kind}_{name}"] = functools.partial(plan.step, *args)
+        errors[kind] = relative_error(calls[f"{kind}_buffered"](), calls[f"{kind}_plain"]())
+    return {"passed": max(errors.values()) < 1e-3, "errors": errors, "seconds": timed(calls)}
 
 
 def full_card(small, scratch):
@@ -310,14 +313,12 @@ def precision(small, scratch):
     return {"tensorfloat32": steps("tensorfloat32"), "default": steps(None)}
 
 
-# The most important first, in case the time runs out.
-IN_ORDER = (
-    device,
-    uncapped_grid,
+# These take most of the GPU, ask the driver about all of it, or take times throughout.
+ALONE = (device, uncapped_grid, reserved, host_copies, full_card)
+SIZE_THEIR_POOL = (small_pool, least_squares)
+SIDE_BY_SIDE = (
     uncapped_unet,
     gradients,
-    reserved,
-    small_pool,
     resume,
     card_order,
     speed_on_series,
@@ -325,9 +326,7 @@ IN_ORDER = (
     command_buffers,
     segmented,
     large_weights,
-    host_copies,
-    least_squares,
-    full_card,
     precision,
     estimate_without_gpu,
+    *SIZE_THEIR_POOL,
 )

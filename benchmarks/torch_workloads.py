@@ -10,6 +10,9 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+# PyTorch's convolutions round to TF32 by default on a GPU, and our adaptive solves do not.
+torch.backends.cudnn.allow_tf32 = False
+
 
 def mlp(weights, x, activation):
     for weight, bias in zip(weights[:-2:2], weights[1:-2:2], strict=True):

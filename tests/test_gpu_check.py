@@ -5,7 +5,7 @@ import sys
 import pytest
 from helpers import ROOT
 
-from benchmarks.gpu_checks import IN_ORDER
+from benchmarks.gpu_checks import ALONE, SIDE_BY_SIDE
 
 
 def check(output, *arguments):
@@ -18,7 +18,7 @@ def test_the_cpu_mode_runs_every_check_and_says_that_no_gpu_was_used(tmp_path):
     done = check(tmp_path / "results.json", "--cpu")
     assert done.returncode == 0, done.stdout
     results = json.loads((tmp_path / "results.json").read_text())
-    assert results["on_gpu"] is False and len(results) == 2 + len(IN_ORDER)
+    assert results["on_gpu"] is False and len(results) == 2 + len(ALONE + SIDE_BY_SIDE)
     estimate = results["estimate_without_gpu"]["estimated_bytes"]
     assert estimate == results["uncapped_grid"]["predicted_bytes"]
     assert results["precision"]["default"] > 10
