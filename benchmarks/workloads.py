@@ -28,7 +28,7 @@ class Workload:
     model: object
     y0: object
     field: Callable  # (model, t, y) -> dy/dt
-    t1: float
+    t1: object  # A number, or one for each sample.
     options: dict
     batched: bool = False
     # For an SDE or a CDE, `y0` is a pair of the state and what drives it, from which this makes
@@ -36,20 +36,24 @@ class Workload:
     terms: Callable | None = None
 
     def solve(self, model, y0, adjoint):
-        def one(y0):
+        def one(y0, t1):
             terms = diffrax.ODETerm(lambda t, y, model: self.field(model, t, y))
             if self.terms is not None:
                 y0, driver = y0
                 terms = self.terms(driver)
             return diffrax.diffeqsolve(
-                terms, t0=0.0, t1=self.t1, y0=y0, args=model, adjoint=adjoint, **self.options
+                terms, t0=0.0, t1=t1, y0=y0, args=model, adjoint=adjoint, **self.options
             )
 
-        return jax.vmap(one)(y0) if self.batched else one(y0)
+        each = jax.vmap(one, (0, 0 if jnp.ndim(self.t1) else None))
+        return (each if self.batched else one)(y0, self.t1)
+
+    def outputs(self, solution):
+        return solution.ys
 
     def loss(self, model, y0, *, adjoint):
-        outputs = jax.tree.leaves(self.solve(model, y0, adjoint).ys)
-        return sum(jnp.mean(y**2) for y in outputs)
+        outputs = jax.tree.leaves(self.outputs(self.solve(model, y0, adjoint)))
+        return sum(jnp.mean(y.real**2) for y in outputs)
 
     def gradient(self, model, y0, *, adjoint):
         return eqx.filter_grad(self.loss)(model, y0, adjoint=adjoint)

@@ -1,6 +1,7 @@
 """Other ways to compile a step give the answer of JAX's own."""
 
 import importlib.util
+import re
 import time
 
 import diffrax
@@ -65,6 +66,28 @@ def test_a_convolution_and_its_gradients_are_the_same_as_products(seed, float64)
 
     found, text = compiled_with(CompileOptions.PRODUCTS, with_gradients, *arrays)
     assert "stablehlo.convolution" not in text
+    for x, expected in zip(found, jax.jit(with_gradients)(*arrays), strict=True):
+        np.testing.assert_allclose(x, expected, atol=1e-10)
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("as_products", [False, True])
+def test_a_convolution_and_its_gradients_are_the_same_with_channels_last(seed, as_products, float64):
+    convolve, arrays = random_convolution(seed)
+    options, rng = CompileOptions.CHANNELS_LAST, np.random.default_rng(seed)
+    if as_products:
+        options |= CompileOptions.PRODUCTS
+        arrays = rng.normal(size=(3, 5, 7, 6)), rng.normal(size=(6, 5, *rng.integers(1, 5, 2)))
+        padding = rng.integers(-1, 4, (2, 2)).tolist()
+        convolve = lambda x, w: jax.lax.conv(x, w, (1, 1), padding)  # noqa: E731
+
+    def with_gradients(*arrays):
+        out, pull = jax.vjp(convolve, *arrays)
+        return out, *pull(jnp.sin(out))
+
+    found, text = compiled_with(options, with_gradients, *arrays)
+    layouts = re.findall(r"dim_numbers = (\[.*?\])x", text)
+    assert bool(layouts) != as_products and all(re.fullmatch(r"\[b, .*f\]", x) for x in layouts)
     for x, expected in zip(found, jax.jit(with_gradients)(*arrays), strict=True):
         np.testing.assert_allclose(x, expected, atol=1e-10)
 

@@ -3,7 +3,6 @@
 import dataclasses
 import enum
 import functools
-import math
 import operator
 from collections.abc import Iterable
 from typing import Any
@@ -22,6 +21,7 @@ class CompileOptions(enum.Flag):
     ONE_KERNEL = enum.auto()
     OWN_REDUCTIONS = enum.auto()
     COMMAND_BUFFERS = enum.auto()
+    CHANNELS_LAST = enum.auto()
 
     def to_json(self) -> list[str]:
         return [str(flag.name).lower() for flag in self]
@@ -40,6 +40,7 @@ _WORDS = {
     CompileOptions.ONE_KERNEL: "small loops as one kernel",
     CompileOptions.OWN_REDUCTIONS: "plain loops for sums",
     CompileOptions.COMMAND_BUFFERS: "loops in command buffers",
+    CompileOptions.CHANNELS_LAST: "channels last",
 }
 # XLA's usual schedulers start each segment's recomputation early, which undoes the saving.
 MEMORY_FIRST: dict[str, dict[str, Any]] = {
@@ -47,10 +48,8 @@ MEMORY_FIRST: dict[str, dict[str, Any]] = {
     "gpu": {"xla_gpu_enable_latency_hiding_scheduler": False},
 }
 _LIBRARY = "xla_cpu_experimental_ynn_fusion_type"
-# With more channels on both sides, XLA's own convolution is a large matrix product already.
-_FEW_CHANNELS = 16
-# With so few on one side, as in an image, XLA's is several times slower.
-_VERY_FEW_CHANNELS = 4
+# From so many channels on both sides, a product is faster than XLA's own convolution again.
+_MANY_CHANNELS = 32
 # YNNPACK is faster at reductions of so many elements, by less than it is slower at shorter ones.
 _LONG_REDUCTION, _SHORT_WEIGHT = 1024, 4
 # Later versions make kernels of small loops by themselves.
@@ -99,11 +98,17 @@ class SuitableOptions:
             return cls(CompileOptions.COMMAND_BUFFERS if platform == "gpu" else PLAIN)
         possible = settled = CompileOptions.OWN_REDUCTIONS
         likeliest = PLAIN if _has_long_reductions(jaxpr) else CompileOptions.OWN_REDUCTIONS
-        if convolutions := list(filter(_is_rewritable, equations(jaxpr))):
+        convolutions = [e for e in equations(jaxpr) if e.primitive.name == "conv_general_dilated"]
+        if convolutions:
+            last = CompileOptions.CHANNELS_LAST
+            possible, likeliest = possible | last, likeliest | last
+        if convolutions := list(filter(_is_rewritable, convolutions)):
             possible |= CompileOptions.PRODUCTS
-            if _share_of_work(convolutions, _FEW_CHANNELS) >= 0.5:
+            narrow = _share_of_work(convolutions, convolution.FEW_CHANNELS)
+            wide = 1 - _share_of_work(convolutions, _MANY_CHANNELS - 1)
+            if narrow + wide >= 0.5:
                 likeliest |= CompileOptions.PRODUCTS
-            if _share_of_work(convolutions, _VERY_FEW_CHANNELS) >= 0.9:
+            if narrow >= 0.9:
                 settled |= CompileOptions.PRODUCTS
         # XLA aborts when it partitions a kernel's call between devices.
         if _NEEDS_KERNELS and not is_shared and kernels.would_matter(jaxpr):
@@ -116,6 +121,7 @@ class SuitableOptions:
     def rivals(self, options: CompileOptions, *, thorough: bool) -> list[CompileOptions]:
         """The flags worth turning over."""
         flags = self.possible if thorough else self.possible & ~self.settled
+        flags &= ~CompileOptions.CHANNELS_LAST  # It is given up only for want of room.
         # A kernel calls no library in any case.
         return list(
             flags & ~CompileOptions.OWN_REDUCTIONS
@@ -144,8 +150,7 @@ def _shapes(equation: JaxprEqn) -> list[Any]:
 
 
 def _is_rewritable(equation: JaxprEqn) -> bool:
-    is_convolution = equation.primitive.name == "conv_general_dilated"
-    return is_convolution and convolution.can_rewrite(*_shapes(equation), **equation.params)
+    return convolution.can_rewrite(*_shapes(equation), **equation.params)
 
 
 def _work(equation: JaxprEqn) -> int:
@@ -160,10 +165,4 @@ def _share_of_work(convolutions: list[JaxprEqn], most_channels: int) -> float:
 
 
 def _fewer_channels(equation: JaxprEqn) -> int:
-    _, kernel, out = _shapes(equation)
-    numbers = equation.params["dimension_numbers"]
-    out_channels, channels, *taps = (kernel.shape[axis] for axis in numbers.rhs_spec)
-    samples, _, *places = (out.shape[axis] for axis in numbers.out_spec)
-    # In a kernel's gradient, the input's channels stand where the samples usually do.
-    channels = channels if math.prod(taps) <= math.prod(places) else samples
-    return min(channels, out_channels)
+    return convolution.fewer_channels(*_shapes(equation), **equation.params)

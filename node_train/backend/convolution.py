@@ -16,6 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+# With so few on one side, as in an image, rows of channels are too short to be worth putting last.
+FEW_CHANNELS = 4
 # Each shift is an operation to compile, and a copy of the input to hold.
 _MOST_SHIFTS = 64
 # In narrower types, a sum of products would be rounded more often than the convolution is.
@@ -36,6 +38,16 @@ def can_rewrite(lhs: Any, rhs: Any, out: Any, **params: Any) -> bool:
     is_empty = 0 in (lhs.size, rhs.size, out.size)
     is_plain = params.get("out_sharding") is None and len(numbers.lhs_spec) > 2
     return is_exact and is_plain and not is_empty and min(taps, places) <= _MOST_SHIFTS
+
+
+def fewer_channels(lhs: Any, rhs: Any, out: Any, **params: Any) -> int:
+    """Of the input's and the output's."""
+    numbers = params["dimension_numbers"]
+    out_channels, channels, *taps = (rhs.shape[axis] for axis in numbers.rhs_spec)
+    samples, _, *places = (out.shape[axis] for axis in numbers.out_spec)
+    # In a kernel's gradient, the input's channels stand where the samples usually do.
+    channels = channels if math.prod(taps) <= math.prod(places) else samples
+    return min(channels, out_channels)
 
 
 def convolve(lhs: Array, rhs: Array, **params: Any) -> Array:

@@ -5,6 +5,7 @@ and needs no second trace.
 """
 
 import dataclasses
+import functools
 from typing import Any
 
 from jax._src.interpreters import mlir
@@ -12,16 +13,16 @@ from jax.extend.core.primitives import conv_general_dilated_p, while_p
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func, stablehlo
 
-from . import convolution, kernels
+from . import convolution, kernels, wide_convolution
 from .compile_options import CompileOptions
 
 
 def lower(traced: Any, options: CompileOptions) -> Any:
-    replacements = {
-        CompileOptions.PRODUCTS: (conv_general_dilated_p, _as_products),
-        CompileOptions.ONE_KERNEL: (while_p, _as_one_kernel),
-    }
-    rules = [rule for option, rule in replacements.items() if option in options]
+    rules = []
+    if options & (CompileOptions.PRODUCTS | CompileOptions.CHANNELS_LAST):
+        rules.append((conv_general_dilated_p, functools.partial(_convolution, options)))
+    if CompileOptions.ONE_KERNEL in options:
+        rules.append((while_p, _as_one_kernel))
     if not rules:
         return traced.lower()
     parameters = mlir.LoweringParameters(override_lowering_rules=tuple(rules))  # pyright: ignore[reportArgumentType]
@@ -33,11 +34,25 @@ def _usual_rule(primitive: Any) -> Any:
     return (on_cpu.get(primitive) or mlir._lowerings[primitive]).rule
 
 
-def _as_products(context: Any, *operands: Any, **params: Any) -> Any:
+def _convolution(options: CompileOptions, context: Any, *operands: Any, **params: Any) -> Any:
+    rewrite = _rewrite_for(options, [*context.avals_in, *context.avals_out], params)
     rule = _usual_rule(conv_general_dilated_p)
-    if convolution.can_rewrite(*context.avals_in, *context.avals_out, **params):
-        rule = mlir.lower_fun(convolution.convolve, multiple_results=False)
+    if rewrite:
+        rule = mlir.lower_fun(rewrite, multiple_results=False)
     return rule(context, *operands, **params)
+
+
+def _rewrite_for(options: CompileOptions, shapes: list[Any], params: dict[str, Any]) -> Any:
+    as_product = CompileOptions.PRODUCTS in options and convolution.can_rewrite(*shapes, **params)
+    if CompileOptions.CHANNELS_LAST not in options or params.get("out_sharding") is not None:
+        return convolution.convolve if as_product else None
+    if as_product and convolution.fewer_channels(*shapes, **params) <= convolution.FEW_CHANNELS:
+        return convolution.convolve
+    as_product = as_product and wide_convolution.suits_product(*shapes, **params)
+    is_last = params["dimension_numbers"] == wide_convolution.channels_last(shapes[0].ndim - 2)
+    if as_product or not is_last:
+        return functools.partial(wide_convolution.convolve, as_product=as_product)
+    return None
 
 
 def _as_one_kernel(context: Any, *operands: Any, **params: Any) -> Any:

@@ -97,7 +97,7 @@ def most_samples_within(
         likeliest = SuitableOptions.of(
             traced.traced.jaxpr, program.platform, traced.is_shared
         ).likeliest
-        options = likeliest & ~CompileOptions.PRODUCTS
+        options = likeliest & ~(CompileOptions.PRODUCTS | CompileOptions.CHANNELS_LAST)
     candidate = allowed.pinned or Candidate(strategy, options)
 
     @functools.cache

@@ -163,6 +163,8 @@ class Sizing:
         # Products hold a copy of the input for each tap, for which there is no room.
         yield (first := first.with_(options=first.options & ~CompileOptions.PRODUCTS))
         yield from filter(None, [self._in_least_parts(first)])
+        # So does a convolution with its channels last, if fewer.
+        yield (first := first.with_(options=first.options & ~CompileOptions.CHANNELS_LAST))
         # Those between a group's first and last are never the smallest.
         yield (last := first.with_(strategy=space.strategies[-1]))
         least = min(first, last, key=self.needed_bytes)

@@ -1,0 +1,91 @@
+"""A convolution with its channels last, which is how a CPU does one of many channels quickly.
+
+XLA puts channels last by itself only outside loops. Inside a solver's loop, a convolution in any
+other layout is computed one element at a time, ten times as slowly or more.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+# Each shift is a copy to hold.
+_MOST_SHIFTS = 7
+
+Padding = Sequence[tuple[int, int]]
+Image = Float[Array, "sample height width channel"]
+Kernel = Float[Array, "rows columns channel out"]
+
+
+def channels_last(dims: int) -> jax.lax.ConvDimensionNumbers:
+    state = (0, dims + 1, *range(1, dims + 1))
+    return jax.lax.ConvDimensionNumbers(state, (dims + 1, dims, *range(dims)), state)
+
+
+def suits_product(lhs: Any, rhs: Any, out: Any, **params: Any) -> bool:
+    """For a convolution of which `convolution.can_rewrite` holds."""
+    numbers = params["dimension_numbers"]
+    spacings = [params[name] for name in ("window_strides", "lhs_dilation", "rhs_dilation")]
+    is_plain = params["feature_group_count"] == params["batch_group_count"] == np.max(spacings) == 1
+    taps = [rhs.shape[axis] for axis in numbers.rhs_spec[2:]]
+    places = [out.shape[axis] for axis in numbers.out_spec[2:]]
+    return is_plain and len(taps) == 2 and max(min(taps, places, key=math.prod)) <= _MOST_SHIFTS
+
+
+def convolve(lhs: Array, rhs: Array, *, as_product: bool, **params: Any) -> Array:
+    """`conv_general_dilated_p.bind(lhs, rhs, **params)`. A product holds copies of the input."""
+    given, numbers = params["dimension_numbers"], channels_last(lhs.ndim - 2)
+    lhs = jnp.moveaxis(lhs, given.lhs_spec, numbers.lhs_spec)
+    rhs = jnp.moveaxis(rhs, given.rhs_spec, numbers.rhs_spec)
+    if as_product:
+        by_taps = math.prod(rhs.shape[:2]) <= math.prod(_places(lhs, rhs, params["padding"]))
+        method = _over_taps if by_taps else _over_places
+        out = method(lhs, rhs, params["padding"], params["precision"])
+    else:
+        params |= {"dimension_numbers": numbers}
+        out = jax.lax.conv_general_dilated_p.bind(lhs, rhs, **params)
+    return jnp.moveaxis(out, numbers.out_spec, given.out_spec)
+
+
+def _places(image: Image, kernel: Kernel, padding: Padding) -> list[int]:
+    return (np.sum(padding, 1) + image.shape[1:-1] - kernel.shape[:-2] + 1).tolist()
+
+
+def _window(x: Image, axis: int, start: int, length: int) -> Image:
+    """Zero where it reaches beyond `x`."""
+    edges = [(0, 0, 0)] * x.ndim
+    start = min(max(start, -length), x.shape[axis])
+    edges[axis] = (-start, start + length - x.shape[axis], 0)
+    return jax.lax.pad(x, jnp.zeros((), x.dtype), edges)
+
+
+def _side_by_side(x: Image, axis: int, starts: range, length: int) -> Image:
+    return jnp.concatenate([_window(x, axis, start, length) for start in starts], -1)
+
+
+def _over_taps(image: Image, kernel: Kernel, padding: Padding, precision: Any) -> Image:
+    """Columns are shifted before the product and rows after it: 3 + 3 copies, and not 3 x 3."""
+    ((top, _), (left, _)), (height, width) = padding, _places(image, kernel, padding)
+    rows, columns, _, outs = kernel.shape
+    copies = _side_by_side(image, 2, range(-left, columns - left), width)
+    weights = jnp.moveaxis(kernel, 0, 2).reshape(-1, rows * outs)
+    mixed = jnp.matmul(copies.reshape(-1, len(weights)), weights, precision=precision)
+    parts = jnp.split(mixed.reshape(*copies.shape[:3], -1), rows, -1)
+    return functools.reduce(jnp.add, (_window(x, 1, i - top, height) for i, x in enumerate(parts)))
+
+
+def _over_places(image: Image, kernel: Kernel, padding: Padding, precision: Any) -> Image:
+    """A kernel's gradient: the "kernel" is as large as the image, and the places are few."""
+    ((top, _), (left, _)), (height, width) = padding, _places(image, kernel, padding)
+    # What is summed over comes first: the true samples, which stand where channels usually do.
+    image, kernel = image.swapaxes(0, 3), jnp.moveaxis(kernel, 2, 0)
+    across = _side_by_side(image, 2, range(-left, width - left), kernel.shape[2])
+    down = _side_by_side(kernel, 1, range(top, top - height, -1), image.shape[1])
+    across, down = (x.reshape(-1, x.shape[-1]) for x in (across, down))
+    out = jnp.matmul(across.T, down, precision=precision)
+    return out.reshape(width, image.shape[-1], height, -1).transpose(1, 2, 0, 3)
