@@ -41,6 +41,7 @@ lint: .venv/installed-dev
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 ifeq ($(ARGS),)
+	$(BIN)/python -m benchmarks.harder
 	$(BIN)/python -m benchmarks.commands
 	$(BIN)/python -m benchmarks.more_memory
 	$(BIN)/python -m benchmarks.splitting

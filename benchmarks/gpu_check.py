@@ -54,7 +54,7 @@ def in_process(check, small, scratch, deadline):
 def results_of(checks, small, scratch):
     """Yields each check's name and result as it ends."""
     arguments = (small, scratch, time.monotonic() + TOTAL_S)
-    groups = [(gpu_checks.ALONE, 1), (gpu_checks.SIDE_BY_SIDE, os.cpu_count())]
+    groups = [(gpu_checks.ALONE, 1), (gpu_checks.SIDE_BY_SIDE, 2 * os.cpu_count())]
     for group, workers in groups:
         with ThreadPoolExecutor(workers) as pool:
             names = {

@@ -25,11 +25,12 @@ from node_train.tasks import Integrator, simulated
 from node_train.training.backup import HostBackup
 from node_train.training.dry_run import dry_run
 
-from . import floor, gpu_turns, workloads
+from . import floor, gpu_turns, harder_workloads, workloads
 from .measure import MIB, compiled, relative_error, side_by_side
 
 BUDGET = 1024 * MIB
 OPTIONS = nt.FitOptions(progress=False, strategy="stages")
+IN_TORCH = ("series", "potential", "ode_net")
 ALLOCATOR = ("XLA_CLIENT_MEM", "XLA_PYTHON_CLIENT_")
 
 
@@ -63,7 +64,11 @@ def unet_problem(small):
 
 
 def trained(problem, budget, **keys):
-    summary = nt.fit(*problem, budget=budget, **{"steps": 8, "options": OPTIONS} | keys).summary
+    keys = {"steps": 8, "options": OPTIONS} | keys
+    return held_budget(nt.fit(*problem, budget=budget, **keys).summary)
+
+
+def held_budget(summary):
     peak = summary["peak_bytes"]
     keys = "budget_bytes predicted_bytes peak_bytes planning_peak_bytes median_step_s plans"
     # A second plan would be the fallback after running out of memory.
@@ -228,39 +233,55 @@ def timed(calls):
         return side_by_side(calls, seconds=1)
 
 
-def speed_of(name, work):
-    args = (work.model, work.y0)
+def speed_of(name, make, toy_size):
+    """A check of the plan that a long run would get, against diffrax and torchdiffeq."""
 
-    def stock(count):
-        adjoint = diffrax.RecursiveCheckpointAdjoint(count)
-        return compiled(functools.partial(work.gradient, adjoint=adjoint), *args)[0]
+    def check(small, scratch):
+        work = make(*toy_size) if small else make()
+        args = (work.model, work.y0)
 
-    plan = nt.plan(work.gradient, *args, steps=1, progress=False)
-    calls = {"node_train": functools.partial(plan.step, *args)}
-    # At the same precision as ours, as TF32 would make diffrax take more steps.
-    with jax.default_matmul_precision("highest"):
-        calls |= {
-            "diffrax_default": stock(None),
-            "diffrax_every_step": stock(plan.solver_steps + 8),
-        }
-    if importlib.util.find_spec("torch") and importlib.util.find_spec("torchdiffeq"):
-        from . import torch_workloads
+        def stock(count):
+            adjoint = diffrax.RecursiveCheckpointAdjoint(count)
+            return compiled(functools.partial(work.gradient, adjoint=adjoint), *args)[0]
 
-        if device := torch_workloads.device_like(jax.default_backend()):
-            calls["torchdiffeq"] = torch_workloads.gradient(name, work, device)
-    seconds = timed(calls)
-    ratios = {
-        peer: s / seconds["node_train"] for peer, s in seconds.items() if peer != "node_train"
-    }
-    return {"seconds": seconds, "times_faster_than": ratios}
+        plan = nt.plan(work.gradient, *args, steps=1 if small else 10**4, progress=False)
+        calls = {"node_train": functools.partial(plan.step, *args)}
+        is_adaptive = "stepsize_controller" in work.options
+        every_step = plan.solver_steps + 8 if is_adaptive else work.options["max_steps"]
+        # At the same precision as ours, as TF32 would make diffrax take more steps.
+        with jax.default_matmul_precision("highest" if is_adaptive else None):
+            calls |= {"diffrax_default": stock(None), "diffrax_every_step": stock(every_step)}
+        error = relative_error(calls["node_train"](), calls["diffrax_every_step"]())
+        if name in IN_TORCH and all(map(importlib.util.find_spec, ("torch", "torchdiffeq"))):
+            from . import torch_workloads
+
+            if device := torch_workloads.device_like(jax.default_backend()):
+                calls["torchdiffeq"] = torch_workloads.gradient(name, work, device)
+        seconds = timed(calls)
+        ratios = {peer: round(s / seconds["node_train"], 2) for peer, s in seconds.items()}
+        del ratios["node_train"]
+        found = {"seconds": seconds["node_train"], "times_faster_than": ratios, "error": error}
+        return {"passed": error < 1e-2, "plan": plan.to_json()["adjoint"], **found}
+
+    check.__name__ = f"speed_on_{name}"
+    return check
 
 
-def speed_on_series(small, scratch):
-    return speed_of("series", workloads.series(2 if small else 64))
+def updates_of(experiment):
+    """A check of a few updates of a config at the size that GPU users run, on random pixels."""
 
+    def check(small, scratch):
+        toy = ["data.random_shape=[3,4,4]", "model.width=2", "model.depth=1", "batch_size=2"]
+        keys = [f"experiment={experiment}", "budget=4GiB", "steps=6", *toy * small]
+        main(["train", *keys, "+scored=false", f"run_dir={scratch / experiment}.run"])
+        summary = json.loads((scratch / f"{experiment}.run/summary.json").read_text())
+        plan = json.loads((scratch / f"{experiment}.run/plan.json").read_text())
+        found = held_budget(summary)
+        passed = found["passed"] and not summary["skipped_steps"]
+        return found | {"passed": passed, "plan": plan["adjoint"]}
 
-def speed_on_potential(small, scratch):
-    return speed_of("potential", workloads.potential(*((1, 4) if small else (32, 56))))
+    check.__name__ = experiment
+    return check
 
 
 def command_buffers(small, scratch):
@@ -315,14 +336,15 @@ def precision(small, scratch):
 
 # These take most of the GPU, ask the driver about all of it, or take times throughout.
 ALONE = (device, uncapped_grid, reserved, host_copies, full_card)
-SIZE_THEIR_POOL = (small_pool, least_squares)
+SIZE_THEIR_POOL = (small_pool, least_squares, *map(updates_of, ("cifar_flow", "large_potential")))
 SIDE_BY_SIDE = (
+    *(speed_of(name, make, [2]) for name, make in harder_workloads.ALL.items()),
+    speed_of("series", workloads.series, [2]),
+    speed_of("potential", lambda *size: workloads.potential(*size or (32, 56)), [1, 4]),
     uncapped_unet,
     gradients,
     resume,
     card_order,
-    speed_on_series,
-    speed_on_potential,
     command_buffers,
     segmented,
     large_weights,

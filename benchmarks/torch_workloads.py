@@ -4,6 +4,7 @@ torchdiffeq has no Tsit5, so its adaptive workloads use Dopri5, and a batch shar
 torchode has Tsit5, and a step size for each sample.
 """
 
+import diffrax
 import equinox as eqx
 import jax
 import numpy as np
@@ -50,6 +51,15 @@ def flow(weights, t, state):
     return velocity, -sum(slope(velocity[:, i], y)[:, i] for i in range(2))
 
 
+def ode_net(weights, t, y):
+    convs, norms = weights[:4], weights[4:]
+    for i in (0, 2):
+        y = F.relu(F.group_norm(y, min(32, y.shape[1]), *norms[i : i + 2]))
+        y = torch.cat([t.expand_as(y[:, :1]), y], 1)
+        y = F.conv2d(y, convs[i], convs[i + 1].ravel(), padding=1)
+    return F.group_norm(y, min(32, y.shape[1]), *norms[4:])
+
+
 def device_like(backend):
     """PyTorch's name for JAX's backend, or None if this PyTorch cannot use it."""
     if backend == "cpu":
@@ -62,6 +72,10 @@ def with_torchdiffeq(work, field, y0, ts):
 
     is_adaptive = "stepsize_controller" in work.options
     options = {"rtol": 1e-4, "atol": 1e-6} if is_adaptive else {"method": "midpoint"}
+    if not is_adaptive and isinstance(work.options["solver"], diffrax.Dopri5):
+        # Its Dopri5 is adaptive, and takes these steps if it can reject none.
+        steps = dict.fromkeys(["first_step", "min_step", "max_step"], work.options["dt0"])
+        options = {"rtol": 1e9, "atol": 1e9, "options": steps}
     return jax.tree.leaves(odeint(field, y0, ts, **options))
 
 
@@ -92,7 +106,7 @@ def gradient(name, work, device="cpu", library="torchdiffeq"):
     def tensor(x):
         return torch.tensor(np.array(x), device=device, requires_grad=True)
 
-    field = {fn.__name__: fn for fn in (tiny, series, potential, grid, flow)}[name]
+    field = {fn.__name__: fn for fn in (tiny, series, potential, grid, flow, ode_net)}[name]
     weights = [tensor(x) for x in jax.tree.leaves(eqx.filter(work.model, eqx.is_array))]
     y0, saveat = jax.tree.map(tensor, work.y0), work.options.get("saveat")
     ts = torch.tensor(np.array(saveat.subs.ts) if saveat else [0.0, work.t1], device=device)

@@ -1,6 +1,8 @@
 """Train neural ODEs as fast as a memory budget allows."""
 
 from . import adjoints, solvers, strategies, zoo
+from .flows import Flow
+from .integrator import Integrator
 from .planning import BudgetError, Plan, jit, largest_batch, plan, reserve
 from .runs import load
 from .solve import solve
@@ -11,6 +13,8 @@ __all__ = [
     "Evaluation",
     "FitOptions",
     "FitResult",
+    "Flow",
+    "Integrator",
     "Output",
     "Plan",
     "TrainingError",

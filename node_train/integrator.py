@@ -31,7 +31,7 @@ class Integrator(eqx.Module):
 
     def __call__(
         self,
-        field: Callable,
+        field: Callable | diffrax.AbstractTerm,
         y0: PyTree,
         ts: Any,
         args: PyTree = None,
@@ -43,7 +43,7 @@ class Integrator(eqx.Module):
         return solve(field, y0, ts, args=args, adjoint=adjoint, **own | options)
 
     def end(
-        self, field: Callable, y0: PyTree, t0: float, t1: float, **options: Any
+        self, field: Callable | diffrax.AbstractTerm, y0: PyTree, t0: Any, t1: Any, **options: Any
     ) -> diffrax.Solution:
         """Save only the last state, which needs no interpolation."""
         return self(field, y0, [t0, t1], saveat=diffrax.SaveAt(t1=True), **options)

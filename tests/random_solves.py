@@ -19,6 +19,9 @@ from node_train.adjoints import CheckpointAdjoint, ReplayAdjoint
 
 MAX_STEPS = 48
 SOLVERS = ["Euler", "Heun", "Midpoint", "Ralston", "Bosh3", "Tsit5", "Dopri5", "Dopri8"]
+# These are replayed through their own `step`, the first ones only on fixed steps.
+FIXED_SOLVERS = ["SemiImplicitEuler", "LeapfrogMidpoint", "ShARK", "EulerHeun"]
+OTHER_SOLVERS = ["Kvaerno3", "HalfSolver", "ReversibleHeun", "Subclass", "ImplicitEuler"]
 CONTROLLERS = ["constant", "step_to", "pid", "pid", "pi", "jumps", "dtmin"]
 SAVES = ["t1", "ts", "ts_and_t1", "all", "fn", "subs"]
 BATCHINGS = ["none", "states", "times", "everything", "nested"]
@@ -42,6 +45,12 @@ class ConstantLengths(diffrax.PIDController):
         return accepted, start, jax.lax.stop_gradient(end) + moves, *rest
 
 
+class Subclass(diffrax.Heun):
+    def step(self, *args):
+        y, *rest = super().step(*args)
+        return jax.tree.map(lambda x: 0.999 * x, y), *rest
+
+
 @dataclasses.dataclass(frozen=True)
 class Program:
     solver: str
@@ -56,6 +65,7 @@ class Program:
     event: str | None = None
     # Whether t0, t1, dt0 and the save times are differentiated, and the loss reads the times.
     is_timed: bool = False
+    is_complex: bool = False
 
     @classmethod
     def draw(cls, seed):
@@ -99,6 +109,47 @@ class Program:
             is_timed=is_timed,
         )
 
+    @classmethod
+    def draw_other_solver(cls, seed):
+        program, rng = cls.draw(2000 + seed), np.random.default_rng(seed)
+        solvers = [*OTHER_SOLVERS, *FIXED_SOLVERS, "Tsit5", "Euler"]
+        solver = solvers[seed % len(solvers)]
+        controller = program.controller.replace("jumps", "pid")
+        if solver in (*FIXED_SOLVERS, "Euler") and program.is_adaptive:
+            controller = "constant"
+        is_explicit = solver in ("Tsit5", "Euler")
+        return dataclasses.replace(
+            program,
+            solver=solver,
+            controller=controller,
+            save="dense" if is_explicit else str(rng.choice([program.save, "dense", "steps"])),
+            dtypes=DTYPES[0],
+            adjoints=program.adjoints[:1],
+            terms="additive_sde" if solver in ("ShARK", "EulerHeun") else "ode",
+            event=rng.choice([None, None, "boolean"]),
+            is_complex=solver in ("Tsit5", "HalfSolver"),
+        )
+
+    @classmethod
+    def draw_uneven(cls, seed):
+        """Its three samples narrow to two, and then to one."""
+        program = [cls.draw, cls.draw_wider, cls.draw_other_solver][seed % 3](seed // 3)
+        windows = np.random.default_rng(seed).choice([1, 3, MAX_STEPS], 3).tolist()
+        phases = tuple(zip((1, 2, 3), windows, strict=True))
+        return dataclasses.replace(
+            program,
+            batching=("everything", "times")[seed // 3 % 2],
+            controller=program.controller.replace("jumps", "pi"),
+            adjoints=(dataclasses.replace(program.adjoints[0], phases=phases),),
+        )
+
+    def _solver(self):
+        finder = {"root_finder": diffrax.VeryChord(1e-9, 1e-9), "root_find_max_steps": 30}
+        if self.solver in ("Kvaerno3", "ImplicitEuler"):
+            return getattr(diffrax, self.solver)(**{} if self.is_adaptive else finder)
+        own = {"Subclass": Subclass, "HalfSolver": lambda: diffrax.HalfSolver(diffrax.Heun())}
+        return (own.get(self.solver) or getattr(diffrax, self.solver))()
+
     @property
     def is_adaptive(self):
         return self.controller not in ("constant", "step_to")
@@ -128,6 +179,8 @@ class Program:
 
     def _terms(self, args, dtype):
         ode = diffrax.ODETerm(self._on_copies(field))
+        if self.solver == "SemiImplicitEuler":
+            return ode, ode
         if self.terms == "ode":
             return ode
         if "sde" in self.terms:
@@ -136,6 +189,12 @@ class Program:
             key, shape = jax.random.key(seed), jax.ShapeDtypeStruct((2,), dtype)
             span = jnp.array([-16, 16], dtype)
             path = diffrax.VirtualBrownianTree(*span, 1e-2, {"x": shape, "level": shape}, key)
+            if self.terms == "additive_sde":
+                shapes = {"x": shape, "level": jax.ShapeDtypeStruct((), dtype)}
+                path = diffrax.VirtualBrownianTree(
+                    *span, 1e-2, shapes, key, diffrax.SpaceTimeLevyArea
+                )
+                return diffrax.MultiTerm(ode, diffrax.ControlTerm(additive_field, path))
             if self.terms == "diagonal_sde":
                 shapes = {"x": shape, "level": jax.ShapeDtypeStruct((), dtype)}
                 path = diffrax.VirtualBrownianTree(*span, 1e-2, shapes, key)
@@ -166,7 +225,7 @@ class Program:
             return y["x"][0] + 0.1 * jnp.sin(t) * args["drain"].astype(t.dtype)
 
         def is_high(t, y, args, **_):
-            return y["x"][1] > 0.8
+            return jax.tree.leaves(y)[1][1].real > 0.8
 
         finder = optimistix.Newton(1e-5, 1e-5)
         both = {"a": is_high, "b": crossing}
@@ -180,7 +239,8 @@ class Program:
 
     def _saveat(self, ts):
         def fn(t, y, args):
-            return jnp.sin(t + y["x"]) * args["drain"].astype(t.dtype)
+            x = jax.tree.leaves(y)[1].real
+            return jnp.sin(t + x) * args["drain"].astype(t.dtype)
 
         observed = diffrax.SubSaveAt(ts=ts, fn=self._on_copies(fn))
         return {
@@ -192,6 +252,7 @@ class Program:
             "subs": lambda: diffrax.SaveAt(
                 subs=[observed, diffrax.SubSaveAt(ts=ts[1::2], t1=True)]
             ),
+            "dense": lambda: diffrax.SaveAt(dense=True, t1=True),
             "steps": lambda: diffrax.SaveAt(t0=True, steps=True),
             "third_steps": lambda: diffrax.SaveAt(steps=3, t1=True, fn=self._on_copies(fn)),
             "step_subs": lambda: diffrax.SaveAt(
@@ -201,9 +262,13 @@ class Program:
 
     def _solve(self, y0, args, clock, adjoint):
         t0, t1, dt0, ts = clock
+        if self.solver == "SemiImplicitEuler":
+            y0 = y0, y0
+        if self.is_complex:
+            y0 = jax.tree.map(lambda y: jax.lax.complex(y, 0.1 * y), y0)
         solution = diffrax.diffeqsolve(
             self._terms(args, t0.dtype),
-            getattr(diffrax, self.solver)(),
+            self._solver(),
             t0,
             t1,
             None if self.controller == "step_to" else dt0,
@@ -220,7 +285,12 @@ class Program:
         )
         counts = [solution.stats[f"num_{kind}steps"] for kind in ("", "accepted_", "rejected_")]
         outcome = (solution.result, solution.event_mask)
-        return {"ys": solution.ys, "ts": solution.ts, "result": outcome, "counts": counts}
+        ys = solution.ys
+        if self.save == "dense":
+            reached = t0 + (solution.ts[-1] - t0) * jnp.array([0.0, 0.3, 0.8])
+            inside = jax.vmap(solution.evaluate)(jax.lax.stop_gradient(reached))
+            ys = ys, inside
+        return {"ys": ys, "ts": solution.ts, "result": outcome, "counts": counts}
 
     def solve(self, inputs, clock, adjoint):
         solve = functools.partial(self._solve, adjoint=adjoint)
@@ -251,7 +321,8 @@ class Program:
         }
         y0_batch, args_batch, clock_batch = ((3,) if has else () for has in mapped.values())
         # A tank that drains fast has trial steps below zero, where its square root is NaN.
-        drains = kind in ("drains", "mixed") and self.is_adaptive
+        # Stock diffrax raises an error for that in ImplicitEuler's linear solve.
+        drains = kind in ("drains", "mixed") and self.is_adaptive and self.solver != "ImplicitEuler"
         y0 = {"x": rng.normal(size=(*y0_batch, 2)), "level": rng.uniform(1, 6, y0_batch)}
         args = {
             "w": rng.normal(size=(*args_batch, 2, 2)),
@@ -279,7 +350,7 @@ class Program:
 def score(ys):
     """Each slot has its own weight, so an output in the wrong slot changes the gradient."""
     values = jnp.concatenate(
-        [jnp.where(jnp.isfinite(y), y, 0).ravel() for y in jax.tree.leaves(ys)]
+        [jnp.where(jnp.isfinite(y), y.real + y.imag, 0).ravel() for y in jax.tree.leaves(ys)]
     )
     return jnp.sin(values) @ jnp.cos(jnp.arange(len(values), dtype=values.dtype))
 
@@ -294,9 +365,14 @@ def diagonal_field(t, y, args):
     return lineax.DiagonalLinearOperator({"x": 0.5 * x, "level": 0.05 * y["level"]})
 
 
+def additive_field(t, y, args):
+    w = args["w"].astype(t.dtype)
+    return lineax.DiagonalLinearOperator({"x": 0.3 * w[0], "level": 0.01 * w[1, 1]})
+
+
 def field(t, y, args):
-    w, drain = args["w"].astype(t.dtype), args["drain"].astype(t.dtype)
-    inflow = jnp.where(t < 0.7, 0.3, 0.2).astype(t.dtype)
+    w, drain = args["w"].astype(y["x"].dtype), args["drain"].astype(y["x"].dtype)
+    inflow = jnp.where(t < 0.7, 0.3, 0.2).astype(y["x"].dtype)
     x, level = y["x"], y["level"]
     turn = 2 * jnp.stack([-x[1], x[0]])
     return {

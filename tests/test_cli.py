@@ -10,6 +10,10 @@ import node_train as nt
 from node_train.cli import main
 
 EXPERIMENTS = sorted(path.stem for path in (ROOT / "conf/experiment").glob("*.yaml"))
+_WIDE = ("classify", "flow", "grid", "lynx_hare", "mnist1d", "spring", "stiff_grid")
+MARKS = dict.fromkeys(_WIDE, pytest.mark.wide)
+MARKS |= dict.fromkeys(["cifar_flow", "large_potential"], pytest.mark.release)
+PICTURES = {"mnist": "mistakes.png", "image_flow": "samples.png", "classify_series": "paths.png"}
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +34,12 @@ def with_data(experiment):
     }
     pd.DataFrame(wave).to_csv("data.csv", index=False)
     np.savez("data.npz", x=rng.normal(size=(60, 40)), y=t % 3)
-    keys = {
+    np.savez("images.npz", x=rng.integers(256, size=(60, 8, 8), dtype=np.uint8), y=t % 3)
+    gaps = np.where(rng.random((60, 9, 2)) < 0.2, np.nan, 0)
+    np.savez("series.npz", x=rng.normal(size=gaps.shape) + gaps, y=t % 3)
+    images = ["data.path=images.npz", "model.width=4", "batch_size=4", "strategy=stages"]
+    keys = dict.fromkeys(["mnist", "image_flow", "cifar_flow", "large_potential"], images) | {
+        "classify_series": ["data.path=series.npz", "task.drop=0.3", "strategy=stages"],
         "classify": ["data.path=data.npz"],
         "mnist1d": ["data.path=data.npz"],
         "lynx_hare": ["data.path=data.csv"],
@@ -40,18 +49,20 @@ def with_data(experiment):
     return [f"experiment={experiment}", *keys.get(experiment, [])]
 
 
-@pytest.mark.wide_cases("classify", "flow", "grid", "lynx_hare", "mnist1d", "spring", "stiff_grid")
-@pytest.mark.parametrize("experiment", EXPERIMENTS)
+@pytest.mark.parametrize(
+    "experiment", [pytest.param(name, marks=MARKS.get(name, ())) for name in EXPERIMENTS]
+)
 def test_every_experiment_trains(experiment, tmp_path):
     small = ["task.side=8"] * ("grid" in experiment)
     main(["train", *with_data(experiment), *small, "steps=2", "run_dir=run"])
     assert [record["skipped"] for record in lines("run/steps.jsonl")] == [False, False]
     metrics = json.loads((tmp_path / "run/summary.json").read_text())["metrics"]
-    scored = {"test_accuracy", "test_rmse", "test_nll"} & {
+    scored = {"test_accuracy", "test_rmse", "test_nll", "test_bits_per_dim"} & {
         k for k, v in metrics.items() if v is not None
     }
     assert len(scored) == (experiment != "lynx_hare")
     assert nt.load("run") is not None
+    assert (tmp_path / "run" / PICTURES.get(experiment, "plan.json")).exists()
     if experiment == "series":
         main(["predict", "run_dir=run", "data.path=data.csv", "output=out.csv"])
         assert pd.read_csv("out.csv").shape == (60, 2) and (tmp_path / "run/fit.png").exists()

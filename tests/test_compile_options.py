@@ -72,7 +72,9 @@ def test_a_convolution_and_its_gradients_are_the_same_as_products(seed, float64)
 
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("as_products", [False, True])
-def test_a_convolution_and_its_gradients_are_the_same_with_channels_last(seed, as_products, float64):
+def test_a_convolution_and_its_gradients_are_the_same_with_channels_last(
+    seed, as_products, float64
+):
     convolve, arrays = random_convolution(seed)
     options, rng = CompileOptions.CHANNELS_LAST, np.random.default_rng(seed)
     if as_products:

@@ -29,6 +29,8 @@ def pretend(monkeypatch, shared_s):
         return lambda: shared_s if found.update.devices.cores > 1 else 1.0
 
     monkeypatch.setattr(cores, "_timer", timer)
+    # As in a long run.
+    monkeypatch.setattr(cores, "_HOPED_GAIN", 1000)
 
 
 def plan_of(run_dir):

@@ -6,10 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import KEY, flat
-from scipy.stats import norm
+from scipy.stats import multivariate_normal, norm
 
 import node_train as nt
-from node_train.tasks import Integrator, flow, traces
+from node_train.flows import traces
+from node_train.tasks import Integrator, flow
 
 
 class Quadratic(nt.zoo.AbstractPotential):
@@ -28,7 +29,7 @@ def build(field=lambda size, key: Quadratic(jnp.array(1.0)), data=None, **keys):
 
 def loss(task):
     batch = jax.tree.map(jnp.asarray, task.batches(1))
-    return eqx.filter_jit(task.loss)(task.model, batch, adjoint=None)[0]
+    return eqx.filter_jit(task.loss)(task.model, batch, adjoint=None).value
 
 
 @pytest.mark.wide
@@ -57,7 +58,7 @@ def test_a_trace_and_its_gradient_are_those_of_the_full_jacobian(size, keys, is_
     assert isinstance(traces.fastest_exact(field, 8), traces.TwoLayerTrace) == is_closed
 
     def found(field, y):
-        slope, trace = traces.fastest_exact(field, 8)(field, 0.3, y, None)
+        slope, trace, _ = traces.fastest_exact(field, 8)(field, 0.3, y, None, None)
         return slope @ y + trace
 
     def expected(field, y):
@@ -99,3 +100,9 @@ def test_log_prob_takes_a_row_or_a_batch_and_refuses_other_columns():
     assert jax.eval_shape(model.log_prob, x[0]).shape == ()
     with pytest.raises(ValueError, match=r"must have 2 values, but the shape is \(3, 1\)"):
         model.log_prob(x[:, :1])
+
+
+def test_the_gaussian_baseline_is_scipys():
+    train, test = np.random.default_rng(0).normal(size=(2, 50, 3)) @ np.tri(3) * [1, 10, 100]
+    fitted = multivariate_normal(train.mean(0), np.cov(train.T, ddof=0))
+    assert flow._gaussian_nll(train, test) == pytest.approx(-fitted.logpdf(test).mean())

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import KEY, flat, relative_error
-from random_solves import DRAWS, MAX_STEPS, Program, score
+from random_solves import DRAWS, MAX_STEPS, SOLVERS, Program, score
 
 import node_train as nt
 
@@ -92,6 +92,7 @@ class Truth:
         way = jax.tree.map(jax.numpy.cos, inputs)
         slope, bound = flat(gradient) @ flat(way), size * np.linalg.norm(flat(way))
         has_differences = program.terms == "ode" and not (program.event or program.is_timed)
+        has_differences &= program.solver in SOLVERS and program.save != "dense"
         if dtypes == ("float64", "float64") and has_differences:
             assert abs(slope - self.difference(inputs, clock, way)) <= 1e-5 * bound
             return "finite differences"
@@ -109,7 +110,7 @@ def check_program(program, seed):
         for number, kind in enumerate(DRAWS * 2):
             inputs, clock = program.arrays(kind, np.random.default_rng([seed, number]))
             print(program, adjoint, kind)
-            with jax.numpy_dtype_promotion("strict"):
+            with jax.numpy_dtype_promotion("standard" if program.is_complex else "strict"):
                 found = ours(inputs, clock)
             evidence[truth.check(found, inputs, clock)] += 1
     assert evidence["nothing, as float32 took other steps"] <= evidence.total() / 2
@@ -127,6 +128,24 @@ def test_a_drawn_program_matches_stock_diffrax(seed, float64, record_property):
 @pytest.mark.parametrize("seed", range(PROGRAMS) if PROGRAMS else WIDER)
 def test_controls_events_steps_and_times_match_stock_diffrax(seed, float64, record_property):
     record_property("evidence", check_program(Program.draw_wider(seed), seed))
+
+
+def sample(quick, wide, count):
+    marks = dict.fromkeys(wide, pytest.mark.wide) | dict.fromkeys(quick, ())
+    seeds = [pytest.param(n, marks=marks.get(n, pytest.mark.release)) for n in range(count)]
+    return range(PROGRAMS) if PROGRAMS else seeds
+
+
+@pytest.mark.filterwarnings("ignore:.*is not marked as converging", "ignore:Complex dtype")
+@pytest.mark.parametrize("seed", sample([5], [0, 9], 11))
+def test_other_solvers_and_dense_output_match_stock_diffrax(seed, float64, record_property):
+    record_property("evidence", check_program(Program.draw_other_solver(seed), seed))
+
+
+@pytest.mark.filterwarnings("ignore:.*is not marked as converging", "ignore:Complex dtype")
+@pytest.mark.parametrize("seed", sample([], [0], 12))
+def test_a_batch_that_narrows_matches_stock_diffrax(seed, float64, record_property):
+    record_property("evidence", check_program(Program.draw_uneven(seed), seed))
 
 
 @pytest.mark.parametrize(

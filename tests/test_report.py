@@ -94,7 +94,14 @@ def test_dispatch_overhead_is_named_until_updates_share_a_call(tmp_path):
 def test_a_healthy_run_has_no_findings_and_its_page_keeps_names_as_text(tmp_path):
     name, folder = "<script>alert('$x^$')</script>", tmp_path / "<b>run"
     healthy = run(folder, width=2**13, config={"note": name})
-    assert diagnose(healthy) == []
+
+    def causes(compile_s):
+        summary = dataclasses.replace(healthy.summary, compile_s=compile_s)
+        return [
+            finding.cause for finding in diagnose(dataclasses.replace(healthy, summary=summary))
+        ]
+
+    assert causes(2.0) == [] and causes(600.0) == ["Compilation"]
     parts = healthy.time_parts()
     assert sum(s for part, s in parts.items() if "derived" in part) == pytest.approx(
         healthy.steps.step_s.sum()

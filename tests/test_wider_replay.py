@@ -13,7 +13,7 @@ from helpers import KEY, relative_error
 import node_train as nt
 from node_train.adjoints import ReplayAdjoint
 from node_train.adjoints.call import UnsupportedError
-from node_train.adjoints.replay import adjoint as replay
+from node_train.adjoints.replay import forward as replay
 from node_train.adjoints.trees import size_bytes
 from node_train.planning.program import Program
 from node_train.planning.tracing import TracedStep
@@ -117,8 +117,55 @@ class Doubled(diffrax.ODETerm):
         return 2 * (t1 - t0)
 
 
+def test_a_term_of_ones_own_is_replayed():
+    def end(rate):
+        term = Doubled(DECAY.vector_field)
+        return diffrax.diffeqsolve(term, y0=1.0, args=rate, adjoint=TIGHT, **EULER).ys[0]
+
+    assert jax.jit(jax.grad(end))(0.5) == pytest.approx(-2 * 0.875**7, rel=1e-5)
+
+
+def test_the_backward_pass_repeats_no_newton_iteration():
+    calls = []
+
+    def counted(x):
+        return jax.pure_callback(lambda x: calls.append(1) or x, x, x)
+
+    def end(rate):
+        finder = diffrax.VeryChord(1e-5, 1e-5, norm=lambda x: counted(optimistix.max_norm(x)))
+        options = EULER | {"solver": diffrax.Kvaerno3(root_finder=finder), "args": rate}
+        adjoint = ReplayAdjoint("stages", 32, 1, 32)
+        return diffrax.diffeqsolve(DECAY, y0=1.0, adjoint=adjoint, **options).ys[0]
+
+    jax.jit(end)(0.5).block_until_ready()
+    forward = len(calls)
+    assert jax.jit(jax.grad(end))(0.5) == pytest.approx(-np.exp(-0.5), rel=1e-3)
+    assert len(calls) == 2 * forward > 0
+
+
+@pytest.mark.parametrize("long_samples", [4, 64])
+def test_a_plan_narrows_an_uneven_batch_and_leaves_an_even_one(long_samples):
+    def step(rate, lengths):
+        def end(rate, t1):
+            options = EULER | {"t1": t1, "max_steps": 128, "args": rate}
+            return diffrax.diffeqsolve(DECAY, y0=jnp.ones(256), **options).ys.mean()
+
+        return jax.grad(lambda rate: jax.vmap(end, (None, 0))(rate, lengths).sum())(rate)
+
+    rate, lengths = jnp.array(0.1), jnp.where(jnp.arange(64) < long_samples, 10.0, 0.5)
+    plan = nt.plan(step, rate, lengths, strategy="stages", progress=False)
+    assert ("narrows to 1/16" in str(plan)) == bool(plan.adjoint.phases) == (long_samples == 4)
+    # A later batch may be quite another.
+    for lengths in (lengths[::-1], jnp.full(64, 12.0)):  # noqa: B020
+        exact = -(lengths * (1 - 0.1 / 8) ** (8 * lengths - 1)).sum()
+        assert plan.step(rate, lengths) == pytest.approx(float(exact), rel=1e-4)
+
+
 REFUSED = {
-    "terms other than": {"terms": Doubled(DECAY.vector_field)},
+    "jump_ts with Kvaerno3": {
+        "solver": diffrax.Kvaerno3(),
+        "stepsize_controller": diffrax.PIDController(1e-3, 1e-3, jump_ts=[0.5]),
+    },
     "steps and ts": {"saveat": diffrax.SaveAt(steps=True, ts=[0.5])},
     "floating-point": {"terms": diffrax.ControlTerm(DECAY.vector_field, lambda t0, t1: 1)},
     "UnsafeBrownianPath": {
@@ -146,8 +193,8 @@ SIZED = {
 def test_the_planner_expects_the_bytes_that_the_forward_pass_leaves(feature, monkeypatch):
     left, forward = [], replay.forward
 
-    def watched(stepper, layout):
-        end, memory = forward(stepper, layout)
+    def watched(*args):
+        end, memory = forward(*args)
         left.append(memory)
         return end, memory
 

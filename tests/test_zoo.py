@@ -21,6 +21,7 @@ SERIES = np.array([[0.3, -1.0], [np.nan, 0.5], [0.7, 0.2]], np.float32)
 MODELS = {
     "mlp_field": (2, {}, (2,), None),
     "mlp_potential": (2, {}, (2,), None),
+    "ot_potential": (2, {}, (2,), None),
     "conv_field": (2, {"dims": 1}, (2, 5), None),
     "conv_potential": (2, {}, (2, 4, 5), None),
     "unet_field": (2, {"depth": 1}, (2, 4, 6), None),
@@ -96,7 +97,7 @@ def test_every_model_keeps_the_contract(name, tmp_path):
         model(0.3, jnp.zeros(7), args)
 
 
-@pytest.mark.parametrize("name", ["mlp_potential", "conv_potential"])
+@pytest.mark.parametrize("name", ["mlp_potential", "conv_potential", "ot_potential"])
 def test_a_potentials_derivatives_match_finite_differences(name, float64):
     model, y, _ = make(name)
     way, h, value = jnp.cos(y), 1e-6, eqx.filter_jit(model.value)

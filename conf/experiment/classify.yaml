@@ -15,6 +15,7 @@ task:
   stride: 1
   pool: true
   noise: 0.0
+  shift: 0.0
   validation: 0.1
   test: 0.2
 

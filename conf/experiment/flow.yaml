@@ -11,6 +11,7 @@ task:
   data: ${data}
   divergence: exact # or hutchinson, sparse
   kinetic: 0.0
+  jacobian: 0.0
   hamilton_jacobi: 0.0
   validation: 0.1
   test: 0.2

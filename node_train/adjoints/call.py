@@ -76,6 +76,10 @@ class Call:
         return self.init_state.controller_state
 
     @property
+    def solver_state(self) -> PyTree:
+        return self.init_state.solver_state
+
+    @property
     def times(self) -> PyTree:
         """All that says when steps are taken and outputs saved."""
         listed = (self.stepsize_controller, [sub.ts for sub in self.subs])

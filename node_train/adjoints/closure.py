@@ -30,13 +30,15 @@ class Closed:
     """A function of the arrays that it had closed over, and then of its own arguments."""
 
     jaxpr: Jaxpr
-    structure: Any
+    # The shapes of its results.
+    like: PyTree
     static: PyTree
 
     def __call__(self, arrays: list[Array], *args: PyTree) -> PyTree:
         given = filter(eqx.is_array, jax.tree.leaves(args))
-        results = jax.core.eval_jaxpr(self.jaxpr, arrays, *given)
-        return eqx.combine(self.structure.unflatten(results), self.static)
+        # A constant would come as Python's own number.
+        results = map(jnp.asarray, jax.core.eval_jaxpr(self.jaxpr, arrays, *given))
+        return eqx.combine(jax.tree.structure(self.like).unflatten(results), self.static)
 
 
 def close(fn: Callable, *example: PyTree) -> tuple[Closed, list[Array]]:
@@ -48,7 +50,7 @@ def close(fn: Callable, *example: PyTree) -> tuple[Closed, list[Array]]:
         raise UnsupportedError(feature, defeats_checkpoints=True)
     if traced.effects:
         raise UnsupportedError("side effects, such as printing, inside the solve")
-    return Closed(traced.jaxpr, jax.tree.structure(like), static), list(traced.consts)
+    return Closed(traced.jaxpr, like, static), list(traced.consts)
 
 
 def has_custom_vjp_apart_from(jaxpr: Jaxpr, marked: Sequence[bool]) -> bool:

@@ -9,19 +9,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from ..backend.diffrax_internals import any_in_batch
-from .trees import Time, accumulate, add, combine, dot, scale, select, zeros_like
+from .interpolation import Reader, Step
+from .trees import Time, accumulate, add, select, zeros_like
 
 Cursor = Int[Array, "*grids"]
 Times = Float[Array, "*grids times"]
-
-
-class Step(NamedTuple):
-    """A solver step, or its cotangent, whose times are None unless they are differentiated."""
-
-    t0: Any
-    t1: Any
-    y0: PyTree[Array]
-    slopes: list[PyTree[Array]]
 
 
 class Saved(NamedTuple):
@@ -53,8 +45,7 @@ def with_time(times: Times, cursor: Cursor, t: Time) -> Times:
 class Outputs:
     """One set of save times. Buffers are laid out as (*batch, times, ...)."""
 
-    # `weights(t0, t1, t)` gives the `w` with y(t) = y(t0) + sum(w * slopes).
-    weights: Callable[[Time, Time, Time], list[Time]]
+    reader: Reader
     times: Times
     # `fn(params, t, y)` over the batch, or None to save the state itself.
     fn: Callable | None
@@ -84,8 +75,9 @@ class Outputs:
         )
         return jax.tree.map(lambda x, v: write(x, cursor, v), buffer, value)
 
-    def blank(self, params: PyTree, t: Time, y: PyTree) -> Saved:
-        like = y if self.fn is None else jax.eval_shape(self.fn, params, t, y)
+    def blank(self, params: PyTree, step: Step) -> Saved:
+        t, like = step.t0, jax.eval_shape(self.reader.read, step, step.t0)
+        like = like if self.fn is None else jax.eval_shape(self.fn, params, t, like)
         axis, count = self.batch_axes, self.times.shape[-1]
         values = jax.tree.map(
             lambda x: jnp.full((*x.shape[:axis], count, *x.shape[axis:]), jnp.inf, x.dtype), like
@@ -116,7 +108,7 @@ class Outputs:
 
         def save_one(saved: Saved) -> Saved:
             t = time_at(self.times, saved.cursor)
-            y = add(step.y0, combine(self.weights(step.t0, step.t1, t), step.slopes))
+            y = self.reader.read(step, t)
             return self._appended(saved, due(saved.cursor), params, t, y)
 
         return jax.lax.while_loop(lambda saved: any_in_batch(due(saved.cursor)), save_one, saved)
@@ -138,8 +130,7 @@ class Outputs:
         bars: tuple[Step, PyTree],
     ) -> tuple[Place, tuple[Step, PyTree]]:
         """Add the cotangents of outputs later than `after` to those of `step` and `params`."""
-        t0, t1, y0, slopes = step
-        is_timed = place.times_bar is not None
+        t0, is_timed = step.t0, place.times_bar is not None
 
         def due(cursor: Cursor) -> Bool[Array, "*grids"]:
             return (cursor > 0) & (time_at(self.times, cursor - 1) > after)
@@ -147,14 +138,13 @@ class Outputs:
         def transpose_one(carry: tuple[Place, tuple[Step, PyTree]]) -> PyTree:
             (cursor, times_bar), (step_bar, params_bar) = carry
             now, t_bar = due(cursor), None
-            # A sample with nothing due is moved_to_start at t0, where it cannot extrapolate to NaN.
+            # A sample with nothing due is read at t0, where it cannot extrapolate to NaN.
             t = jnp.where(now, time_at(self.times, cursor - 1), t0)
-            weights = self.weights(t0, t1, t)
             y_bar = self._read(values_bar, cursor - 1)
             y_bar = select(now, y_bar, zeros_like(y_bar))
             if (fn := self.fn) is not None:
                 # Its slopes may be those of a rejected step, and NaN.
-                y = select(now, add(y0, combine(weights, slopes)), y0)
+                y = select(now, self.reader.read(step, t), step.y0)
                 _, pull = jax.vjp(
                     lambda p, y, moving: fn(p, moving if is_timed else t, y),
                     *(params, y, t if is_timed else None),
@@ -162,11 +152,9 @@ class Outputs:
                 params_part, y_bar, t_bar = pull(y_bar)
                 params_bar = accumulate(params_bar, params_part)
             place = Place(cursor - now.astype(cursor.dtype), times_bar)
-            part = Step(None, None, y_bar, [scale(w, y_bar) for w in weights])
+            part, inner_bar = self.reader.pull(step, t, y_bar, is_timed)
             if is_timed:
-                weight_bars = [dot(y_bar, slope, t) for slope in slopes]
-                t0_bar, t1_bar, inner_bar = jax.vjp(self.weights, t0, t1, t)[1](weight_bars)
-                found = (t0_bar, t1_bar, add(t_bar, inner_bar))
+                found = (part.t0, part.t1, add(t_bar, inner_bar))
                 t0_bar, t1_bar, t_bar = select(now, found, zeros_like(found))
                 place, part = self._credit(place, part._replace(t0=t0_bar, t1=t1_bar), now, t_bar)
             return place, (add(step_bar, part), params_bar)

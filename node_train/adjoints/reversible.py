@@ -22,7 +22,8 @@ from jaxtyping import Array, Int, PyTree
 from .call import Call
 from .closure import close, strong
 from .ending import end_state
-from .outputs import Outputs, Place, Step
+from .interpolation import Step, WeightedSlopes
+from .outputs import Outputs, Place
 from .trees import Time, accumulate, add, cast_like, cotangents, scale, widened
 
 Pair = tuple[PyTree, PyTree]
@@ -145,7 +146,10 @@ class _Grid(NamedTuple):
         return jnp.where(i == self.total, self.t1, t)
 
     def outputs(self) -> list[Outputs]:
-        return [Outputs(lambda t0, t1, t: [t - t0], times, None, 0) for times in self.save_times]
+        return [
+            Outputs(WeightedSlopes(lambda t0, t1, t: [t - t0]), times, None, 0)
+            for times in self.save_times
+        ]
 
 
 def _slope(t0: Time, t1: Time, y0: PyTree, y1: PyTree) -> PyTree:
@@ -163,7 +167,7 @@ def _forward(inputs: tuple, increment: Callable, coupling: float) -> tuple[Pair,
         both = zip(grid.outputs(), saved, strict=True)
         return after, [outputs.save(old, jnp.array(True), None, taken) for outputs, old in both]
 
-    blanks = [outputs.blank(None, grid.t0, y0) for outputs in grid.outputs()]
+    blanks = [outputs.blank(None, Step(grid.t0, grid.t0, y0, [y0])) for outputs in grid.outputs()]
     return jax.lax.fori_loop(jnp.int32(0), grid.steps, step, ((y0, y0), blanks))
 
 
@@ -194,7 +198,9 @@ def _(
     (last, cursors), (all_params, y0, grid) = kept, inputs
     params, frozen = eqx.partition(all_params, perturbed[0])
     zero = jax.tree.map(jnp.zeros_like, y0)
-    blanks = [outputs.blank(None, grid.t0, y0).values for outputs in grid.outputs()]
+    blanks = [
+        outputs.blank(None, Step(grid.t0, grid.t0, y0, [y0])).values for outputs in grid.outputs()
+    ]
     y_bar, buffer_bars = cotangents((y0, blanks), (bars[0], [bar.values for bar in bars[1]]))
 
     def bound(params: PyTree) -> Callable:

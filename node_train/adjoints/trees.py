@@ -41,7 +41,8 @@ def dot(a: PyTree, b: PyTree, solve_times: Time) -> Time:
     """The inner product, over all the samples that share each time in `solve_times`."""
     products = jax.tree.leaves(jax.tree.map(jnp.multiply, a, b))
     sums = [
-        x.sum(tuple(range(solve_times.ndim, x.ndim))).astype(solve_times.dtype) for x in products
+        x.sum(tuple(range(solve_times.ndim, x.ndim))).real.astype(solve_times.dtype)
+        for x in products
     ]
     return add(*sums)
 

@@ -49,7 +49,7 @@ MEMORY_FIRST: dict[str, dict[str, Any]] = {
 }
 _LIBRARY = "xla_cpu_experimental_ynn_fusion_type"
 # From so many channels on both sides, a product is faster than XLA's own convolution again.
-_MANY_CHANNELS = 32
+_MANY_CHANNELS = 64
 # YNNPACK is faster at reductions of so many elements, by less than it is slower at shorter ones.
 _LONG_REDUCTION, _SHORT_WEIGHT = 1024, 4
 # Later versions make kernels of small loops by themselves.

@@ -61,7 +61,8 @@ def term_types(terms: PyTree) -> set[type]:
 
 def direction(terms: PyTree) -> Array:
     """1 or -1: inside diffrax time always runs forward, and the terms undo that."""
-    return direction(terms.terms[0]) if isinstance(terms, diffrax.MultiTerm) else terms.direction
+    first = jax.tree.leaves(terms, is_leaf=lambda x: isinstance(x, diffrax.AbstractTerm))[0]
+    return direction(first.terms) if isinstance(first, diffrax.MultiTerm) else first.direction
 
 
 def snap_threshold(t1: Float[Array, "*clock"]) -> Float[Array, "*clock"]:
@@ -108,6 +109,17 @@ def end_state(init_state: Any, saves: list[tuple[Array, PyTree]], **fields: Any)
 def with_fields(state: Any, **fields: Any) -> Any:
     """A copy of diffrax's loop state with some fields replaced."""
     return type(state)(**vars(state) | fields)
+
+
+def with_dense_steps(state: Any, ends: Array, infos: dict[str, PyTree], count: Array) -> Any:
+    """The first loop state, once it has saved so many steps for `SaveAt(dense=True)`."""
+    ends = jnp.where(jnp.arange(len(ends), dtype=count.dtype) < count, ends, jnp.inf)
+    return with_fields(
+        state,
+        dense_ts=jnp.concatenate([state.dense_ts[:1], ends]),
+        dense_infos={name: infos[name] for name in state.dense_infos},
+        dense_save_index=count,
+    )
 
 
 def with_last_step(state: Any, t0: Array, t1: Array, known: dict[str, PyTree]) -> Any:

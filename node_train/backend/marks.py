@@ -4,6 +4,7 @@ Whatever holds a mark is rebuilt with the counts as one more output. A loop give
 it saw. The compiler then drops all that the counts do not need, such as the backward pass.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,8 +17,10 @@ from jaxtyping import Array, Int
 
 from .jaxprs import CALLS, equations_under
 
-# Attempted and accepted steps, in the order of the program; zeros for a solve that did not run.
-Counts = Int[Array, "solves 2"]
+# In the order of the program, with zeros for a solve that did not run: the most attempted and
+# accepted steps, and the attempts after which a half, a quarter and so on of its samples are left.
+Counts = Int[Array, "solves counts"]
+_HALVINGS = 8
 Results = tuple[Sequence[Any], Counts]
 
 # A mark's operands are the attempted and accepted steps, a number that depends on all the solve's
@@ -52,7 +55,7 @@ mlir.register_lowering(MARK, mlir.lower_fun(_results, multiple_results=True))
 
 
 def _zeros(count: int) -> Counts:
-    return jnp.zeros((count, 2), jnp.int32)
+    return jnp.zeros((count, 2 + _HALVINGS), jnp.int32)
 
 
 def step_counts(jaxpr: Any, args: Sequence[Any]) -> Counts:
@@ -86,7 +89,11 @@ def _opaque(equation: JaxprEqn, args: list[Any], count: int) -> tuple[Sequence[A
 
 def _mark(equation: JaxprEqn, args: list[Any], count: int) -> Results:
     longest = jnp.stack([jnp.max(steps, initial=0).astype(jnp.int32) for steps in args[:2]])
-    return MARK.impl(*args, **equation.params), longest[None]
+    # The zero stands for an empty batch.
+    attempts = jnp.append(jnp.sort(jnp.ravel(args[0]))[::-1], 0).astype(jnp.int32)
+    left = [math.ceil((len(attempts) - 1) / 2**n) for n in range(1, _HALVINGS + 1)]
+    counts = jnp.concatenate([longest, attempts[jnp.array(left)]])
+    return MARK.impl(*args, **equation.params), counts[None]
 
 
 def _call(equation: JaxprEqn, args: list[Any], count: int) -> Results:

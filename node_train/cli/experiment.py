@@ -24,6 +24,7 @@ from ..tasks.sizes import require_room, weight_bytes
 from ..tasks.task import Fitter
 from ..training import FitOptions
 from ..training.optimiser import with_rate_in_state
+from ..waiting import waiting
 from . import weights
 
 Config = dict[str, Any]
@@ -191,12 +192,13 @@ def _sizes(config: Config) -> dict[str, int]:
 
 def _built(config: Config) -> Any:
     solver = {"solver": {"_target_": "node_train.tasks.Integrator", **config["solver"]}}
-    return _builder(config, "task")(
-        field=_field_builder(config),
-        integrator=_builder(solver, "solver")(),
-        batch_size=config["batch_size"],
-        seed=config["seed"],
-    )
+    with waiting("reading the data and building the model", is_shown=config["progress"]):
+        return _builder(config, "task")(
+            field=_field_builder(config),
+            integrator=_builder(solver, "solver")(),
+            batch_size=config["batch_size"],
+            seed=config["seed"],
+        )
 
 
 def _on_host(config: Config, task: Any) -> Task:

@@ -12,15 +12,19 @@ from . import files
 
 
 def read_arrays(
-    path: str | Path, names: Sequence[str], optional: Sequence[str] = ()
+    path: str | Path,
+    names: Sequence[str],
+    optional: Sequence[str] = (),
+    with_gaps: Sequence[str] = (),
 ) -> dict[str, np.ndarray]:
     """The named arrays of an NPZ file, and those of `optional` that it has.
 
-    Each keeps its shape and dtype, and holds finite real numbers or booleans.
+    Each keeps its shape and dtype, and holds finite real numbers or booleans. Those
+    `with_gaps` may hold NaN too.
     """
     arrays = load(path, names, optional)
     for name, array in arrays.items():
-        check_numbers(path, name, array, missing=False)
+        check_numbers(path, name, array, missing=name in with_gaps)
     return arrays
 
 

@@ -15,6 +15,7 @@ from ..backend.cpu_memory import CpuMemory
 from ..backend.gpu_memory import GpuMemory
 from ..backend.gpu_targets import compiling_for
 from ..strategies.allowed import AllowedStrategies, StrategyArgument
+from ..waiting import waiting
 from .arguments import Shapes, changed_shapes, shapes_of, split
 from .budget import Budget, BudgetError, oversized
 from .planner import plan_program
@@ -87,7 +88,7 @@ def plan_step(
     def plan_for(
         args: tuple, allowed: AllowedStrategies, budget: Budget, calls: int | None
     ) -> Plan:
-        with compiling_for(target):
+        with compiling_for(target), waiting("tracing and compiling", is_shown=progress):
             return plan_program(program_of(args), allowed, budget, calls=calls, progress=progress)
 
     found, program = plan_for(args, allowed, budget, steps), program_of(args)

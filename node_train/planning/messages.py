@@ -36,7 +36,7 @@ def largest_first(parts: Mapping[str, int]) -> list[tuple[str, int]]:
 
 def title(plan: Mapping[str, Any]) -> str:
     """The strategy and its sizes."""
-    unshown = ("strategy", "expected_steps", OPTIONS_KEY, *MEMORY_SAVERS)
+    unshown = ("strategy", "expected_steps", "phases", OPTIONS_KEY, *MEMORY_SAVERS)
     sizes = [f"{key} {value}" for key, value in plan["adjoint"].items() if key not in unshown]
     return f"{plan['strategy']} ({', '.join(sizes)})" if sizes else plan["strategy"]
 
@@ -64,6 +64,8 @@ def describe(plan: Mapping[str, Any]) -> str:
         text.format(adjoint[key]) for key, text in MEMORY_SAVERS.items() if key in adjoint
     ]:
         lines.append(f"To fit, {', and '.join(measures)}.")
+    if shares := [f"1/{share}" for share, _ in adjoint.get("phases", ())[1:]]:
+        lines.append(f"As samples finish, the batch narrows to {', then '.join(shares)} of them.")
     if options := options_in(adjoint):
         lines.append(f"It is compiled with {options}.")
     taken = plan["solver_steps"] or "not measured"

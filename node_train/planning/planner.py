@@ -19,6 +19,7 @@ from ..units import format_bytes, format_seconds
 from . import cache, messages
 from .budget import Budget, BudgetError, limit_advice
 from .compiled import CompiledCandidates
+from .narrowing import narrowing_for
 from .parts import most_samples
 from .peak import Peak
 from .program import Program
@@ -124,7 +125,12 @@ def _space(
     allows_segments: bool,
 ) -> Space:
     will_grow, on_cpu = (calls or 0) >= _LONG_RUN_STEPS, program.platform == "cpu"
-    solves = [dataclasses.replace(solve, will_grow=will_grow) for solve in counts.solves]
+    solves = [
+        dataclasses.replace(
+            solve, will_grow=will_grow, narrowing=narrowing_for(solve, program.platform)
+        )
+        for solve in counts.solves
+    ]
     options, costs = SuitableOptions(), Costs()
     if step.group[0].allows_compile_options:
         options = SuitableOptions.of(step.traced.jaxpr, program.platform, step.is_shared)
@@ -146,6 +152,7 @@ def _key(step: TracedStep, space: Space, limit_bytes: int) -> list:
         f"{limit_bytes:.1e}",
         round(math.log(longest, 1.2)),
         round(math.log10(space.calls or 0.1)),
+        [bool(solve.narrowing) for solve in space.solves],
     )
     return [fingerprint(step.traced.closed), step.program.device_name, *ranges]
 

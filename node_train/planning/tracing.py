@@ -205,8 +205,13 @@ class TracedStep:
         if forward_s < _SHORT_CALL_S:
             forward_s = min(forward_s, program.least_s(counters[-1]))
         solves = [
-            dataclasses.replace(solve, attempts=attempts or None, accepted=accepted or None)
-            for solve, (attempts, accepted) in zip(self.solves, counts, strict=True)
+            dataclasses.replace(
+                solve,
+                attempts=attempts or None,
+                accepted=accepted or None,
+                halving_steps=tuple(halvings),
+            )
+            for solve, (attempts, accepted, *halvings) in zip(self.solves, counts, strict=True)
         ]
         return StepCounts(solves, forward_s, counters)
 

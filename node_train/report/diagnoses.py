@@ -8,6 +8,8 @@ from ..training.options import DISPATCH_BOUND_S, UPDATES_PER_CALL
 from ..units import format_bytes
 from .run import Run
 
+_LONG_WAIT_S = 10
+
 
 class Finding(NamedTuple):
     cause: str
@@ -81,7 +83,7 @@ def _tf32(run: Run) -> str | None:
 
 def _hard_sample(run: Run) -> str | None:
     most, mean = run.steady.solver_steps_max.median(), run.steady.solver_steps_mean.median()
-    if most > 2.5 * mean and most > mean + 15:
+    if most > 2.5 * mean and most > mean + 15 and "phases" not in run.plan.adjoint:
         return (
             f"The slowest sample takes {most:.0f} solver steps and the average {mean:.0f}, and the "
             "whole batch waits for it. Look for outliers, or batch similar samples together."
@@ -95,6 +97,17 @@ def _loose(run: Run) -> str | None:
         return (
             f"A solve takes only {steps:.0f} steps, so the model may be fitting the solver's error "
             "and not an ODE. Tighten rtol and atol, and see whether the loss changes."
+        )
+
+
+def _compilation(run: Run) -> str | None:
+    compile_s, steps_s = run.summary.compile_s or 0, run.steps.step_s.sum()
+    if compile_s > max(steps_s, _LONG_WAIT_S):
+        plans = f", for {run.summary.plans} plans" * (run.summary.plans > 1)
+        return (
+            f"It took {compile_s:.0f} s{plans}, and all the updates {steps_s:.2g} s. The commands "
+            "keep what they compile, so the same run starts sooner next time. To compile less, "
+            "name a strategy, raise a tight budget, and keep batches to one shape."
         )
 
 
@@ -131,6 +144,8 @@ def diagnose(run: Run) -> list[Finding]:
     checks = _OF_STEADY_STEPS if len(run.steady) and is_descent else {}
     if len(run.steps):
         checks = checks | {"Skipped updates": _failures, "Over budget": _over_budget}
+    if len(run.steps) and is_descent:
+        checks = checks | {"Compilation": _compilation}
     of_fit = [Finding("Doubtful fit", warning) for warning in run.scores.get("warnings", [])]
     of_cost = [Finding(cause, advice) for cause, check in checks.items() if (advice := check(run))]
     return of_fit + of_cost

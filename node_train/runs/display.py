@@ -1,6 +1,5 @@
 """Shows a run to people: the progress line, TensorBoard, and the summary in words."""
 
-import contextlib
 import math
 import sys
 import time
@@ -9,20 +8,15 @@ from pathlib import Path
 from tqdm import tqdm
 
 from ..units import format_bytes, format_seconds
+from ..waiting import say
 from .records import StepRecord, Summary
 
-_PLAIN_INTERVAL_S, _BAR_INTERVAL_S = 10.0, 0.2
+_PLAIN_INTERVAL_S, _BAR_INTERVAL_S = 8.0, 0.2
 _ON_BOARD = (
     "loss gradient_norm learning_rate step_s data_s memory_wait_s solver_steps_mean peak_bytes"
 )
 # Below this, the difference is the wandering of resident memory.
 _WORTH_TELLING_BYTES = 2 * 2**20
-
-
-def say(message: str) -> None:
-    # A job's output often goes to the disk that has just filled up.
-    with contextlib.suppress(OSError):
-        tqdm.write(message, file=sys.stderr)
 
 
 class ProgressLine:

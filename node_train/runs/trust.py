@@ -17,7 +17,13 @@ import jax.scipy.special
 # Their modules only call what their fields hold, which is checked in its turn.
 _LIBRARIES = ("equinox", "diffrax", "optimistix", "lineax")
 _OWN_FUNCTIONS = ("node_train.zoo", "node_train.solvers")
-_OWN_CLASSES = (*_OWN_FUNCTIONS, "node_train.adjoints", "node_train.integrator", "node_train.tasks")
+_OWN_CLASSES = (
+    *_OWN_FUNCTIONS,
+    "node_train.adjoints",
+    "node_train.flows",
+    "node_train.integrator",
+    "node_train.tasks",
+)
 # The defaults of those libraries' layers and solvers.
 _LIBRARY_FUNCTIONS = ("_identity", "max_norm", "rms_norm", "two_norm")
 _JITTED = type(jax.jit(abs))

@@ -12,6 +12,7 @@ import optimistix as optx
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, PyTree
 
+from ..backend.roots import named_root
 from .krylov import NewtonGMRES
 from .stages import AbstractStiffSolver, State, StepResult, Vector, field_of, flatten, stage_time
 
@@ -124,6 +125,7 @@ class KrylovKvaerno(AbstractStiffSolver, diffrax.AbstractImplicitSolver):
                 _frozen(h),
                 jnp.where(ok, self.root_find_max_steps, 0),
             )
+            k, converged = named_root((k, converged))
             # Rejected steps are differentiated too, with zero cotangents. Moving a failed stage
             # back to y0 keeps that from being zero times infinity.
             base, k = jnp.where(converged, base, y), jnp.where(converged, _frozen(k), 0)

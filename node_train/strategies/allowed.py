@@ -113,7 +113,11 @@ def _holding(adjoint: Any) -> Candidate:
         return _holding(adjoint.adjoint).with_(segmented=True)
     if type(adjoint) is ReplayAdjoint:
         kind = Stages if adjoint.keep == "stages" else Activations
-        return Candidate(kind(adjoint.window, adjoint.checkpoints, adjoint.expected_steps))
+        return Candidate(
+            kind(
+                adjoint.window, adjoint.checkpoints, adjoint.expected_steps, adjoint.phases or None
+            )
+        )
     counted = {CheckpointAdjoint: Checkpoint, diffrax.RecursiveCheckpointAdjoint: DiffraxDefault}
     kind = counted.get(type(adjoint))
     return Candidate(kind(adjoint.checkpoints) if kind else FixedAdjoint(adjoint))

@@ -2,14 +2,14 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self, final
 
 from ..adjoints import replay
 from ..adjoints.call import Call
 from ..adjoints.schedule import revolve_advances
 from .base import AbstractStrategy, Search
-from .solves import Solve, Storage
+from .solves import Narrowing, Solve, Storage
 
 # Behind a window that holds the whole solve, for the day that the solve outgrows it.
 _SPARE_CHECKPOINTS = 2
@@ -17,6 +17,8 @@ _SPARE_CHECKPOINTS = 2
 _FREE_BYTES = 2**19
 # A store this large is mapped afresh at every call on CPU, which can cost more than recomputing.
 _LARGE_STORE_BYTES = 32 * 2**20
+# The next batch's samples finish at other steps than the example's did.
+_PHASE_HEADROOM = 1.5
 _UNLIMITED_BYTES = 2**62
 
 
@@ -30,12 +32,20 @@ class _AbstractReplay(AbstractStrategy):
     window: int = 1
     checkpoints: int = 1
     expected_steps: int = 1
+    # As in `ReplayAdjoint`.
+    phases: Narrowing | None = None
 
     def __str__(self) -> str:
-        return f"{self.name} (window {self.window}, checkpoints {self.checkpoints})"
+        phases = f", in {len(self.phases)} phases" if self.phases else ""
+        return f"{self.name} (window {self.window}, checkpoints {self.checkpoints}{phases})"
 
     def adjoint(self) -> replay.ReplayAdjoint:
-        return replay.ReplayAdjoint(self.name, self.window, self.checkpoints, self.expected_steps)
+        sizes = self.window, self.checkpoints, self.expected_steps
+        return replay.ReplayAdjoint(self.name, *sizes, self.phases or ())
+
+    def from_json(self, stored: Mapping[str, Any]) -> Self:
+        phases = tuple(map(tuple, stored.get("phases", ()))) or None
+        return super().from_json({**stored, "phases": phases})
 
     def storage(self, call: Call) -> Storage:
         return Storage(
@@ -49,12 +59,18 @@ class _AbstractReplay(AbstractStrategy):
         return self.window + self.checkpoints
 
     def store_bytes(self, solves: Sequence[Solve]) -> int:
-        def of(solve: Solve) -> int:
-            window = min(self.window, solve.max_steps or self.window)
-            stack = 0 if window == solve.max_steps else self.checkpoints
+        def of(solve: Solve, layout: replay.Layout) -> int:
+            window = min(layout.window, solve.max_steps or layout.window)
+            stack = 0 if window == solve.max_steps else layout.checkpoints
             return window * solve.storage(self.name).record_bytes + stack * solve.state_bytes
 
-        return sum(solve.copies * of(solve) for solve in solves)
+        whole = replay.Layout(self.window, self.checkpoints, self.expected_steps)
+        layouts = [(n, replay.phase_layout(steps, whole, steps)) for n, steps in self.phases or ()]
+        return sum(
+            math.ceil(solve.copies / share) * of(solve, layout)
+            for solve in solves
+            for share, layout in layouts or [(1, whole)]
+        )
 
     def recomputed_steps(self, steps: int, solve: Solve) -> int:
         blocks = math.ceil(steps / self.window)
@@ -66,8 +82,9 @@ class _AbstractReplay(AbstractStrategy):
         return max(0, steps - self.window) + repeats * self.window
 
     def field_evaluations(self, solve: Solve, attempts: int, accepted: int) -> int | None:
-        each, first = solve.storage(self.name).evaluations or (0, 0)
-        steps = accepted
+        if self.phases or not (evaluations := solve.storage(self.name).evaluations):
+            return None
+        (each, first), steps = evaluations, accepted
         again = self.recomputed_steps(max(steps, 1), solve)
         restarts = math.ceil(max(steps - self.window, 0) / self.window)
         restarts += self.window < (solve.max_steps or 0)
@@ -79,6 +96,24 @@ class _AbstractReplay(AbstractStrategy):
         return type(self)(window, checkpoints, max(steps, (checkpoints + 1) * window))
 
     def best_within(self, room_bytes: float, solves: Sequence[Solve]) -> Self:
+        longest = max(solves, key=lambda solve: solve.steps(rejected_too=True))
+        if not (longest.narrowing and all(solve.narrowing for solve in solves)):
+            return self._whole_within(room_bytes, solves)
+        phases = [(n, math.ceil(_PHASE_HEADROOM * steps) + 2) for n, steps in longest.narrowing]
+        window = max(max(solve.steps_with_headroom(rejected_too=False) for solve in solves), 1)
+        # Without room for all of each phase, some steps are taken again.
+        for divisor in (1, 2, 4):
+            shorter = tuple((share, math.ceil(steps / divisor)) for share, steps in phases)
+            found = self._sized(
+                math.ceil(window / divisor), _SPARE_CHECKPOINTS + divisor - 1, solves
+            )
+            if (found := dataclasses.replace(found, phases=shorter)).store_bytes(
+                solves
+            ) <= room_bytes:
+                return found
+        return self._whole_within(room_bytes, solves)
+
+    def _whole_within(self, room_bytes: float, solves: Sequence[Solve]) -> Self:
         steps = max(solve.steps_with_headroom(rejected_too=False) for solve in solves)
         slot_bytes = max(1, sum(solve.copies * solve.state_bytes for solve in solves))
         record_bytes = max(1, sum(s.copies * s.storage(self.name).record_bytes for s in solves))

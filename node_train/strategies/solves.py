@@ -17,6 +17,9 @@ _TRAINED_STEPS = 16
 # Stands in for the step count of an adaptive solve that could not be run.
 _UNMEASURED_STEPS = 256
 
+# For each phase of an uneven batch: by how much it divides the batch, and its solver steps.
+Narrowing = tuple[tuple[int, int], ...]
+
 
 class Storage(NamedTuple):
     """How one strategy treats one sample of a solve."""
@@ -64,6 +67,12 @@ class Solve:
     has_event: bool = False
     # Whether the times are differentiated outside a `vmap` whose samples share them.
     shares_differentiated_times: bool = False
+    # The attempts after which a half, a quarter and so on of its samples have yet to finish.
+    halving_steps: tuple[int, ...] = ()
+    # None unless that would pay.
+    narrowing: Narrowing | None = None
+    # Whether it has jumps or more than one `vmap`, with which a batch stays whole.
+    stays_whole: bool = False
 
     @classmethod
     def of(cls, call: Call, storages: Mapping[str, Storage]) -> "Solve":
@@ -83,6 +92,7 @@ class Solve:
             tolerance=max((x for x in tolerances if isinstance(x, int | float)), default=None),
             storages=tuple(storages.items()),
             has_event=call.event is not None,
+            stays_whole=getattr(call.stepsize_controller, "jump_ts", None) is not None,
         )
 
     def timed(self) -> "Solve":
@@ -94,7 +104,12 @@ class Solve:
     def mapped(self, size: int, *, has_own_times: bool) -> "Solve":
         """The same solve under a `vmap`."""
         time_grids = self.time_grids * (size if has_own_times or self.steps_vary else 1)
-        return dataclasses.replace(self, samples=self.samples * size, time_grids=time_grids)
+        return dataclasses.replace(
+            self,
+            samples=self.samples * size,
+            time_grids=time_grids,
+            stays_whole=self.stays_whole or self.samples > 1,
+        )
 
     def shared_by(self, devices: int) -> "Solve":
         """One device's part of it."""
@@ -110,7 +125,7 @@ class Solve:
     def in_parts(self, samples: int) -> "Solve":
         """What is stored of it at one time, if it is solved again in parts on the way back."""
         sizes = {"samples": min(self.samples, samples), "time_grids": min(self.time_grids, samples)}
-        return dataclasses.replace(self, **sizes, repeats=1)
+        return dataclasses.replace(self, **sizes, repeats=1, narrowing=None)
 
     def limited_to(self, max_steps: int) -> "Solve":
         if self.sized_by_max_steps or max_steps >= (own := self.max_steps or 0):

@@ -1,7 +1,7 @@
 """Classifies signals or images by letting features flow along an ODE."""
 
-import inspect
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, final
 
 import diffrax
@@ -13,11 +13,13 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from ..data.labelled import Labelled, read_labelled
+from ..checks import require_count
+from ..data.labelled import Labelled, Samples, read_labelled
 from ..integrator import Integrator
-from ..training import Evaluation
+from .pictures import draw_guesses
+from .samples import Guesses, class_scores, moments, takes, three_parts
 from .sizes import require_room, weight_bytes
-from .task import Task, shuffled, split
+from .task import Task, shuffled
 
 
 @final
@@ -36,6 +38,9 @@ class Classifier(eqx.Module):
     def solve(
         self, x: Float[Array, "channels *space"], adjoint: Any = None
     ) -> tuple[Float[Array, " classes"], diffrax.Solution]:
+        x = jnp.asarray(x, float)
+        # A sample with one channel may come without that axis, as in its file.
+        x = x[None] if x.ndim == self.lift.num_spatial_dims else x
         lifted = self.lift((x - self.mean) / self.std)
         solution = self.integrator.end(self.field or _still, lifted, 0.0, 1.0, adjoint=adjoint)
         features = solution.ys[0].reshape(len(lifted), -1)  # pyright: ignore[reportOptionalSubscript]
@@ -57,17 +62,22 @@ def no_field(channels: int, *, key: PRNGKeyArray, **settings: Any) -> None:
     """The baseline `model=none`: the same classifier with the ODE removed."""
 
 
-def _loss(model: Classifier, batch: Labelled, *, adjoint: Any) -> tuple[Array, diffrax.Solution]:
+def _loss(model: Classifier, batch: Any, *, adjoint: Any) -> tuple[Array, diffrax.Solution]:
     logits, solution = jax.vmap(model.solve, (0, None))(batch.x, adjoint)
     return optax.softmax_cross_entropy_with_integer_labels(logits, batch.y), solution
 
 
-def _measure(model: Classifier, batch: Labelled) -> dict[str, Array]:
-    logits = jax.vmap(model)(batch.x)
-    return {
-        "loss": optax.softmax_cross_entropy_with_integer_labels(logits, batch.y),
-        "accuracy": (logits.argmax(1) == batch.y) & jnp.isfinite(logits).all(1),
-    }
+def _measure(model: Classifier, batch: Any) -> dict[str, Array]:
+    return class_scores(jax.vmap(model)(batch.x), batch.y)
+
+
+def _shifted(x: np.ndarray, most: int, rng: np.random.Generator) -> np.ndarray:
+    """Each sample moves by up to `most` places along each axis, and its edges are repeated."""
+    for axis in range(2, x.ndim):
+        places = np.arange(x.shape[axis]) + rng.integers(-most, most + 1, (len(x), 1))
+        others = [other for other in range(1, x.ndim) if other != axis]
+        x = np.take_along_axis(x, np.expand_dims(places.clip(0, x.shape[axis] - 1), others), axis)
+    return x
 
 
 def build(
@@ -82,63 +92,63 @@ def build(
     stride: int = 1,
     pool: bool = False,
     noise: float = 0.0,
+    shift: float = 0.0,
     validation: float = 0.1,
     test: float = 0.2,
 ) -> Task:
     """Classify the NPZ file that `data` names, or without `data` scikit-learn's digits."""
-    try:
-        inspect.signature(field).bind_partial(dims=2)
-    except TypeError:
+    require_count("task.stride", stride)
+    if not (isinstance(shift, int | float) and 0 <= shift < 1):
+        raise ValueError(f"task.shift is a share of a side, from 0 to below 1, not {shift!r}.")
+    if not takes(field, "dims"):
         raise ValueError(
             "A classifier needs a model on signals or images, whose builder takes dims=. Use "
             "model=conv_field or model=conv_potential, or another experiment."
-        ) from None
-    train, held_out, labels = _digits() if data is None else read_labelled(**data)
-    if held_out is None:
-        train, held_out = split(train, test)
-    train, checked = split(train, validation) if validation else (train, None)
+        )
+    samples = _digits() if data is None else read_labelled(**data)
+    (train, checked, held_out), labels = three_parts(samples, validation, test), samples.labels
 
     keys, dims = jr.split(jr.key(seed), 3), train.x.ndim - 2
 
     def ends() -> tuple[eqx.nn.Conv, eqx.nn.Linear]:
         inputs = train.x.shape[1]
         lift = eqx.nn.Conv(dims, inputs, channels, kernel, stride, kernel // 2, key=keys[0])
-        features = channels if pool else jax.eval_shape(lift.__call__, train.x[0]).size
+        features = (
+            channels if pool else jax.eval_shape(lift.__call__, train.x[0].astype(float)).size
+        )
         return lift, eqx.nn.Linear(features, len(labels), key=keys[2])
 
     sizes = {"task.channels": channels, "task.kernel": kernel}
     require_room("The first and the last layer", weight_bytes(ends), sizes)
     net = field(channels, key=keys[1], dims=dims)
-    lift, readout = ends()
+    (lift, readout), (mean, std) = ends(), moments(train.x)
     model = Classifier(
         lift=lift,
         field=net,
         readout=readout,
         integrator=integrator,
         pool=pool,
-        mean=float(train.x.mean()),
-        std=float(train.x.std()) or 1.0,
+        mean=mean.item(),
+        std=std.item() or 1.0,
         labels=labels,
     )
-    clean = shuffled(train, batch_size, seed)
+    clean, guesses = shuffled(train, batch_size, seed), Guesses()
+    most_places = round(shift * min(train.x.shape[2:]))
 
     def batches(step: int) -> Labelled:
-        x, y = clean(step)
-        return Labelled(
-            x + noise * model.std * np.random.default_rng([seed, step, 1]).normal(size=x.shape), y
-        )
+        (x, y), rng = clean(step), np.random.default_rng([seed, step, 1])
+        x = x + noise * model.std * rng.normal(size=x.shape) if noise else x.astype(float)
+        return Labelled(_shifted(x, most_places, rng) if most_places else x, y)
 
-    return Task(
-        model,
-        _loss,
-        batches,
-        checked and Evaluation(_measure, checked),
-        Evaluation(_measure, held_out),
-    )
+    def present(model: Classifier, run_dir: Path) -> None:
+        draw_guesses(held_out, guesses.classes, model.labels, run_dir / "mistakes.png")
+
+    validated = checked and Guesses().evaluation(_measure, checked)
+    return Task(model, _loss, batches, validated, guesses.evaluation(_measure, held_out), present)
 
 
-def _digits() -> tuple[Labelled, None, tuple[int, ...]]:
+def _digits() -> Samples:
     from sklearn.datasets import load_digits  # Slow to import, and only this task needs it.
 
     digits: Any = load_digits()
-    return Labelled(digits.images[:, None], digits.target), None, tuple(range(10))
+    return Samples(Labelled(digits.images[:, None], digits.target), None, tuple(range(10)), "nhw")

@@ -1,46 +1,28 @@
-"""Continuous normalising flows: the data at t=0 is carried to a standard normal at t=1."""
+"""A continuous normalising flow on the rows of a table."""
 
+import dataclasses
 import logging
 from collections.abc import Callable
 from typing import Any, final
 
 import diffrax
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
+from .. import flows
 from ..data import read_table
+from ..flows.traces import Traced
 from ..integrator import Integrator
 from ..solvers import sparse_divergence
-from ..training import Evaluation
-from . import toys, traces
+from ..training import Evaluation, Output
+from . import toys
 from .task import Task, shuffled, split
-from .traces import Point
 
 _DIVERGENCES = ("exact", "hutchinson", "sparse")
 _DATA_KEYS = ("toy", "path", "columns", "decimal")
-
-
-class _Dynamics(eqx.Module):
-    """The field, with the log-density and the penalties as two more states."""
-
-    field: Any
-    divergence: Callable
-    kinetic: float
-    hamilton_jacobi: float
-
-    def __call__(self, t: Any, state: tuple[Point, Array, Array], probe: Any) -> tuple:
-        slope, divergence = self.divergence(self.field, t, state[0], probe)
-        energy = 0.5 * jnp.sum(slope**2)
-        penalty = self.kinetic * energy
-        if self.hamilton_jacobi:
-            # Zero along straight paths of constant speed, as in optimal transport.
-            residual = self.field.time_derivative(t, state[0]) + energy
-            penalty += self.hamilton_jacobi * residual**2
-        return slope, divergence, penalty
 
 
 @final
@@ -53,15 +35,14 @@ class Flow(eqx.Module):
     mean: tuple[float, ...]
     std: tuple[float, ...]
 
-    def _solve(
-        self, dynamics: _Dynamics, x: Point, probe: Any = None, adjoint: Any = None
-    ) -> tuple[Array, Array, diffrax.Solution]:
-        std, zero = jnp.array(self.std), jnp.zeros((), x.dtype)
-        start = ((x - jnp.array(self.mean)) / std, zero, zero)
-        solution = self.integrator.end(dynamics, start, 0.0, 1.0, args=probe, adjoint=adjoint)
-        z, log_volume, penalty = jax.tree.map(lambda y: y[0], solution.ys)
-        log_prob = jax.scipy.stats.norm.logpdf(z).sum() + log_volume - jnp.log(std).sum()
-        return log_prob, penalty, solution
+    def standard(self, **settings: Any) -> flows.Flow:
+        """The density of standardised rows."""
+        return flows.Flow(self.field, (len(self.columns),), self.integrator, **settings)
+
+    def standardised(self, rows: Array) -> tuple[Array, Array]:
+        """With the logarithm of that map's Jacobian determinant."""
+        mean, std = (jnp.broadcast_to(jnp.array(x), rows.shape) for x in (self.mean, self.std))
+        return (rows - mean) / std, -jnp.log(std).sum(-1)
 
     def log_prob(self, x: Float[ArrayLike, "*rows size"]) -> Float[Array, "*rows"]:
         """Of one row, or of each in a batch."""
@@ -71,20 +52,24 @@ class Flow(eqx.Module):
                 f"This flow is a density over {list(self.columns)}, so the last axis must have "
                 f"{len(self.columns)} values, but the shape is {rows.shape}."
             )
-
-        def one(row: Point) -> Float[Array, ""]:
-            log_prob, _, solution = self._solve(_Dynamics(self.field, traces.exact, 0.0, 0.0), row)
-            return jnp.where(diffrax.is_okay(solution.result), log_prob, jnp.nan)
-
-        return jnp.vectorize(one, signature="(n)->()")(rows)
+        rows, log_slope = self.standardised(rows)
+        return self.standard().log_prob(rows, probes=0) + log_slope
 
     def sample(self, count: int, *, key: PRNGKeyArray) -> Float[Array, "count size"]:
-        def one(z: Point) -> Point:
-            solution: Any = self.integrator.end(self.field, z, 1.0, 0.0)
-            x = solution.ys[0] * jnp.array(self.std) + jnp.array(self.mean)
-            return jnp.where(diffrax.is_okay(solution.result), x, jnp.nan)
+        return self.standard().sample(count, key=key) * jnp.array([self.std]) + jnp.array(
+            [self.mean]
+        )
 
-        return jax.vmap(one)(jr.normal(key, (count, len(self.columns))))
+
+def _gaussian_nll(train: np.ndarray, test: np.ndarray) -> float:
+    """The baseline: a Gaussian with the full covariance of the standardised training rows."""
+    mean, std = train.mean(0), train.std(0)
+    # The ridge keeps columns that are sums of others from making it singular.
+    correlation = np.atleast_2d(np.corrcoef(train.T)) + 1e-9 * np.eye(len(mean))
+    rows = (test - mean) / std
+    distances = np.sum(rows * np.linalg.solve(correlation, rows.T).T, 1)
+    log_volume = np.linalg.slogdet(2 * np.pi * correlation)[1] / 2 + np.log(std).sum()
+    return float(distances.mean() / 2 + log_volume)
 
 
 def build(
@@ -96,6 +81,7 @@ def build(
     data: dict[str, Any],
     divergence: str = "exact",
     kinetic: float = 0.0,
+    jacobian: float = 0.0,
     hamilton_jacobi: float = 0.0,
     validation: float = 0.1,
     test: float = 0.2,
@@ -118,11 +104,11 @@ def build(
         raise ValueError(f"{constant} never vary, so they have no density. Choose data.columns.")
 
     net = field(len(columns), key=jr.key(seed))
-    if hamilton_jacobi and not hasattr(net, "time_derivative"):
-        raise ValueError("task.hamilton_jacobi needs a potential, such as model=mlp_potential.")
     model = Flow(
         net, integrator, columns, tuple(train.mean(0).tolist()), tuple(train.std(0).tolist())
     )
+    penalties = {"kinetic": kinetic, "jacobian": jacobian, "hamilton_jacobi": hamilton_jacobi}
+    model.standard(**penalties)  # It refuses those that do not suit.
     sparse = sparse_divergence(net, jnp.zeros(len(columns))) if divergence == "sparse" else None
     points = shuffled(train, batch_size, seed)
 
@@ -132,25 +118,26 @@ def build(
         probes = np.random.default_rng([seed, step, 1]).choice([-1.0, 1.0], x.shape)
         return x, probes if divergence == "hutchinson" else None
 
-    def exact(field: Callable) -> Callable:
-        return sparse or traces.fastest_exact(field, batch_size)
+    def output(model: Flow, x: Array, probes: Any, adjoint: Any, **penalties: float) -> Any:
+        rows, log_slope = model.standardised(x)
+        trace = sparse and (lambda field, t, y, args, _: Traced(*sparse(field, t, y, args)))
+        found: Any = model.standard(**penalties).output(rows, None, probes, trace, adjoint)
+        metrics = found.metrics | {"nll": found.metrics["nll"] - log_slope}
+        return dataclasses.replace(found, value=found.value - log_slope, metrics=metrics)
 
-    def loss(model: Flow, batch: tuple, *, adjoint: Any) -> tuple[Array, diffrax.Solution]:
-        trace = traces.hutchinson if divergence == "hutchinson" else exact(model.field)
-        dynamics = _Dynamics(model.field, trace, kinetic, hamilton_jacobi)
-        log_prob, penalty, solution = jax.vmap(lambda x, v: model._solve(dynamics, x, v, adjoint))(
-            *batch
-        )
-        return penalty - log_prob, solution
+    def loss(model: Flow, batch: tuple, *, adjoint: Any) -> Output:
+        return output(model, *batch, adjoint, **penalties)
 
-    def nll(model: Flow, x: Array) -> Array:
-        dynamics = _Dynamics(model.field, exact(model.field), 0.0, 0.0)
-        log_prob, _, solution = jax.vmap(lambda x: model._solve(dynamics, x))(x)
-        return jnp.where(diffrax.is_okay(solution.result), -log_prob, jnp.nan)
+    def measure(model: Flow, x: Array) -> dict[str, Array]:
+        found = output(model, x, None, None)
+        nll = jnp.where(diffrax.is_okay(found.solution.result), found.value, jnp.nan)
+        return {"nll": nll} | ({"true_nll": -toys.mixture_log_prob(x)} if toy == "mixture" else {})
 
-    def tested(model: Flow, x: Array) -> dict[str, Array]:
-        truth = {"true_nll": -toys.mixture_log_prob(x)} if toy == "mixture" else {}
-        return {"nll": nll(model, x), **truth}
+    def with_baseline(rows: dict[str, np.ndarray]) -> dict[str, float]:
+        means = {name: float(values.mean()) for name, values in rows.items()}
+        return means | {"gaussian_nll": _gaussian_nll(train, held_out)}
 
-    validated = None if checked is None else Evaluation(lambda *a: {"loss": nll(*a)}, checked)
-    return Task(model, loss, batches, validated, Evaluation(tested, held_out))
+    validated = None
+    if checked is not None:
+        validated = Evaluation(measure, checked, lambda rows: {"loss": rows["nll"].mean()})
+    return Task(model, loss, batches, validated, Evaluation(measure, held_out, with_baseline))

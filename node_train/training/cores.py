@@ -28,8 +28,8 @@ from .state import TrainState
 
 # With fewer samples on a core, an operation's dispatch takes longer than the operation.
 _LEAST_SAMPLES = 8
-# A shorter run is over before a second plan could be compiled.
-_LEAST_RUN_S = 1.0
+# The share of a run's time that more cores may save, which has to pay for a second plan.
+_HOPED_GAIN = 0.3
 _LEAST_GAIN = 1.15
 # Room for the solves to grow, as a later plan cannot go back to one core.
 _HEADROOM = 2
@@ -103,7 +103,7 @@ def _may_gain(one: RunPlan, count: int, steps: int, time_step: Callable[[], floa
     cpu_started_s = time.process_time()
     step_s = statistics.mean(time_step() for _ in range(_PROBED_CALLS))
     busy_cores = (time.process_time() - cpu_started_s) / (_PROBED_CALLS * step_s)
-    is_long = step_s > DISPATCH_BOUND_S and step_s * steps > _LEAST_RUN_S
+    is_long = step_s > DISPATCH_BOUND_S and _HOPED_GAIN * step_s * steps > one.compile_s
     return is_long and busy_cores < _MOST_BUSY_SHARE * count
 
 

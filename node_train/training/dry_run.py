@@ -1,5 +1,6 @@
 """Plans a run as `nt.fit` would, and trains nothing."""
 
+import contextlib
 import dataclasses
 import functools
 import statistics
@@ -14,6 +15,7 @@ from ..planning.batch_size import most_samples_within, with_samples
 from ..planning.budget import Budget
 from ..planning.program import Program
 from ..planning.timing import seconds
+from ..waiting import waiting
 from .backup import copied
 from .batches import Batches, Inputs, host_batches
 from .devices import Devices
@@ -32,6 +34,9 @@ class DryRun:
     setup: TrainingSetup
     request: Request
 
+    def _waiting(self, doing: str) -> contextlib.AbstractContextManager:
+        return waiting(doing, is_shown=self.setup.shows_progress)
+
     def largest_batch(self, *, split: bool) -> int:
         """Of the update alone, with the whole loss uncut."""
         setup, state, request = self.setup, self.state, self.request
@@ -41,7 +46,7 @@ class DryRun:
             inputs = dataclasses.replace(self.inputs, batches=batches)
             return update_program(setup, setup.update, state, inputs, request, runnable=False)
 
-        with compiling_for(request.target):
+        with compiling_for(request.target), self._waiting("finding the largest batch"):
             samples = self.inputs.samples or 1
             return most_samples_within(
                 program_of, samples, request.allowed, request.budget_bytes, split
@@ -49,7 +54,7 @@ class DryRun:
 
     @functools.cached_property
     def run_plan(self) -> RunPlan:
-        with compiling_for(self.request.target):
+        with compiling_for(self.request.target), self._waiting("tracing and compiling"):
             return plan_run(self.setup, self.state, self.inputs, self.request)
 
     def step_s(self) -> float:

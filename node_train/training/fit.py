@@ -17,6 +17,7 @@ from ..planning import Plan
 from ..planning.budget import Budget, oversized
 from ..runs.recorder import Recorder
 from ..runs.snapshots import require_storable
+from ..waiting import waiting
 from . import resume
 from .batches import Batches, host_batches
 from .devices import Devices
@@ -92,7 +93,12 @@ def fit(
         Path(run_dir) if run_dir is not None else None,
     )
 
-    with recorder_for(options, folder, steps, devices.is_writer) as recorder:
+    with (
+        recorder_for(options, folder, steps, devices.is_writer) as recorder,
+        contextlib.ExitStack() as preparing,
+    ):
+        is_shown = options.progress and devices.is_writer
+        preparing.enter_context(waiting("tracing and compiling", is_shown=is_shown))
         stored, recorder.stored = recorder.stored, None
         done, plans = (stored.step, stored.metadata.get(resume.PLANS)) if stored else (0, None)
         # Hosts whose last batches differ in length could not make one batch of them.
@@ -116,6 +122,7 @@ def fit(
         del stored, progress
         # `on_step` is to see the model after every update.
         runner.start(model, first, budget, plans, may_share_calls=not on_step)
+        preparing.close()
         if warning := oversized(devices.first, runner.budget_bytes):
             recorder.warn(done, warning)
         if done > steps:

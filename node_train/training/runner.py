@@ -21,6 +21,7 @@ from ..planning.timing import seconds
 from ..runs.migrations import ANY_SHAPE
 from ..runs.recorder import Recorder
 from ..units import format_bytes
+from ..waiting import waiting
 from . import replanning
 from .backup import HostBackup, Repeat, is_lost, make_overwritable, on_host
 from .batches import Inputs, signature
@@ -214,7 +215,14 @@ class Runner:
         """The evaluation of that name, in smaller pieces if the device runs out of memory."""
         while True:
             evaluator = self.run_plan.evaluators[name]
-            with may_run_out():
+            with (
+                may_run_out(),
+                waiting(
+                    f"scoring the {name} data",
+                    is_shown=self.setup.shows_progress,
+                    is_announced=False,
+                ),
+            ):
                 return evaluator.score(state, self.memory)
             self._record_running_out(evaluator.executable.footprint.predicted_bytes)
             if not (piece := evaluator.piece_samples // 2):
@@ -298,7 +306,8 @@ class Runner:
 
     def _plan(self, state: TrainState, inputs: Inputs, request: Request) -> RunPlan:
         self.memory.pause()
-        return replanning.plan_shape(self.setup, state, inputs, request, self.run_plan)
+        with waiting("planning again", is_shown=self.setup.shows_progress, is_announced=False):
+            return replanning.plan_shape(self.setup, state, inputs, request, self.run_plan)
 
     def _adopt(self, shape: str, found: RunPlan, request: Request, reason: str | None) -> None:
         self._shape, self._plans[shape], self._calls[shape] = shape, found, 0

@@ -15,6 +15,7 @@ from .structured import (
     hamiltonian_field,
     second_order_field,
 )
+from .transport import ot_potential
 from .unet import unet_field
 
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "mlp_potential",
     "neural_cde",
     "neural_sde",
+    "ot_potential",
     "reaction_diffusion",
     "second_order_field",
     "unet_field",

@@ -24,10 +24,13 @@ class NeuralCde(eqx.Module):
     def __call__(
         self, t: ArrayLike, z: Float[Array, "*state"], path: diffrax.AbstractPath
     ) -> Float[Array, "*state"]:
+        return self.matrix(z) @ path.derivative(t)  # pyright: ignore[reportArgumentType]
+
+    def matrix(self, z: Float[Array, "*state"]) -> Float[Array, "hidden columns"]:
+        """F(z). Its first column is that of time."""
         require_shape(z, (self.net.in_size,))
         # Bounded, so that a long series cannot make the state grow exponentially.
-        matrix = jnp.tanh(self.net(z)).reshape(len(z), -1)
-        return matrix @ path.derivative(t)  # pyright: ignore[reportArgumentType]
+        return jnp.tanh(self.net(z)).reshape(len(z), -1)
 
     def solve(
         self, ts: Float[ArrayLike, " times"], xs: Float[ArrayLike, "times size"], **options: Any

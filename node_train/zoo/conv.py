@@ -1,5 +1,6 @@
 """Fields and potentials on signals (channels, length) and images (channels, height, width)."""
 
+from collections.abc import Sequence
 from typing import Any, final
 
 import equinox as eqx
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import jax.random as jr
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
+from .conditions import Condition, condition_for, conditioned
 from .potential import AbstractPotential
 from .shapes import require_layers, require_shape
 
@@ -36,13 +38,34 @@ class TimedConv(eqx.Module):
 @final
 class ConvField(eqx.Module):
     layers: tuple[TimedConv, ...]
+    condition: Condition | None = None
+    # Lets the first layer tell the places apart.
+    place_bias: Float[Array, "..."] | None = None
 
     def __call__(
         self, t: ArrayLike, y: Float[Array, "*state"], args: Any = None
-    ) -> Float[Array, "*state"]:
-        for layer in self.layers[:-1]:
-            y = jax.nn.silu(layer(t, y))
-        return self.layers[-1](t, y)
+    ) -> Float[Array, "..."]:
+        hidden = conditioned(self.layers[0](t, y), self.condition, args)
+        if self.place_bias is not None:
+            require_shape(y, (len(y), *self.place_bias.shape[1:]))
+            hidden += self.place_bias
+        for layer in self.layers[1:]:
+            hidden = layer(t, jax.nn.silu(hidden))
+        return hidden
+
+
+@final
+class LocalPotential(AbstractPotential):
+    """A sum of energies, each of which sees only the neighbourhood of one place."""
+
+    features: ConvField
+    readout: Float[Array, " width"]
+    # Of a quadratic term for each channel, which alone can scale a state of any size.
+    stiffness: Float[Array, " channels"]
+
+    def value(self, t: ArrayLike, y: Float[Array, "*state"], args: Any = None) -> Float[Array, ""]:
+        hidden, space = jax.nn.silu(self.features(t, y, args)), tuple(range(1, y.ndim))
+        return self.readout @ hidden.sum(space) + self.stiffness @ jnp.sum(y**2, space) / 2
 
 
 @final
@@ -50,11 +73,13 @@ class ConvPotential(AbstractPotential):
     conv: TimedConv
     residuals: tuple[eqx.nn.Linear, ...]
     readout: eqx.nn.Linear
+    condition: Condition | None = None
 
-    def value(self, t: ArrayLike, y: Float[Array, "*state"]) -> Float[Array, ""]:
+    def value(self, t: ArrayLike, y: Float[Array, "*state"], args: Any = None) -> Float[Array, ""]:
         features = self.conv(t, y)
         places = features[0].size
         pooled = jax.nn.logsumexp(features.reshape(len(features), places), axis=1) - jnp.log(places)
+        pooled = conditioned(pooled, self.condition, args)
         for layer in self.residuals:
             pooled = pooled + jnp.tanh(layer(pooled))
         # Pooling shares the gradient out over all places, which would starve a large image.
@@ -66,26 +91,73 @@ def require_dims(dims: int) -> None:
         raise ValueError(f"dims must be 1 (signals) or 2 (images), not {dims}.")
 
 
-def conv_field(
-    channels: int, *, key: PRNGKeyArray, width: int = 16, depth: int = 1, dims: int = 2
+def _stack(
+    sizes: list[int],
+    dims: int,
+    space: Sequence[int] | None,
+    classes: int,
+    conditions: int,
+    key: PRNGKeyArray,
 ) -> ConvField:
-    """dy/dt is a stack of time-conditioned convolutions with `depth` hidden layers."""
+    keys = jr.split(key, len(sizes) - 1)
+    return ConvField(
+        tuple(TimedConv(dims, *sizes[i : i + 2], key=k) for i, k in enumerate(keys)),
+        condition_for(sizes[1], classes, conditions, key),
+        jnp.zeros((sizes[1], *space)) if space else None,
+    )
+
+
+def conv_field(
+    channels: int,
+    *,
+    key: PRNGKeyArray,
+    width: int = 16,
+    depth: int = 1,
+    dims: int = 2,
+    space: Sequence[int] | None = None,
+    classes: int = 0,
+    conditions: int = 0,
+) -> ConvField:
+    """dy/dt is a stack of time-conditioned convolutions with `depth` hidden layers.
+
+    Given `space`, the size of its signals or images, it learns a bias for each place.
+    """
     require_dims(dims)
     require_layers(width, depth)
-    sizes = [channels, *[width] * depth, channels]
-    keys = jr.split(key, depth + 1)
-    return ConvField(tuple(TimedConv(dims, *sizes[i : i + 2], key=k) for i, k in enumerate(keys)))
+    return _stack([channels, *[width] * depth, channels], dims, space, classes, conditions, key)
 
 
 def conv_potential(
-    channels: int, *, key: PRNGKeyArray, width: int = 16, depth: int = 2, dims: int = 2
-) -> ConvPotential:
-    """The gradient of: a timed convolution, log-sum-exp pooling and `depth` residual layers."""
+    channels: int,
+    *,
+    key: PRNGKeyArray,
+    width: int = 16,
+    depth: int = 2,
+    dims: int = 2,
+    pooled: bool = True,
+    space: Sequence[int] | None = None,
+    classes: int = 0,
+    conditions: int = 0,
+) -> ConvPotential | LocalPotential:
+    """The gradient of: a timed convolution, log-sum-exp pooling and `depth` residual layers.
+
+    With `pooled=False`, that of a sum over all places of `depth` convolutions, which can model
+    fine detail. That one takes `space`, as `conv_field` does.
+    """
     require_dims(dims)
     require_layers(width, depth)
     conv_key, readout_key, *keys = jr.split(key, depth + 2)
+    if not depth and (classes or conditions or not pooled):
+        raise ValueError("A potential with a condition or with pooled=False needs a depth from 1.")
+    if not pooled:
+        features = _stack([channels, *[width] * depth], dims, space, classes, conditions, conv_key)
+        readout = jr.normal(readout_key, (width,)) / width**0.5
+        return LocalPotential(features, readout, jnp.zeros(channels))
+    if space:
+        raise ValueError("space= goes with pooled=False, as pooling cannot tell places apart.")
     return ConvPotential(
         TimedConv(dims, channels, width, key=conv_key),
         tuple(eqx.nn.Linear(width, width, key=k) for k in keys),
         eqx.nn.Linear(width, 1, use_bias=False, key=readout_key),
+        condition_for(width, classes, conditions, key),
     )

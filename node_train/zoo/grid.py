@@ -30,7 +30,9 @@ class ReactionDiffusion(eqx.Module):
     def nonstiff(self, t: ArrayLike, y: Float[Array, "*shape"], args: Any = None) -> _Grid:
         """The reaction alone."""
         self._check_shape(y.shape)
-        return jax.vmap(self.reaction)(y.reshape(-1, y.shape[-1])).reshape(y.shape)
+        given = () if args is None else (args,)
+        cells = jax.vmap(lambda cell: self.reaction(cell, *given))
+        return cells(y.reshape(-1, y.shape[-1])).reshape(y.shape)
 
     def resolvent(self, h: ArrayLike, y: _Grid) -> _Grid:
         """Solve `z - h * diffusion * laplacian(z) = y`, which is diagonal in Fourier space."""
@@ -64,7 +66,13 @@ class ReactionDiffusion(eqx.Module):
 
 
 def reaction_diffusion(
-    channels: int, *, key: PRNGKeyArray, diffusion: float | int = 20.0, width: int = 8
+    channels: int,
+    *,
+    key: PRNGKeyArray,
+    diffusion: float | int = 20.0,
+    width: int = 8,
+    classes: int = 0,
+    conditions: int = 0,
 ) -> ReactionDiffusion:
     """A fixed multiple of the periodic 5-point Laplacian plus a learned pointwise tanh MLP.
 
@@ -75,4 +83,5 @@ def reaction_diffusion(
         raise ValueError(f"channels and width must be at least 1, but got {channels} and {width}.")
     if not 0 <= diffusion < math.inf:
         raise ValueError(f"diffusion must be finite and not negative, but got {diffusion}.")
-    return ReactionDiffusion(Mlp(channels, channels, width, 1, key=key), channels, float(diffusion))
+    reaction = Mlp(channels, channels, width, 1, key=key, classes=classes, conditions=conditions)
+    return ReactionDiffusion(reaction, channels, float(diffusion))

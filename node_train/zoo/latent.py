@@ -27,7 +27,7 @@ class LatentOde(eqx.Module):
         self, t: ArrayLike, z: Float[Array, "*state"], args: Any = None
     ) -> Float[Array, "*state"]:
         require_shape(z, (self.dynamics.in_size,))
-        return self.dynamics(z)
+        return self.dynamics(z, args)
 
     def encode(
         self, ts: Float[ArrayLike, " times"], ys: Float[ArrayLike, "times size"]
@@ -62,11 +62,20 @@ class LatentOde(eqx.Module):
 
 
 def latent_ode(
-    size: int, *, key: PRNGKeyArray, latent: int = 4, width: int = 32, depth: int = 1
+    size: int,
+    *,
+    key: PRNGKeyArray,
+    latent: int = 4,
+    width: int = 32,
+    depth: int = 1,
+    classes: int = 0,
+    conditions: int = 0,
 ) -> LatentOde:
     """For series of `size` columns: dz/dt = MLP(z), read out linearly, with a GRU as encoder."""
     keys = jr.split(key, 4)
-    dynamics = Mlp(latent, latent, width, depth, key=keys[0])
+    dynamics = Mlp(
+        latent, latent, width, depth, key=keys[0], classes=classes, conditions=conditions
+    )
     return LatentOde(
         recogniser=eqx.nn.GRUCell(1 + 2 * size, width, key=keys[1]),
         posterior=eqx.nn.Linear(width, 2 * latent, key=keys[2]),

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import jax.random as jr
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
+from .conditions import Condition, condition_for, conditioned
 from .potential import AbstractPotential
 from .shapes import require_layers, require_shape
 
@@ -19,6 +20,7 @@ class Mlp(eqx.Module):
 
     layers: tuple[eqx.nn.Linear, ...]
     activation: Callable = eqx.field(static=True)
+    condition: Condition | None = None
 
     def __init__(
         self,
@@ -29,6 +31,8 @@ class Mlp(eqx.Module):
         *,
         key: PRNGKeyArray,
         activation: Callable = jnp.tanh,
+        classes: int = 0,
+        conditions: int = 0,
     ) -> None:
         require_layers(width, depth)
         sizes = [in_size, *[width] * depth, out_size]
@@ -37,11 +41,13 @@ class Mlp(eqx.Module):
             for i, layer_key in enumerate(jr.split(key, depth + 1))
         )
         self.activation = activation
+        self.condition = condition_for(sizes[1], classes, conditions, key)
 
-    def __call__(self, x: Float[Array, " inputs"]) -> Float[Array, " outputs"]:
-        for layer in self.layers[:-1]:
-            x = self.activation(layer(x))
-        return self.layers[-1](x)
+    def __call__(self, x: Float[Array, " inputs"], args: Any = None) -> Float[Array, " outputs"]:
+        x = conditioned(self.layers[0](x), self.condition, args)
+        for layer in self.layers[1:]:
+            x = layer(self.activation(x))
+        return x
 
     @property
     def in_size(self) -> int:
@@ -61,7 +67,7 @@ class MlpField(eqx.Module):
     def __call__(
         self, t: ArrayLike, y: Float[Array, "*state"], args: Any = None
     ) -> Float[Array, "*state"]:
-        return self.net(self.net_input(t, y))
+        return self.net(self.net_input(t, y), args)
 
     def net_input(self, t: ArrayLike, y: Float[Array, "*state"]) -> Float[Array, " inputs"]:
         return _with_time(t, y, self.net, self.timed)
@@ -72,19 +78,48 @@ class MlpPotential(AbstractPotential):
     net: Mlp
     timed: bool = eqx.field(static=True)
 
-    def value(self, t: ArrayLike, y: Float[Array, "*state"]) -> Float[Array, ""]:
-        return self.net(_with_time(t, y, self.net, self.timed))[0]
+    def value(self, t: ArrayLike, y: Float[Array, "*state"], args: Any = None) -> Float[Array, ""]:
+        return self.net(_with_time(t, y, self.net, self.timed), args)[0]
 
 
 def mlp_field(
-    size: int, *, key: PRNGKeyArray, width: int = 64, depth: int = 2, timed: bool = True
+    size: int,
+    *,
+    key: PRNGKeyArray,
+    width: int = 64,
+    depth: int = 2,
+    timed: bool = True,
+    classes: int = 0,
+    conditions: int = 0,
 ) -> MlpField:
     """dy/dt = MLP(y, t). With `timed=False` it does not depend on time."""
-    return MlpField(Mlp(size + timed, size, width, depth, key=key), timed)
+    return MlpField(
+        Mlp(size + timed, size, width, depth, key=key, classes=classes, conditions=conditions),
+        timed,
+    )
 
 
 def mlp_potential(
-    size: int, *, key: PRNGKeyArray, width: int = 64, depth: int = 2, timed: bool = True
+    size: int,
+    *,
+    key: PRNGKeyArray,
+    width: int = 64,
+    depth: int = 2,
+    timed: bool = True,
+    classes: int = 0,
+    conditions: int = 0,
 ) -> MlpPotential:
     """dy/dt is the gradient in y of the scalar MLP(y, t)."""
-    return MlpPotential(Mlp(size + timed, 1, width, depth, key=key, activation=jax.nn.silu), timed)
+    return MlpPotential(
+        Mlp(
+            size + timed,
+            1,
+            width,
+            depth,
+            key=key,
+            activation=jax.nn.silu,
+            classes=classes,
+            conditions=conditions,
+        ),
+        timed,
+    )

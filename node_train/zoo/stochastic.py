@@ -26,14 +26,14 @@ class NeuralSde(eqx.Module):
         self, t: ArrayLike, y: Float[Array, "*state"], args: Any = None
     ) -> Float[Array, "*state"]:
         require_shape(y, (self.drift_net.in_size,))
-        return self.drift_net(y)
+        return self.drift_net(y, args)
 
-    def diffusion(self, y: Float[Array, " size"]) -> Float[Array, " size"]:
+    def diffusion(self, y: Float[Array, " size"], args: Any = None) -> Float[Array, " size"]:
         """g, which is positive."""
-        return jax.nn.softplus(self.noise_net(y))
+        return jax.nn.softplus(self.noise_net(y, args))
 
     def _noise(self, t: ArrayLike, y: Array, args: Any) -> lineax.DiagonalLinearOperator:
-        return lineax.DiagonalLinearOperator(self.diffusion(y))
+        return lineax.DiagonalLinearOperator(self.diffusion(y, args))
 
     def sample(
         self,
@@ -54,6 +54,19 @@ class NeuralSde(eqx.Module):
         return solve(terms, y0, ts, dt=dt, **options)
 
 
-def neural_sde(size: int, *, key: PRNGKeyArray, width: int = 32, depth: int = 1) -> NeuralSde:
+def neural_sde(
+    size: int,
+    *,
+    key: PRNGKeyArray,
+    width: int = 32,
+    depth: int = 1,
+    classes: int = 0,
+    conditions: int = 0,
+) -> NeuralSde:
     """Drift and diffusion are each a perceptron of the state."""
-    return NeuralSde(*(Mlp(size, size, width, depth, key=k) for k in jr.split(key)))
+    return NeuralSde(
+        *(
+            Mlp(size, size, width, depth, key=k, classes=classes, conditions=conditions)
+            for k in jr.split(key)
+        )
+    )

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
+from .conditions import refuse_condition
 from .mlp import Mlp
 from .shapes import require_shape
 
@@ -16,14 +17,14 @@ class HamiltonianField(eqx.Module):
     net: Mlp
     log_damping: Float[Array, " half"] | None
 
-    def energy(self, y: Float[Array, "*state"]) -> Float[Array, ""]:
+    def energy(self, y: Float[Array, "*state"], args: Any = None) -> Float[Array, ""]:
         require_shape(y, (self.net.in_size,))
-        return self.net(y)[0]
+        return self.net(y, args)[0]
 
     def __call__(
         self, t: ArrayLike, y: Float[Array, "*state"], args: Any = None
     ) -> Float[Array, "*state"]:
-        by_position, by_momentum = jnp.split(jax.grad(self.energy)(y), 2)
+        by_position, by_momentum = jnp.split(jax.grad(self.energy)(y, args), 2)
         friction = 0 if self.log_damping is None else jnp.exp(self.log_damping) * by_momentum
         return jnp.concatenate([by_momentum, -by_position - friction])
 
@@ -53,7 +54,7 @@ class AugmentedField(eqx.Module):
         self, t: ArrayLike, y: Float[Array, "*state"], args: Any = None
     ) -> Float[Array, "*state"]:
         require_shape(y, (self.net.in_size,))
-        return self.net(y)
+        return self.net(y, args)
 
 
 @final
@@ -100,6 +101,7 @@ def _affine(layer: eqx.nn.Linear, x: Array) -> Array:
 
 def _with_inputs(t: ArrayLike, y: Array, args: Any, inputs: int) -> Float[Array, " given"]:
     if not inputs:
+        refuse_condition(args, "inputs=")
         return y
     u: Any = args(t) if callable(args) else args
     if u is None or jnp.size(u) != inputs:
@@ -114,14 +116,22 @@ def _half(size: int) -> int:
 
 
 def hamiltonian_field(
-    size: int, *, key: PRNGKeyArray, width: int = 64, depth: int = 2, damped: bool = False
+    size: int,
+    *,
+    key: PRNGKeyArray,
+    width: int = 64,
+    depth: int = 2,
+    damped: bool = False,
+    classes: int = 0,
+    conditions: int = 0,
 ) -> HamiltonianField:
     """Hamilton's equations for a learned `energy` of (positions, momenta).
 
     The energy is conserved or, if `damped`, can only fall.
     """
     log_damping = jnp.full(_half(size), -3.0, dtype=float)
-    return HamiltonianField(Mlp(size, 1, width, depth, key=key), log_damping if damped else None)
+    net = Mlp(size, 1, width, depth, key=key, classes=classes, conditions=conditions)
+    return HamiltonianField(net, log_damping if damped else None)
 
 
 def second_order_field(
@@ -132,10 +142,19 @@ def second_order_field(
 
 
 def augmented_field(
-    size: int, *, key: PRNGKeyArray, extra: int = 2, width: int = 64, depth: int = 2
+    size: int,
+    *,
+    key: PRNGKeyArray,
+    extra: int = 2,
+    width: int = 64,
+    depth: int = 2,
+    classes: int = 0,
+    conditions: int = 0,
 ) -> AugmentedField:
     """A field on `size + extra` states, in which paths of the first `size` may cross."""
-    return AugmentedField(Mlp(size + extra, size + extra, width, depth, key=key), extra)
+    size += extra
+    net = Mlp(size, size, width, depth, key=key, classes=classes, conditions=conditions)
+    return AugmentedField(net, extra)
 
 
 def driven_field(

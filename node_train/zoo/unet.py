@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import jax.random as jr
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
+from .conditions import Condition, condition_for, conditioned
 from .conv import TimedConv, require_dims
 from .shapes import require_layers
 
@@ -50,6 +51,7 @@ class UNetField(eqx.Module):
     bottom: Block
     up: tuple[Block, ...]
     readout: TimedConv
+    condition: Condition | None = None
 
     def __call__(
         self, t: ArrayLike, y: Float[Array, "*state"], args: Any = None
@@ -67,14 +69,21 @@ class UNetField(eqx.Module):
         for block in self.down:
             skipped.append(block(t, h))
             h = _halved(skipped[-1])
-        h = self.bottom(t, h)
+        h = conditioned(self.bottom(t, h), self.condition, args)
         for block in self.up:
             h = block(t, jnp.concatenate([_doubled(h), skipped.pop()]))
         return self.readout(t, h)
 
 
 def unet_field(
-    channels: int, *, key: PRNGKeyArray, width: int = 16, depth: int = 2, dims: int = 2
+    channels: int,
+    *,
+    key: PRNGKeyArray,
+    width: int = 16,
+    depth: int = 2,
+    dims: int = 2,
+    classes: int = 0,
+    conditions: int = 0,
 ) -> UNetField:
     """dy/dt is a U-Net that halves the resolution `depth` times, doubling `width` each time."""
     require_dims(dims)
@@ -91,6 +100,6 @@ def unet_field(
         Block(dims, widths[level + 1] + widths[level], widths[level], key=next(keys))
         for level in reversed(range(depth))
     ]
-    return UNetField(
-        tuple(down), bottom, tuple(up), TimedConv(dims, width, channels, key=next(keys))
-    )
+    readout = TimedConv(dims, width, channels, key=next(keys))
+    condition = condition_for(widths[-1], classes, conditions, key)
+    return UNetField(tuple(down), bottom, tuple(up), readout, condition)

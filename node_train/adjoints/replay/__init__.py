@@ -1,15 +1,26 @@
 """A second integrator, which repeats diffrax's steps and keeps what their transposes need.
 
-The loops in `forward` and `backward` know a solver only as a `Stepper`, of which `runge_kutta`
-is the one that exists. docs/internals.md explains the method.
+The loops in `forward` and `backward` know a solver only as a `Stepper`: `any_solver`, or the
+faster `runge_kutta`. docs/internals.md explains the method.
 """
 
-from .adjoint import BATCH_STEPS, ReplayAdjoint, evaluations, record_bytes, tape_bytes, timed_bytes
+from .adjoint import (
+    BATCH_STEPS,
+    ReplayAdjoint,
+    evaluations,
+    phase_layout,
+    record_bytes,
+    tape_bytes,
+    timed_bytes,
+)
+from .memory import Layout
 
 __all__ = [
     "BATCH_STEPS",
+    "Layout",
     "ReplayAdjoint",
     "evaluations",
+    "phase_layout",
     "record_bytes",
     "tape_bytes",
     "timed_bytes",

@@ -1,6 +1,7 @@
-"""An adjoint that transposes accepted Runge-Kutta steps from records of them."""
+"""An adjoint that transposes accepted solver steps from records of them."""
 
 import functools
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -12,19 +13,23 @@ import jax.numpy as jnp
 from ..batch import Vmaps, call_with_batch
 from ..call import Call, UnsupportedError
 from ..trees import cotangents, size_bytes
-from .backward import ForwardEnd, Results, backward
+from .any_solver import AnySolver
+from .backward import ForwardEnd, Results, at_end, at_start
 from .batched import BatchedProblem, Varies
 from .finish import Counts, finish
-from .forward import Position, forward, solve, start
+from .forward import Position, start
 from .memory import Layout
+from .phases import Phases
 from .problem import Inputs, Problem, extract, has_jumps, looped_subs, saves_state, scheme_of
-from .runge_kutta import Keep, RungeKutta
-from .stepper import Stepper
+from .runge_kutta import RungeKutta
+from .stepper import Keep, Stepper
 
 # Stages are written out in line where the state, and one step's activations, are this small.
 _UNROLL_STATE_BYTES = 16 * 2**10
 _UNROLL_ACTIVATION_BYTES = 2**20
 _ONE_SAMPLE = Vmaps((), ())
+# So that a phase which outlasts its window many times over takes few steps again.
+_PHASE_CHECKPOINTS = 8
 # In a solution's `stats`: the steps that some sample of its batch accepted.
 BATCH_STEPS = "num_batch_steps"
 
@@ -35,27 +40,51 @@ class ReplayAdjoint(diffrax.AbstractAdjoint):
     It keeps either the input of each stage or the field's activations for the last `window`
     solver steps, and reaches earlier steps from `checkpoints` states. Any number of steps works;
     `expected_steps` only guides where the first checkpoints go.
+
+    `phases` are for a batch whose samples take very different numbers of steps. Each is a pair: by
+    how much it divides the batch, from 1 on, and its window. It lasts until the samples that have
+    yet to finish fit into the next.
     """
 
     keep: Keep
     window: int
     checkpoints: int
     expected_steps: int
+    phases: tuple[tuple[int, int], ...] = ()
 
     def __check_init__(self) -> None:
         if self.keep not in ("stages", "activations") or min(self.window, self.checkpoints) < 1:
             raise ValueError(
                 'keep must be "stages" or "activations", and window and checkpoints at least 1.'
             )
+        shares = [share for share, window in self.phases if window >= 1]
+        if self.phases and (
+            shares[:1] != [1] or sorted(set(shares)) != [x for x, _ in self.phases]
+        ):
+            raise ValueError(
+                "phases must be pairs of a divisor, rising from 1, and a window from 1."
+            )
 
     def loop(self, **keywords: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
         call = Call(**keywords)
         problem, inputs = extract(call)
         layout = Layout(min(self.window, problem.max_steps), self.checkpoints, self.expected_steps)
+        narrowing = [
+            (share, phase_layout(window, layout, problem.max_steps))
+            for share, window in self.phases
+        ]
         like = jax.eval_shape(lambda: _ending(start(_stepper(problem, _ONE_SAMPLE, inputs))))
-        ending = call_with_batch(functools.partial(_run, problem, self.keep, layout), inputs, like)
+        run = functools.partial(_run, problem, self.keep, layout, narrowing)
+        ending = call_with_batch(run, inputs, like)
         stats = {BATCH_STEPS: ending[1].batch_steps}
         return finish(self, call, problem.scheme, inputs.solve_times, *ending), stats
+
+
+def phase_layout(window: int, whole: Layout, max_steps: int) -> Layout:
+    """A phase may last as long as the whole solve, if a later batch is even."""
+    count = min(math.ceil(whole.expected_steps / window), _PHASE_CHECKPOINTS)
+    count = max(count, whole.checkpoints)
+    return Layout(min(window, max_steps), count, (count + 1) * window)
 
 
 def record_bytes(call: Call, keep: Keep) -> int:
@@ -72,16 +101,17 @@ def tape_bytes(call: Call) -> int:
 def timed_bytes(call: Call) -> tuple[int, int]:
     """What a gradient in times adds to one sample's record of one step, and to its tape."""
     has_slopes = not all(map(saves_state, looped_subs(call)))
-    states = 0 if has_slopes else 1 + len(scheme_of(call).b)
+    scheme = scheme_of(call)
+    states = 1 + len(scheme.b) if scheme and not has_slopes else 0
     # t0, t1 and the first step's end. `ConstantStepSize` keeps copies of the first two.
     directions = 5 if type(call.stepsize_controller) is diffrax.ConstantStepSize else 3
     return states * size_bytes(call.y0), (call.max_steps or 0) * directions * call.t0.dtype.itemsize
 
 
-def evaluations(call: Call) -> tuple[int, int]:
-    """Calls of the field in a step, and before the first."""
+def evaluations(call: Call) -> tuple[int, int] | None:
+    """Calls of the field in a step, and before the first, if they are known."""
     scheme = scheme_of(call)
-    return len(scheme.evaluated), int(scheme.fsal)
+    return scheme and (len(scheme.evaluated), int(scheme.fsal))
 
 
 def _stepper(
@@ -92,7 +122,8 @@ def _stepper(
     varies: Varies | None = None,
 ) -> Stepper:
     varies = varies or Varies([False] * len(inputs.params))
-    return RungeKutta(BatchedProblem(problem, vmaps, inputs, varies), keep)
+    batched = BatchedProblem(problem, vmaps, inputs, varies)
+    return RungeKutta(batched, problem.scheme, keep) if problem.scheme else AnySolver(batched, keep)
 
 
 def _record_bytes(problem: Problem, vmaps: Vmaps, inputs: Inputs, keep: Keep) -> int:
@@ -123,36 +154,56 @@ def _varies(vmaps: Vmaps, inputs: Inputs, perturbed: Any) -> Varies:
     return Varies(perturbed.params, perturbed.solve_times if is_timed else None)
 
 
-def _run(problem: Problem, keep: Keep, layout: Layout, vmaps: Vmaps, inputs: Inputs) -> Any:
+def _run(
+    problem: Problem,
+    keep: Keep,
+    layout: Layout,
+    narrowing: list[tuple[int, Layout]],
+    vmaps: Vmaps,
+    inputs: Inputs,
+) -> Any:
     if problem.has_shared_custom_vjp and vmaps.shape and any(vmaps.varies.params):
         raise UnsupportedError(
             "a custom_vjp that acts on the weights alone, inside a batched solve"
         )
     state_bytes = size_bytes(jax.eval_shape(lambda: vmaps.fill(inputs, lambda x: x.y0)))
     if (
-        state_bytes <= _UNROLL_STATE_BYTES
+        problem.scheme
+        and state_bytes <= _UNROLL_STATE_BYTES
         and _record_bytes(problem, vmaps, inputs, "activations") <= _UNROLL_ACTIVATION_BYTES
     ):
         problem = replace(problem, scheme=replace(problem.scheme, unroll=True))
 
+    def phases(inputs: Inputs, perturbed: Any = None) -> Phases:
+        options = {"keep": keep, "varies": _varies(vmaps, inputs, perturbed)} if perturbed else {}
+        stepper_for = functools.partial(_stepper, problem, **options)
+        return Phases.of(stepper_for, vmaps, inputs, layout, narrowing)
+
     @eqx.filter_custom_vjp
     def run(inputs: Inputs) -> tuple:
-        return _ending(solve(_stepper(problem, vmaps, inputs)))
+        return _ending(phases(inputs).solve(stores=False)[0])
 
     @run.def_fwd
     def _(perturbed: Any, inputs: Inputs) -> tuple:
-        stepper = _stepper(problem, vmaps, inputs, keep, _varies(vmaps, inputs, perturbed))
-        end, memory = forward(stepper, layout)
-        return _ending(end), (memory, ForwardEnd.of(end))
+        end, stored = phases(inputs, perturbed).solve(stores=True)
+        return _ending(end), (stored, ForwardEnd.of(end), end.batch_steps > 0)
 
     @run.def_bwd
     def _(kept: tuple, bars: tuple, perturbed: Any, inputs: Inputs) -> Inputs:
-        stepper = _stepper(problem, vmaps, inputs, keep, _varies(vmaps, inputs, perturbed))
-        like = jax.eval_shape(lambda: Results.of(start(stepper)))
-        (memory, forward_end), given = kept, cotangents(like, bars[0])
-        y0_bar, params_bar, solve_times_bar = backward(stepper, layout, memory, forward_end, given)
-        y0_bar = vmaps.collect(inputs, lambda x: x.y0, y0_bar)
-        found = jax.tree.map(lambda _: None, inputs)._replace(y0=y0_bar, params=params_bar)
+        (stored, forward_end, has_moved), all_phases = kept, phases(inputs, perturbed)
+        stepper = all_phases.stepper
+        given = cotangents(jax.eval_shape(lambda: Results.of(start(stepper))), bars[0])
+        reached = all_phases.reverse(
+            stored, forward_end, given, at_end(stepper, forward_end, given)
+        )
+        y0_bar, params_bar, solve_times_bar, state_bar = at_start(
+            stepper, stored.memory.tape, has_moved, reached
+        )
+        found = jax.tree.map(lambda _: None, inputs)._replace(
+            y0=vmaps.collect(inputs, lambda x: x.y0, y0_bar),
+            params=params_bar,
+            solver_state=vmaps.collect(inputs, lambda x: x.solver_state, state_bar),
+        )
         if solve_times_bar is None:
             return found
         if stepper.batched.own_time:

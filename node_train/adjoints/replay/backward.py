@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from ..outputs import Place, Saved, Step
+from ..interpolation import Step
+from ..outputs import Place, Saved
 from ..trees import Time, accumulate, add, at, cast_like, select, widened, zeros_like
 from .forward import Position
-from .memory import Layout, Memory, Stack
+from .memory import Layout, Memory, Stack, Tape
 from .rates import Rate, pull_time, solve_times_bar
 from .stepper import Cotangents, Index, Stepper
 
@@ -52,7 +53,7 @@ def _refill(stepper: Stepper, memory: Memory, size: int, end: Index, needed: Arr
         stack.positions < end
     )
     top = jnp.sum(behind, dtype=jnp.int32) - 1
-    position, y = at((stack.positions, stack.states), top)
+    position, checkpoint = at((stack.positions, stack.states), top)
 
     def step(i: Index, reached: PyTree) -> PyTree:
         y, carry, window = reached
@@ -64,11 +65,11 @@ def _refill(stepper: Stepper, memory: Memory, size: int, end: Index, needed: Arr
 
     def leg(outer: tuple[Index, PyTree, Stack]) -> tuple[Index, PyTree, Stack]:
         position, carry, stack = outer
-        stack = stack.push(position, carry[0])
+        stack = stack.push(position, stepper.checkpoint(*carry[:2]))
         stop = jnp.minimum(stack.next_stop(position, end, size), end)
         return stop, jax.lax.fori_loop(position, stop, step, carry), stack
 
-    carry = (y, stepper.first_carry(tape.step(position)[0], y), window)
+    carry = (*stepper.restored(tape.step(position)[0], checkpoint), window)
     # The first leg pushes the top checkpoint again, so it comes off the stack if there is a leg.
     _, (_, _, window), stack = jax.lax.while_loop(
         lambda outer: needed & (outer[0] < end),
@@ -78,7 +79,7 @@ def _refill(stepper: Stepper, memory: Memory, size: int, end: Index, needed: Arr
     return Memory(tape, window, stack)
 
 
-class _BackwardCarry(NamedTuple):
+class BackwardCarry(NamedTuple):
     """What the backward pass carries from step to step."""
 
     bars: Cotangents
@@ -86,18 +87,40 @@ class _BackwardCarry(NamedTuple):
     solve_times_bar: Rate | None
 
 
-def backward(
-    stepper: Stepper, layout: Layout, memory: Memory, forward_end: ForwardEnd, given: Results
-) -> tuple[PyTree, PyTree, Any]:
-    """The cotangents of y0, the parameters and the time grid."""
-    batched, tape, size = stepper.batched, memory.tape, layout.window
-    steps = tape.length
-    outputs = [
+def _outputs(stepper: Stepper, forward_end: ForwardEnd) -> list[Any]:
+    """With the times at which they were saved."""
+    return [
         each if saved.times is None else dataclasses.replace(each, times=saved.times)
-        for each, saved in zip(batched.outputs, forward_end.saved, strict=True)
+        for each, saved in zip(stepper.batched.outputs, forward_end.saved, strict=True)
     ]
 
-    def transpose(window: PyTree, i: Index, reached: _BackwardCarry) -> _BackwardCarry:
+
+def at_end(stepper: Stepper, forward_end: ForwardEnd, given: Results) -> BackwardCarry:
+    def place(each: Any, saved: Saved, times_bar: Any) -> Place:
+        if not stepper.batched.is_timed:
+            return Place(saved.cursor)
+        return Place(saved.cursor, zeros_like(each.times) if times_bar is None else times_bar)
+
+    return BackwardCarry(
+        Cotangents(given.y, stepper.last_carry_bar(), zeros_like(widened(stepper.batched.params))),
+        list(map(place, _outputs(stepper, forward_end), forward_end.saved, given.times)),
+        None if forward_end.rate is None else pull_time(forward_end.rate, given.t),
+    )
+
+
+def reverse(
+    stepper: Stepper,
+    layout: Layout,
+    memory: Memory,
+    forward_end: ForwardEnd,
+    given: Results,
+    reached: BackwardCarry,
+) -> BackwardCarry:
+    """Go back over all the steps in `memory`."""
+    batched, tape, size = stepper.batched, memory.tape, layout.window
+    steps, outputs = tape.length, _outputs(stepper, forward_end)
+
+    def transpose(window: PyTree, i: Index, reached: BackwardCarry) -> BackwardCarry:
         bars, places, directions_bar = reached.bars, list(reached.places), reached.solve_times_bar
         step, seen = stepper.recorded(window, i % size, *tape.step(i)), None
         if outputs:
@@ -105,8 +128,7 @@ def backward(
             previous_end = at(tape.ends, i)
             after = jnp.where(previous_end > batched.solve_times.t0, previous_end, -jnp.inf)
             time = step.t0 if batched.is_timed else None
-            slopes = [bars.y] * len(batched.problem.scheme.b)
-            sums = zeros_like(Step(time, time, bars.y, slopes)), bars.params
+            sums = zeros_like(Step(time, time, bars.y, stepper.zero_slopes())), bars.params
             for n, each in enumerate(outputs):
                 places[n], sums = each.transpose(
                     places[n], given.values[n], after, batched.params, step, sums
@@ -115,11 +137,11 @@ def backward(
         bars, time_bars = stepper.transpose(window, i % size, step, seen, bars)
         for entry, bar in enumerate(time_bars or ()):
             directions_bar = add(directions_bar, pull_time(at(tape.rates, i + entry), bar))
-        return _BackwardCarry(bars, places, directions_bar)
+        return BackwardCarry(bars, places, directions_bar)
 
-    def reverse(
-        start: Index, stop: Index, window: PyTree, reached: _BackwardCarry
-    ) -> _BackwardCarry:
+    def over_window(
+        start: Index, stop: Index, window: PyTree, reached: BackwardCarry
+    ) -> BackwardCarry:
         stop = jnp.minimum(stop, tape.useful)
         return jax.lax.fori_loop(
             jnp.int32(0),
@@ -128,18 +150,8 @@ def backward(
             reached,
         )
 
-    def place(each: Any, saved: Saved, times_bar: Any) -> Place:
-        if not batched.is_timed:
-            return Place(saved.cursor)
-        return Place(saved.cursor, zeros_like(each.times) if times_bar is None else times_bar)
-
-    reached = _BackwardCarry(
-        Cotangents(given.y, stepper.last_carry_bar(), zeros_like(widened(batched.params))),
-        list(map(place, outputs, forward_end.saved, given.times)),
-        None if forward_end.rate is None else pull_time(forward_end.rate, given.t),
-    )
     if memory.stack is None:
-        reached = reverse(jnp.int32(0), steps, memory.window, reached)
+        reached = over_window(jnp.int32(0), steps, memory.window, reached)
     else:
         # Far past the expected count, the forward pass's checkpoints would leave a long stretch
         # with none to spare. Placing them afresh costs one more solve at most.
@@ -147,23 +159,29 @@ def backward(
         depth = jnp.where(excess**2 > 2 * size * steps.astype(jnp.float32), 1, memory.stack.depth)
         memory = memory._replace(stack=memory.stack._replace(depth=depth))
 
-        def block(carry: tuple[Index, Index, Memory, _BackwardCarry]) -> PyTree:
+        def block(carry: tuple[Index, Index, Memory, BackwardCarry]) -> PyTree:
             start, stop, memory, reached = carry
             memory = _refill(stepper, memory, size, stop, needed=stop < steps)
-            reached = reverse(start, stop, memory.window, reached)
+            reached = over_window(start, stop, memory.window, reached)
             return jnp.maximum(start - 1, 0) // size * size, start, memory, reached
 
         first = (jnp.maximum(steps - size, 0), steps, memory, reached)
         *_, reached = jax.lax.while_loop(lambda carry: carry[1] > 0, block, first)
+    return reached
 
-    (y_bar, carry_bar, params_bar), places, directions_bar = reached
-    if carry_bar is not None:
-        parts = stepper.pull_first_carry(carry_bar)
-        # With no step, the field was never used, and may have no derivative at y0.
-        params_part, start = jax.tree.map(lambda x: jnp.where(tape.useful > 0, x, 0), parts)
-        y_bar, params_bar = add(y_bar, start.y), accumulate(params_bar, params_part)
-        if batched.moves_steps:
-            directions_bar = add(directions_bar, pull_time(at(tape.rates, jnp.int32(0)), start.t))
+
+def at_start(
+    stepper: Stepper, first_tape: Tape, has_moved: Array, reached: BackwardCarry
+) -> tuple[PyTree, PyTree, Any, PyTree]:
+    """The cotangents of y0, the parameters, the time grid and the solver's first state."""
+    batched, ((y_bar, carry_bar, params_bar), places, directions_bar) = stepper.batched, reached
+    # With no step, the field was never used, and may have no derivative at y0.
+    start = jax.tree.map(lambda x: jnp.where(has_moved, x, 0), stepper.pull_first_carry(carry_bar))
+    y_bar = add(y_bar, start.y)
+    if start.params is not None:
+        params_bar = accumulate(params_bar, start.params)
+    if start.t is not None:
+        directions_bar = add(directions_bar, pull_time(at(first_tape.rates, jnp.int32(0)), start.t))
     times_bar = None
     if batched.varies.solve_times:
         pairs = zip(batched.solve_times.save_times, places, strict=False)
@@ -171,4 +189,4 @@ def backward(
         times_bar = solve_times_bar(
             batched.solve_times, batched.varies.solve_times, directions_bar, save_time_bars
         )
-    return y_bar, cast_like(params_bar, batched.params), times_bar
+    return y_bar, cast_like(params_bar, batched.params), times_bar, start.solver_state

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from ..batch import Vmaps
+from ..call import UnsupportedError
+from ..interpolation import Differentiated, Reader, Step, WeightedSlopes
 from ..outputs import Outputs
 from ..trees import Time, select, with_stand_ins, zeros_like
 from .problem import Inputs, Output, Problem, SolveTimes
@@ -44,15 +46,18 @@ class BatchedProblem:
         # Save times alone leave the steps where they are, and a Brownian path has no slope in time.
         step_times = varies.solve_times and varies.solve_times._replace(save_times=[])
         self.moves_steps = any(jax.tree.leaves(step_times))
-        controls = problem.controls
+        controls, scheme, solver_step = problem.controls, problem.scheme, problem.solver_step
+        if solver_step and self.is_timed:
+            raise UnsupportedError("a gradient in times, unless by explicit Runge-Kutta")
         self.pulls_increments = controls is not None and (
             self.moves_steps or any(varies.params[controls.share])
         )
 
-        # On fixed steps samples share a time grid, unless their times differ or events stop them.
+        # On fixed steps samples share a time grid, unless their times differ or some may stop.
         self.own_time = own_time = (
             problem.adaptive
             or problem.check is not None
+            or bool(solver_step and solver_step.may_fail)
             or vmaps.maps(lambda x: (x.solve_times, x.controller_params))
         )
         self.solve_times = (
@@ -71,7 +76,8 @@ class BatchedProblem:
             self.check = functools.partial(check, inputs.event_params)
 
         # A sample that takes no step may be padding, at which the field has no derivative.
-        self.safe_y0 = self.y0
+        self.solver_state = vmaps.fill(inputs, lambda x: x.solver_state)
+        safe = self.y0, self.solver_state
         if (
             self.may_idle
             and vmaps.samples
@@ -79,30 +85,49 @@ class BatchedProblem:
         ):
             moves = self.solve_times.t0 < self.solve_times.t1
             moves &= ~self.first_check.happened if self.first_check else True
-            self.safe_y0 = with_stand_ins(moves, self.y0)
+            safe = with_stand_ins(moves, safe)
+        self.safe_y0, self.safe_solver_state = safe
 
         def lift(fn: Callable, *axes: int | None) -> Callable:
             lifted = vmaps.lift(fn, lambda x: x.params, *axes)
             return lambda params, *xs: lifted(eqx.combine(params, frozen), *xs)
 
         time_axis = 0 if own_time else None
-        self.field = lift(problem.field, time_axis, 0, 0)
+        self.field: Any = problem.field and lift(problem.field, time_axis, 0, 0)
+        self.solver_step: Any = solver_step and lift(solver_step.step, time_axis, time_axis, 0, 0)
         self.controls = controls and controls._replace(
             levels=lift(controls.levels, time_axis),
             increment=lift(controls.increment, time_axis, time_axis, 0, 0),
         )
 
+        axes = len(vmaps.shape)
+        if scheme:
+            inside, end = WeightedSlopes(scheme.weights), Differentiated(scheme.end)
+            dense = Differentiated(lambda step, _: scheme.dense_info(step, axes))
+        else:
+            assert solver_step
+            interpolate = lift(solver_step.interpolate, time_axis, time_axis, 0, time_axis)
+
+            def between(step: Step, t: Time) -> PyTree:
+                return interpolate(self.params, step.t0, step.t1, step.slopes[1], t)
+
+            inside, end = Differentiated(between), Differentiated(lambda step, _: step.slopes[0])
+            dense = Differentiated(lambda step, _: step.slopes[1])
+
+        def at_steps(reader: Reader, fn: Callable | None, every: int) -> StepEnds:
+            t0, rows = self.solve_times.t0, max(1, problem.max_steps // every)
+            return StepEnds(reader, jnp.zeros((*t0.shape, rows), t0.dtype), fn, axes, every)
+
         def outputs(output: Output, times: Array | None) -> Outputs:
-            fn, axes = output.fn and lift(output.fn, time_axis, 0), len(vmaps.shape)
-            if times is not None:
-                return Outputs(problem.scheme.weights, times, fn, axes)
-            t0, rows = self.solve_times.t0, max(1, problem.max_steps // output.every)
-            times = jnp.zeros((*t0.shape, rows), t0.dtype)
-            return StepEnds(problem.scheme.end_weights, times, fn, axes, output.every)
+            fn = output.fn and lift(output.fn, time_axis, 0)
+            if times is None:
+                return at_steps(end, fn, output.every)
+            return Outputs(inside, times, fn, axes)
 
         self.outputs: list[Outputs | LastStep] = [
             *map(outputs, problem.outputs, self.solve_times.save_times),
-            *[LastStep(len(problem.scheme.b))] * problem.finds_root,
+            *([at_steps(dense, None, 1)] if problem.dense else []),
+            *[LastStep()] * problem.finds_root,
         ]
 
     def levels(self, t: Time) -> PyTree:

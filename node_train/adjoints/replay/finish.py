@@ -11,7 +11,8 @@ from jaxtyping import Array, Bool, Int, PyTree
 from ...backend import diffrax_internals
 from ..call import Call
 from ..ending import end_state, times_reached
-from ..trees import scale, select
+from ..interpolation import Step
+from ..trees import select
 from .backward import Results
 from .forward import Position
 from .problem import SolveTimes
@@ -58,7 +59,7 @@ _constant_unless.defjvp(_constant_unless_jvp, symbolic_zeros=True)
 def finish(
     adjoint: diffrax.AbstractAdjoint,
     call: Call,
-    scheme: Scheme,
+    scheme: Scheme | None,
     solve_times: SolveTimes,
     results: Results,
     counts: Counts,
@@ -77,7 +78,7 @@ def finish(
 
 
 def _last_loop_state(
-    call: Call, scheme: Scheme, first: Any, results: Results, counts: Counts
+    call: Call, scheme: Scheme | None, first: Any, results: Results, counts: Counts
 ) -> Any:
     saved = zip(results.times, results.values, counts.cursors, strict=True)
 
@@ -104,10 +105,11 @@ def _last_loop_state(
     if counts.event_mask is not None:
         mask = jax.tree.structure(call.first_event_check[1]).unflatten(counts.event_mask)
         state = diffrax_internals.with_fields(state, event_mask=mask)
-    if last_step := next(saved, None):
+    if call.saveat.dense:
+        state = diffrax_internals.with_dense_steps(state, *next(saved))
+    if scheme and (last_step := next(saved, None)):
         times, (y0, slopes), has_moved = last_step
         t0, t1, y0 = select(has_moved > 0, (*times, y0), (call.t0, call.t0, call.y0))
-        stacked = jax.tree.map(lambda *xs: jnp.stack(xs), *slopes)
-        known = {"y0": y0, "y1": results.y, "k": scale(scheme.length(t0, t1), stacked)}
+        known = scheme.dense_info(Step(t0, t1, y0, slopes), 0) | {"y1": results.y}
         state = diffrax_internals.with_last_step(state, t0, t1, known)
     return state

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, PyTree
 
 from ...backend.diffrax_internals import any_in_batch, snap_threshold
-from ..outputs import Saved, Step
+from ..interpolation import Step
+from ..outputs import Saved
 from ..trees import Time, allocate, at, put, select
 from .batched import BatchedProblem
 from .events import Check
@@ -58,6 +59,9 @@ def _judge(
             pace.t, pace.next_t, evidence, pace.controller_state
         )
         accepted = accepted & before.active
+        if trial.result is not None:
+            has_failed = accepted & (trial.result != diffrax.RESULTS.successful)
+            result = select(has_failed, trial.result, result)
         t = jnp.minimum(t, t1)
         next_t = jnp.where(next_t > snap, jnp.where(accepted, t1, t + 0.5 * (t1 - t)), next_t)
         t, result = select(before.active, (t, result), (pace.t, before.result))
@@ -106,7 +110,7 @@ def _attempt(
         # Only the rejections count then, and the other samples take their step again.
         waits = accepted & has_nonfinite_record & (now.status.active & ~accepted).any()
         accepted, status = accepted & ~waits, select(waits, now.status, status)
-    step, reached = Step(t0, t1, now.y, trial.slopes), Reached(status.t, trial.y, status.accepted)
+    step, reached = Step(t0, t1, now.y, trial.slopes), Reached(status.t, status.accepted)
     saved = [
         outputs.save(so_far, accepted, batched.params, step, reached)
         for outputs, so_far in zip(batched.outputs, now.saved, strict=True)
@@ -116,8 +120,9 @@ def _attempt(
     return Position(y, carry, status, saved, batch_steps), accepted, window
 
 
-def _is_going(now: Position) -> Bool[Array, ""]:
-    return any_in_batch(now.status.active)
+def _is_going(now: Position, left: int) -> Bool[Array, ""]:
+    """Whether more than `left` samples have yet to finish."""
+    return any_in_batch(now.status.active.sum() > left if left else now.status.active)
 
 
 def start(stepper: Stepper) -> Position:
@@ -137,18 +142,18 @@ def start(stepper: Stepper) -> Position:
         check=check,
         rates=first_rates(solve_times, batched.varies.solve_times) if batched.moves_steps else None,
     )
-    saved = [
-        outputs.blank(batched.params, solve_times.t0, batched.y0) for outputs in batched.outputs
-    ]
-    carry = stepper.first_carry(solve_times.t0, batched.y0)
-    return Position(batched.y0, carry, status, saved, jnp.int32(0))
+    like = Step(solve_times.t0, solve_times.t0, batched.y0, stepper.zero_slopes())
+    saved = [outputs.blank(batched.params, like) for outputs in batched.outputs]
+    return Position(batched.y0, stepper.first_carry(), status, saved, jnp.int32(0))
 
 
-def solve(stepper: Stepper) -> Position:
-    """The solve alone, storing nothing."""
+def solve(stepper: Stepper, first: Position, left: int) -> Position:
+    """The solve alone, storing nothing, until only `left` samples have yet to finish."""
     snap = snap_threshold(stepper.batched.solve_times.t1)
     return jax.lax.while_loop(
-        _is_going, lambda now: _attempt(stepper, now, snap, None, jnp.int32(0))[0], start(stepper)
+        lambda now: _is_going(now, left),
+        lambda now: _attempt(stepper, now, snap, None, jnp.int32(0))[0],
+        first,
     )
 
 
@@ -164,10 +169,12 @@ def _entered(tape: Tape, before: Status, accepted: Bool[Array, "*grids"]) -> Tap
     return tape._replace(ends=ends, starts=starts, rates=rates)
 
 
-def forward(stepper: Stepper, layout: Layout) -> tuple[Position, Memory]:
-    """The solve, leaving behind what `backward` needs."""
+def forward(
+    stepper: Stepper, layout: Layout, first: Position, left: int
+) -> tuple[Position, Memory]:
+    """As `solve`, leaving behind what the backward pass needs."""
     problem, solve_times = stepper.batched.problem, stepper.batched.solve_times
-    first, snap = start(stepper), snap_threshold(solve_times.t1)
+    snap = snap_threshold(solve_times.t1)
 
     def attempt(carry: tuple[Position, Tape, PyTree]) -> tuple[Position, Tape, PyTree]:
         now, tape, window = carry
@@ -176,15 +183,15 @@ def forward(stepper: Stepper, layout: Layout) -> tuple[Position, Memory]:
         tape = _entered(tape, now.status, accepted)
         # A step that all reject is overwritten by the next, unless there is no next.
         useful = jnp.where(any_in_batch(accepted), i + 1, i)
-        length = jnp.where(_is_going(after), useful, i + 1)
+        length = jnp.where(_is_going(after, left), useful, i + 1)
         return after, tape._replace(length=length, useful=useful), window
 
     def run_to(stop: Index | int, carry: tuple[Position, Tape, PyTree]) -> PyTree:
         return jax.lax.while_loop(
-            lambda carry: _is_going(carry[0]) & (carry[1].length < stop), attempt, carry
+            lambda carry: _is_going(carry[0], left) & (carry[1].length < stop), attempt, carry
         )
 
-    zero, origin = jnp.int32(0), (solve_times.t0, first.status.rates and first.status.rates.t)
+    zero, origin = jnp.int32(0), (first.status.t, first.status.rates and first.status.rates.t)
     ends, rates = put(allocate(problem.max_steps + 1, origin), zero, origin)
     starts = allocate(problem.max_steps, solve_times.t0) if problem.jumps else None
     tape = Tape(zero, zero, ends, starts, rates)
@@ -196,11 +203,13 @@ def forward(stepper: Stepper, layout: Layout) -> tuple[Position, Memory]:
     def leg(outer: tuple[PyTree, Stack]) -> tuple[PyTree, Stack]:
         carry, stack = outer
         position = carry[1].length
-        stack = stack.push(position, carry[0].y)
+        stack = stack.push(position, stepper.checkpoint(carry[0].y, carry[0].carry))
         return run_to(stack.next_stop(position, layout.expected_steps, layout.window), carry), stack
 
-    stack = Stack(zero, *allocate(layout.checkpoints, (zero, first.y)))
+    stack = Stack(
+        zero, *allocate(layout.checkpoints, (zero, stepper.checkpoint(first.y, first.carry)))
+    )
     (end, tape, window), stack = jax.lax.while_loop(
-        lambda outer: _is_going(outer[0][0]), leg, (carry, stack)
+        lambda outer: _is_going(outer[0][0], left), leg, (carry, stack)
     )
     return end, Memory(tape, window, stack)

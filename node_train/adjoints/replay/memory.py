@@ -49,8 +49,8 @@ class Stack(NamedTuple):
     positions: Int[Array, " checkpoints"]
     states: PyTree[Array]
 
-    def push(self, position: Index, y: PyTree) -> "Stack":
-        stored = put((self.positions, self.states), self.depth, (position, y))
+    def push(self, position: Index, state: PyTree) -> "Stack":
+        stored = put((self.positions, self.states), self.depth, (position, state))
         return Stack(self.depth + 1, *stored)
 
     def next_stop(self, position: Index, end: Index | int, window: int) -> Index:

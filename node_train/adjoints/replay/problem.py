@@ -5,13 +5,15 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import diffrax
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
 from ...backend import diffrax_internals
+from ...backend.roots import with_lean_roots
 from ..call import Call, UnsupportedError
-from ..closure import close, has_custom_vjp_apart_from, strong
+from ..closure import Closed, close, has_custom_vjp_apart_from, strong
 from ..listed_times import with_sound_time_derivatives
 from ..precision import full_precision
 from ..trees import cast_like, zeros_like
@@ -19,7 +21,7 @@ from . import brownian, events
 from .scheme import Scheme
 
 # Exact types: a subclass may step or interpolate in its own way.
-_SOLVERS = (
+_RUNGE_KUTTA = (
     diffrax.Euler,
     diffrax.Heun,
     diffrax.Midpoint,
@@ -51,6 +53,8 @@ class Inputs(NamedTuple):
     controller_params: list[Array]
     event_params: list[Array]
     first_check: events.Check | None
+    # Its arrays. None for a `Scheme`, which makes its own.
+    solver_state: PyTree[Array]
 
 
 class Controls(NamedTuple):
@@ -62,6 +66,17 @@ class Controls(NamedTuple):
     increment: Callable
     # Which of the params are theirs.
     share: slice
+
+
+class SolverStep(NamedTuple):
+    """A solver's own methods."""
+
+    # `step(params, t0, t1, y, solver_state)`, with the results of diffrax's, or None for any that
+    # is of no use.
+    step: Callable
+    # `interpolate(params, t0, t1, dense_info, t)`.
+    interpolate: Callable
+    may_fail: bool
 
 
 class Output(NamedTuple):
@@ -77,14 +92,17 @@ class Output(NamedTuple):
 class Problem:
     """The static part of a solve. Each function takes one sample, and its arrays first."""
 
-    scheme: Scheme
+    # It has either a scheme and a field, or a solver's step.
+    scheme: Scheme | None
     # `field(params, t, y, increment)`. The increment is None unless the scheme is controlled.
-    field: Callable
+    field: Callable | None
+    solver_step: SolverStep | None
     controls: Controls | None
     control: Callable
     # `check(event_params, t, y, old_values)`, if there is an event.
     check: Callable | None
     finds_root: bool
+    dense: bool
     outputs: list[Output]
     adaptive: bool
     jumps: bool
@@ -98,26 +116,30 @@ def _require_support(call: Call) -> None:
     if type(controller) is diffrax.ClipStepSizeController:
         controller = controller.controller
     leaves = jax.tree.leaves(call.y0)
+    other = None if _is_runge_kutta(call) else f"{type(call.solver).__name__} on these terms"
     obstacles = {
-        f"the solver {type(call.solver).__name__}": type(call.solver) not in _SOLVERS,
+        f"jump_ts with {other}": other and has_jumps(call),
+        f"an event's root finder with {other}": other and _finds_root(call),
         f"the controller {type(controller).__name__}": type(controller)
         not in (*_FIXED, diffrax.PIDController),
-        "terms other than ODETerm and ControlTerm": not diffrax_internals.term_types(call.terms)
-        <= _TERMS,
         "UnsafeBrownianPath": diffrax_internals.is_unsafe_sde(call.terms),
         "max_steps=None or 0": not call.max_steps,
         "steps and ts in one SubSaveAt": any(sub.steps for sub in call.timed_subs),
-        "SaveAt(dense=True)": saveat.dense,
         "saved or passed solver state": saveat.solver_state
         or saveat.controller_state
         or saveat.made_jump
         or call.passed_solver_state,
         "a progress meter": not isinstance(call.progress_meter, diffrax.NoProgressMeter),
-        "an empty or complex state": not leaves or any(map(jnp.iscomplexobj, leaves)),
+        "an empty state": not leaves,
     }
     for feature, present in obstacles.items():
         if present:
             raise UnsupportedError(feature)
+
+
+def _is_runge_kutta(call: Call) -> bool:
+    """Whether a `Scheme` can stand in for the solver, which is faster than its own step."""
+    return type(call.solver) in _RUNGE_KUTTA and diffrax_internals.term_types(call.terms) <= _TERMS
 
 
 def _is_adaptive(call: Call) -> bool:
@@ -141,16 +163,61 @@ def looped_subs(call: Call) -> list[diffrax.SubSaveAt]:
     return [sub for sub in call.subs if sub.steps or sub.ts is not None]
 
 
-def scheme_of(call: Call) -> Scheme:
+def scheme_of(call: Call) -> Scheme | None:
     """Raises `UnsupportedError` for a solve that replay cannot take."""
     _require_support(call)
+    if not _is_runge_kutta(call):
+        return None
     return Scheme.of(
         call.solver,
         adaptive=_is_adaptive(call),
-        interpolated=bool(call.timed_subs) or _finds_root(call),
+        interpolated=bool(call.timed_subs) or _finds_root(call) or call.saveat.dense,
         jumps=has_jumps(call),
         controlled=diffrax.ControlTerm in diffrax_internals.term_types(call.terms),
     )
+
+
+def _solver_step(
+    call: Call, t: Array, y: PyTree, with_params: Callable
+) -> tuple[SolverStep, PyTree]:
+    """With the arrays of the solver's first state."""
+    solver = with_lean_roots(diffrax_internals.with_bounded_stages(call.solver))
+    first, static = eqx.partition(call.solver_state, eqx.is_array_like)
+    first, may_fail = strong(first), []
+
+    def step(t0: Array, t1: Array, y: PyTree, state: PyTree) -> tuple:
+        state = eqx.combine(state, static)
+        y1, error, dense, state, result = solver.step(
+            call.terms, t0, t1, y, call.args, state, False
+        )
+        may_fail.append(result is not diffrax.RESULTS.successful)
+        result = jax.tree.map(jnp.int32, result) if may_fail[-1] else None
+        y1, state = cast_like(strong((y1, eqx.filter(state, eqx.is_array_like))), (y, first))
+        return y1, *strong((error if _is_adaptive(call) else None, dense, state, result))
+
+    def interpolate(t0: Array, t1: Array, dense: PyTree, t: Array) -> PyTree:
+        return cast_like(solver.interpolation_cls(t0=t0, t1=t1, **dense).evaluate(t), y)
+
+    closed = with_params(step, t, t, y, first)
+    dense = zeros_like(closed.like[2])
+    if not all(map(eqx.is_inexact_array, jax.tree.leaves(dense))):
+        raise UnsupportedError("a solver that interpolates from other than floating-point numbers")
+    return SolverStep(closed, with_params(interpolate, t, t, dense, t), any(may_fail)), first
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _OfParams:
+    """A closed function, as one of all the solve's params."""
+
+    closed: Closed
+    share: slice
+
+    @property
+    def like(self) -> PyTree:
+        return self.closed.like[0]
+
+    def __call__(self, params: list[Array], *xs: PyTree) -> PyTree:
+        return self.closed(params[self.share], *xs)[0]
 
 
 def extract(call: Call) -> tuple[Problem, Inputs]:
@@ -159,7 +226,7 @@ def extract(call: Call) -> tuple[Problem, Inputs]:
     jumps, call = has_jumps(call), with_sound_time_derivatives(call)
     terms, args, controller = call.terms, call.args, call.stepsize_controller
     t, y, controller_state = strong((call.t0, call.y0, call.controller_state))
-    subs, adaptive, controlled = looped_subs(call), _is_adaptive(call), scheme.controlled
+    subs, adaptive, controlled = looped_subs(call), _is_adaptive(call), scheme and scheme.controlled
     order = call.solver.error_order(terms)
     params: list[Array] = []
     shared_custom_vjps: list[bool] = []
@@ -171,7 +238,7 @@ def extract(call: Call) -> tuple[Problem, Inputs]:
         shared_custom_vjps.append(has_custom_vjp_apart_from(closed.jaxpr, states))
         share = slice(len(params), len(params) + len(arrays))
         params.extend(arrays)
-        return lambda params, *xs: closed(params[share], *xs)[0]
+        return _OfParams(closed, share)
 
     controls, example, unit_step = None, None, None
     if controlled:
@@ -183,7 +250,7 @@ def extract(call: Call) -> tuple[Problem, Inputs]:
         example = zeros_like(jax.eval_shape(increment, params, *ends))
         if not all(jnp.issubdtype(x.dtype, jnp.floating) for x in jax.tree.leaves(example)):
             raise UnsupportedError("a control that is not made of real floating-point numbers")
-    else:
+    elif scheme:
         unit_step = terms.contr(jnp.zeros_like(t), jnp.ones_like(t))
 
     def slope(t: Array, y: PyTree, increment: PyTree) -> PyTree:
@@ -202,8 +269,12 @@ def extract(call: Call) -> tuple[Problem, Inputs]:
         return strong((accepted, start, end, state, result))
 
     check, event_params, first_check = None, [], None
+    field = solver_step = solver_state = None
     with full_precision(call.solver, adaptive):
-        field = with_params(slope, t, y, example)
+        if scheme:
+            field = with_params(slope, t, y, example)
+        else:
+            solver_step, solver_state = _solver_step(call, t, y, with_params)
         if call.event is not None:
             first_check = events.first_check(call)
             check, event_params = close(
@@ -216,10 +287,12 @@ def extract(call: Call) -> tuple[Problem, Inputs]:
     problem = Problem(
         scheme=scheme,
         field=field,
+        solver_step=solver_step,
         controls=controls,
         control=control,
         check=check,
         finds_root=_finds_root(call),
+        dense=call.saveat.dense,
         outputs=outputs,
         adaptive=adaptive,
         jumps=jumps,
@@ -229,4 +302,6 @@ def extract(call: Call) -> tuple[Problem, Inputs]:
     solve_times = SolveTimes(t, call.t1, call.first_end, controller_state, [sub.ts for sub in subs])
     # The loop only asks whether to stop. A root finder gives the event's time its derivative.
     event_inputs = jax.lax.stop_gradient((event_params, first_check))
-    return problem, strong(Inputs(y, params, solve_times, controller_params, *event_inputs))
+    return problem, strong(
+        Inputs(y, params, solve_times, controller_params, *event_inputs, solver_state)
+    )

@@ -3,27 +3,44 @@
 from collections.abc import Callable
 
 import jax
+import jax.core
+import jax.numpy as jnp
 from jax.extend.core import Var
 from jaxtyping import Array, PyTree
+
+from ...backend.jaxprs import unclosed
 
 
 class Activations:
     """Differentiates from stored activations. `linearise(point)` gives what `jax.vjp` does."""
 
     def __init__(self, linearise: Callable, example: PyTree) -> None:
-        self._linearise, self._example = linearise, example
+        # One trace serves every use. Another might find other residuals, as JAX merges equal ones.
+        self._closed, shapes = jax.make_jaxpr(linearise, return_shape=True)(example)
+        self._structure, self._example = jax.tree.structure(shapes), example
         # Residuals that do not depend on the point, such as weights, are not worth a copy a stage.
-        jaxpr = jax.make_jaxpr(lambda point: jax.tree.leaves(linearise(point)[1]))(example).jaxpr
+        jaxpr, residuals = unclosed(self._closed), jax.tree.leaves(shapes[1])
         varying = set(jaxpr.invars[len(jaxpr.invars) - len(jax.tree.leaves(example)) :])
         for equation in jaxpr.eqns:
             if any(isinstance(v, Var) and v in varying for v in equation.invars):
                 varying.update(equation.outvars)
-        self._stored = [isinstance(v, Var) and v in varying for v in jaxpr.outvars]
+        outputs = jaxpr.outvars[len(jaxpr.outvars) - len(residuals) :]
+        # The shapes of those that are stored, and None for the others.
+        self.like = [
+            x if isinstance(v, Var) and v in varying else None
+            for x, v in zip(residuals, outputs, strict=True)
+        ]
+
+    def _linearise(self, point: PyTree) -> tuple[PyTree, Callable]:
+        results = jax.core.eval_jaxpr(
+            self._closed.jaxpr, self._closed.consts, *jax.tree.leaves(point)
+        )
+        return self._structure.unflatten(map(jnp.asarray, results))
 
     def record(self, point: PyTree) -> tuple[PyTree, list[Array | None]]:
         value, pull = self._linearise(point)
-        leaves = zip(jax.tree.leaves(pull), self._stored, strict=True)
-        return value, [leaf if stored else None for leaf, stored in leaves]
+        leaves = zip(jax.tree.leaves(pull), self.like, strict=True)
+        return value, [None if like is None else leaf for leaf, like in leaves]
 
     def pull(self, activations: list[Array | None], cotangent: PyTree) -> tuple[PyTree, PyTree]:
         # Only this linearisation's constant residuals are used; the compiler drops the rest.

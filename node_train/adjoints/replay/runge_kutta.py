@@ -1,13 +1,13 @@
 """The stepper for explicit Runge-Kutta methods."""
 
-from typing import Any, Literal, NamedTuple, final
+from typing import Any, NamedTuple, final
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, PyTree
 
-from ..outputs import Step
+from ..interpolation import Step
 from ..trees import (
     Time,
     accumulate,
@@ -23,9 +23,8 @@ from ..trees import (
 )
 from .batched import BatchedProblem, Point
 from .residuals import Activations
-from .stepper import Cotangents, Index, Trial
-
-Keep = Literal["stages", "activations"]
+from .scheme import Scheme
+from .stepper import Cotangents, Index, Keep, Start, Trial
 
 
 class Window(NamedTuple):
@@ -41,25 +40,37 @@ class Window(NamedTuple):
 class RungeKutta:
     """A stage's record is its input, or with `keep="activations"` the field's activations."""
 
-    def __init__(self, batched: BatchedProblem, keep: Keep) -> None:
-        self.batched, self._scheme = batched, batched.problem.scheme
+    def __init__(self, batched: BatchedProblem, scheme: Scheme, keep: Keep) -> None:
+        self.batched, self._scheme = batched, scheme
         self._first = batched.first_point()
         self._activations = None
         if keep == "activations":
             self._activations = Activations(batched.linearise, self._first)
 
-    def first_carry(self, t: Time, y: PyTree) -> PyTree:
-        batched = self.batched
-        return (
-            batched.field(batched.params, *Point(t, y)) if self._scheme.fsal else batched.levels(t)
-        )
+    def first_carry(self) -> PyTree:
+        return self.restored(self.batched.solve_times.t0, self.batched.y0)[1]
+
+    def checkpoint(self, y: PyTree, carry: PyTree) -> PyTree:
+        return y
+
+    def restored(self, t: Time, checkpoint: PyTree) -> tuple[PyTree, PyTree]:
+        batched, y = self.batched, checkpoint
+        if self._scheme.fsal:
+            return y, batched.field(batched.params, *Point(t, y))
+        return y, batched.levels(t)
+
+    def zero_slopes(self) -> list[PyTree]:
+        return [zeros_like(self.batched.y0)] * len(self._scheme.b)
 
     def last_carry_bar(self) -> PyTree:
         # Increments are differentiated from scratch, and not through the levels.
         return zeros_like(self.batched.y0) if self._scheme.fsal else None
 
-    def pull_first_carry(self, carry_bar: PyTree) -> tuple[PyTree, Point]:
-        return self.batched.linearise(self._first)[1](carry_bar)
+    def pull_first_carry(self, carry_bar: PyTree) -> Start:
+        if carry_bar is None:
+            return Start()
+        params_bar, point = self.batched.linearise(self._first)[1](carry_bar)
+        return Start(point.t, point.y, params_bar)
 
     def _evaluate(self, point: Point) -> tuple[PyTree, PyTree]:
         """A slope, and the record from which it can be differentiated."""
@@ -105,7 +116,7 @@ class RungeKutta:
         return trial, window and Window(stages, interpolants, increments)
 
     def has_nonfinite_record(self, window: Window, slot: Index) -> Bool[Array, ""] | None:
-        # Stage inputs are moved_to_start when they are read, but activations cannot be mended.
+        # Stage inputs are moved to the start when they are read, but activations cannot be mended.
         if not (self._activations and self.batched.may_idle and self.batched.problem.adaptive):
             return None
         count = len(self._scheme.evaluated)
@@ -114,7 +125,9 @@ class RungeKutta:
         return ~jnp.array([jnp.isfinite(x).all() for x in rows], bool).all()
 
     def recorded(self, window: Window, slot: Index, t0: Time, t1: Time) -> Step:
-        y0, *slopes = at(window.interpolants, slot) or [None]
+        y0, *slopes = at(window.interpolants, slot) or zeros_like(
+            [self.batched.y0, *self.zero_slopes()]
+        )
         return Step(t0, t1, y0, slopes)
 
     def transpose(

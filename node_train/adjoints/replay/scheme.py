@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
+from ..interpolation import Step
 from ..trees import Time, add, allocate, combine, dot, put, scale, zeros_like
 
 
@@ -137,9 +138,16 @@ class Scheme:
         rows = zip([self.b, *self.a[::-1]], [y_bar, *z_bars], strict=False)
         return add(*(dot(bar, combine(row, slopes), t) for row, bar in rows if row.any()))
 
-    def end_weights(self, t0: Time, t1: Time, t: Time) -> list[Time]:
-        """As `weights`, for the step's own result."""
-        return [float(b) * self.length(t0, t1) for b in self.b]
+    def end(self, step: Step, t: Time | None = None) -> PyTree:
+        return add(step.y0, scale(self.length(step.t0, step.t1), combine(self.b, step.slopes)))
+
+    def dense_info(self, step: Step, batch_axes: int) -> dict[str, PyTree]:
+        """What diffrax's own solver would interpolate the step from."""
+        found = {"y0": step.y0, "y1": self.end(step)}
+        if self.interpolation is diffrax.LocalLinearInterpolation:
+            return found
+        stacked = jax.tree.map(lambda *xs: jnp.stack(xs, batch_axes), *step.slopes)
+        return found | {"k": scale(self.length(step.t0, step.t1), stacked)}
 
     def weights(self, t0: Time, t1: Time, t: Time) -> list[Time]:
         """The `w` with y(t) = y(t0) + sum(w * slopes), from the solver's own interpolation."""

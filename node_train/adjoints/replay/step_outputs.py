@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, final
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, PyTree
 
-from ..outputs import Outputs, Place, Saved, Step, time_at, with_time
+from ..interpolation import Step
+from ..outputs import Outputs, Place, Saved, time_at, with_time
 from ..trees import Time, add, select, zeros_like
 
 
@@ -14,19 +15,18 @@ class Reached(NamedTuple):
     """Where a step leaves those who accept it. Past a jump, `t` is a little after its end."""
 
     t: Time
-    y: PyTree[Array]
     steps: Int[Array, "*grids"]
 
 
 @final
 @dataclasses.dataclass(frozen=True, eq=False)
 class StepEnds(Outputs):
-    """`SaveAt(steps=every)`. On the way forward, `times` gives only the number of rows."""
+    """`SaveAt(steps=)` or `dense`. On the way forward, `times` gives only the number of rows."""
 
     every: int
 
-    def blank(self, params: PyTree, t: Time, y: PyTree) -> Saved:
-        return super().blank(params, t, y)._replace(times=self.times)
+    def blank(self, params: PyTree, step: Step) -> Saved:
+        return super().blank(params, step)._replace(times=self.times)
 
     def save(
         self,
@@ -40,7 +40,8 @@ class StepEnds(Outputs):
         assert times is not None
         now = accepted & (reached.steps % self.every == 0)
         times = with_time(times, cursor, jnp.where(now, reached.t, time_at(times, cursor)))
-        return self._appended(saved._replace(times=times), now, params, reached.t, reached.y)
+        value = self.reader.read(step, step.t1)
+        return self._appended(saved._replace(times=times), now, params, reached.t, value)
 
     def _credit(self, place: Place, step_bar: Step, now: Array, t_bar: Time) -> tuple[Place, Step]:
         assert place.times_bar is not None
@@ -69,11 +70,10 @@ class LastStep:
     Its times are the step's start and end, and its values are its first state and its slopes.
     """
 
-    stages: int
     times: None = None
 
-    def blank(self, params: PyTree, t: Time, y: PyTree) -> Saved:
-        values = zeros_like((y, [y] * self.stages))
+    def blank(self, params: PyTree, step: Step) -> Saved:
+        t, values = step.t0, zeros_like((step.y0, step.slopes))
         return Saved(jnp.zeros(t.shape, jnp.int32), jnp.stack([t, t], axis=-1), values)
 
     def save(

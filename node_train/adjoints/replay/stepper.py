@@ -1,14 +1,16 @@
 """What the forward and backward loops need from a solver."""
 
-from typing import NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
+import diffrax
 from jaxtyping import Array, Bool, Int, PyTree
 
-from ..outputs import Step
+from ..interpolation import Step
 from ..trees import Time
-from .batched import BatchedProblem, Point
+from .batched import BatchedProblem
 
 Index = Int[Array, ""]
+Keep = Literal["stages", "activations"]
 
 
 class Trial(NamedTuple):
@@ -18,8 +20,19 @@ class Trial(NamedTuple):
     # What the next step inherits besides the state, such as the last slope or a Brownian level.
     carry: PyTree[Array]
     error: PyTree[Array] | None
-    # Outputs inside the step are its first state plus a weighted sum of these.
+    # As in a `Step`.
     slopes: list[PyTree[Array]]
+    # None if it cannot fail.
+    result: diffrax.RESULTS | None = None
+
+
+class Start(NamedTuple):
+    """Cotangents of what a solve starts from, with None for zero."""
+
+    t: Any = None
+    y: PyTree[Array] = None
+    params: PyTree[Array] = None
+    solver_state: PyTree[Array] = None
 
 
 class Cotangents(NamedTuple):
@@ -33,17 +46,23 @@ class Stepper(Protocol):
 
     batched: BatchedProblem
 
-    def first_carry(self, t: Time, y: PyTree) -> PyTree:
-        """What a step from (t, y) would inherit."""
+    def first_carry(self) -> PyTree: ...
+
+    def checkpoint(self, y: PyTree, carry: PyTree) -> PyTree:
+        """The least from which the solve can go on."""
         ...
+
+    def restored(self, t: Time, checkpoint: PyTree) -> tuple[PyTree, PyTree]:
+        """The state and the carry."""
+        ...
+
+    def zero_slopes(self) -> list[PyTree]: ...
 
     def last_carry_bar(self) -> PyTree:
         """Zeros, or None if no gradient passes through the carry."""
         ...
 
-    def pull_first_carry(self, carry_bar: PyTree) -> tuple[PyTree, Point]:
-        """The cotangents of the parameters and the start, from that of the solve's first carry."""
-        ...
+    def pull_first_carry(self, carry_bar: PyTree) -> Start: ...
 
     def window(self, slots: int) -> PyTree: ...
 
@@ -61,7 +80,7 @@ class Stepper(Protocol):
         ...
 
     def recorded(self, window: PyTree, slot: Index, t0: Time, t1: Time) -> Step:
-        """A step as its outputs see it. It has a state and slopes only if they need them."""
+        """A step as its outputs see it. Its state and slopes are zeros unless they need them."""
         ...
 
     def transpose(

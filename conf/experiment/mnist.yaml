@@ -1,0 +1,25 @@
+# @package _global_
+# An ODE classifier of small images, such as MNIST's. Give data.path=FILE.npz.
+defaults:
+  - classify
+  - override /solver: midpoint
+  - _self_
+
+task:
+  channels: 32
+  kernel: 7
+  stride: 4
+  pool: false
+  shift: 0.07
+
+steps: 7000
+decay_steps: 7000
+batch_size: 64
+validate_every: 1000
+model:
+  width: 64
+optimizer:
+  learning_rate: 3e-3
+solver:
+  dt: 0.5
+  max_steps: 16

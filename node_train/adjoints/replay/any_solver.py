@@ -1,0 +1,135 @@
+"""The stepper for any diffrax solver, whose own `step` it records and transposes."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, PyTree
+
+from ...backend.roots import is_root
+from ..interpolation import Step
+from ..trees import Time, accumulate, add, allocate, at, put, select, zeros_like
+from .batched import BatchedProblem
+from .residuals import Activations
+from .stepper import Cotangents, Index, Keep, Start, Trial
+
+
+class Window(NamedTuple):
+    residuals: list[Array | None]
+    # The step's first state and its `slopes`, if there are outputs.
+    interpolants: PyTree[Array]
+    # Whether each step's results were all finite.
+    is_finite: Bool[Array, " slots"]
+
+
+def _floats(tree: PyTree) -> PyTree:
+    return eqx.filter(tree, eqx.is_inexact_array)
+
+
+@final
+class AnySolver:
+    """The carry is the solver's state.
+
+    A step's record is its input and the roots that it found, so that no Newton iteration is made
+    again, or with `keep="activations"` all that its transpose reads.
+    """
+
+    def __init__(self, batched: BatchedProblem, keep: Keep) -> None:
+        self.batched, self._step = batched, self._split_step
+        if keep == "stages":
+            self._step = jax.checkpoint(self._split_step, policy=is_root, prevent_cse=False)  # pyright: ignore[reportPrivateImportUsage]
+        t = batched.solve_times.t0
+        self._first = t, t, batched.safe_y0, batched.safe_solver_state
+        self._like = jax.eval_shape(self._split_step, batched.params, *self._first)[0]
+        self._activations: Any = None
+
+    def _split_step(self, params: PyTree, t0: Time, t1: Time, y: PyTree, state: PyTree) -> tuple:
+        """What is differentiated, and what is not."""
+        y1, error, dense, state, result = self.batched.solver_step(params, t0, t1, y, state)
+        floats, others = eqx.partition(state, eqx.is_inexact_array)
+        dense = dense if self.batched.outputs else None
+        return (y1, dense, floats), (jax.lax.stop_gradient(error), others, result)
+
+    def _linearise(self, point: tuple) -> tuple[PyTree, Callable]:
+        t0, t1, y, state = point
+        floats, others = eqx.partition(state, eqx.is_inexact_array)
+
+        def step(params: PyTree, y: PyTree, floats: PyTree) -> tuple:
+            return self._step(params, t0, t1, y, eqx.combine(floats, others))
+
+        moving, pull, fixed = jax.vjp(step, self.batched.params, y, floats, has_aux=True)
+        return (moving, fixed), pull
+
+    @property
+    def _records(self) -> Activations:
+        """Made when it is first needed, as a solve with no gradient need have no derivative."""
+        self._activations = self._activations or Activations(self._linearise, self._first)
+        return self._activations
+
+    def first_carry(self) -> PyTree:
+        return self.batched.solver_state
+
+    def checkpoint(self, y: PyTree, carry: PyTree) -> PyTree:
+        return y, carry
+
+    def restored(self, t: Time, checkpoint: PyTree) -> tuple[PyTree, PyTree]:
+        return checkpoint
+
+    def last_carry_bar(self) -> PyTree:
+        return zeros_like(_floats(self.batched.solver_state))
+
+    def pull_first_carry(self, carry_bar: PyTree) -> Start:
+        return Start(solver_state=carry_bar)
+
+    def zero_slopes(self) -> list[PyTree]:
+        return zeros_like(list(self._like[:2]))
+
+    def window(self, slots: int) -> Window:
+        interpolant = (self.batched.y0, self.zero_slopes()) if self.batched.outputs else None
+        return Window(*allocate(slots, (self._records.like, interpolant, jnp.array(True))))
+
+    def step(
+        self, t0: Time, t1: Time, y: PyTree, carry: PyTree, window: Any, slot: Index
+    ) -> tuple[Trial, Window | None]:
+        point = t0, t1, y, carry
+        if self.batched.may_idle:
+            # Those who sit the step out do so at the start, where the field has a derivative.
+            # They keep their flags, as one that says "first step" changes the whole batch's step.
+            point = eqx.combine(select(t1 > t0, *_floats((point, self._first))), point)
+        if window is None:
+            moving, fixed = self._split_step(self.batched.params, *point)
+        else:
+            (moving, fixed), residuals = self._records.record(point)
+            interpolant = (point[2], list(moving[:2])) if self.batched.outputs else None
+            error = jax.tree.map(lambda x: select(t1 > t0, x, jnp.zeros_like(x)), fixed[0])
+            results = jax.tree.leaves((moving[:2], error))
+            is_finite = jnp.stack([jnp.isfinite(x).all() for x in results]).all()
+            window = put(window, slot, Window(residuals, interpolant, is_finite))
+        (y1, dense, floats), (error, others, result) = moving, fixed
+        return Trial(y1, eqx.combine(floats, others), error, [y1, dense], result), window
+
+    def has_nonfinite_record(self, window: Window, slot: Index) -> Bool[Array, ""] | None:
+        if not (self.batched.may_idle and self.batched.problem.adaptive):
+            return None
+        stored = jax.tree.leaves(_floats(at(window.residuals, slot)))
+        return ~jnp.stack(
+            [at(window.is_finite, slot), *(jnp.isfinite(x).all() for x in stored)]
+        ).all()
+
+    def recorded(self, window: Window, slot: Index, t0: Time, t1: Time) -> Step:
+        return Step(t0, t1, *(at(window.interpolants, slot) or (None, [])))
+
+    def transpose(
+        self, window: Window, slot: Index, step: Step, seen: Step | None, bars: Cotangents
+    ) -> tuple[Cotangents, None]:
+        y1_bar, dense_bar = seen.slopes if seen else (None, None)
+        given, moved = (add(bars.y, y1_bar), dense_bar, bars.carry), step.t1 > step.t0
+        residuals = at(window.residuals, slot)
+        params_part, *before = self._records.pull(
+            residuals, select(moved, given, zeros_like(given))
+        )
+        y_bar, carry_bar = select(moved, tuple(before), (given[0], bars.carry))
+        params_bar = accumulate(bars.params, params_part)
+        return Cotangents(add(y_bar, seen and seen.y0), carry_bar, params_bar), None

@@ -1,0 +1,116 @@
+"""Runs an uneven batch in phases of shrinking width, so that finished samples cost nothing more.
+
+A phase ends when its unfinished samples fit into the next. They are gathered, go on from where
+they are, and are put back at the end. The backward pass goes through the phases in reverse.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int, PyTree
+
+from ..batch import Vmaps
+from . import backward, forward
+from .backward import BackwardCarry, ForwardEnd, Results
+from .forward import Position
+from .memory import Layout, Memory
+from .problem import Inputs
+from .stepper import Stepper
+
+Rows = Int[Array, " width"]
+
+
+class Stored(NamedTuple):
+    """By one phase, with the samples that went on and what the later phases stored."""
+
+    memory: Memory | None
+    rows: Rows | None = None
+    later: "Stored | None" = None
+
+
+def _take(tree: PyTree, rows: Rows, is_mapped: PyTree = True) -> PyTree:
+    def take(flag: bool, part: PyTree) -> PyTree:
+        return (
+            jax.tree.map(lambda x: x.at[rows].get(mode="promise_in_bounds"), part) if flag else part
+        )
+
+    return jax.tree.map(take, is_mapped, tree)
+
+
+def _put(tree: PyTree, rows: Rows, new: PyTree, is_mapped: PyTree = True) -> PyTree:
+    def one(x: Array, y: Array) -> Array:
+        return x.at[rows].set(y, mode="promise_in_bounds", unique_indices=True)
+
+    return jax.tree.map(
+        lambda flag, x, y: jax.tree.map(one, x, y) if flag else y, is_mapped, tree, new
+    )
+
+
+_OF_SAMPLES = Position(y=True, carry=True, status=True, saved=True, batch_steps=False)  # pyright: ignore[reportArgumentType]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Phases:
+    """The first phase, and through `_next` those after it."""
+
+    stepper_for: Callable[[Vmaps, Inputs], Stepper]
+    vmaps: Vmaps
+    inputs: Inputs
+    # For each phase, how many samples it takes at once and how it stores their steps.
+    plan: Sequence[tuple[int, Layout]]
+    stepper: Stepper
+
+    @classmethod
+    def of(
+        cls,
+        stepper_for: Callable[[Vmaps, Inputs], Stepper],
+        vmaps: Vmaps,
+        inputs: Inputs,
+        whole: Layout,
+        narrowing: Sequence[tuple[int, Layout]],
+    ) -> "Phases":
+        """`narrowing` says by how much each phase divides the batch."""
+        stepper, plan = stepper_for(vmaps, inputs), [(vmaps.samples, whole)]
+        batched = stepper.batched
+        if narrowing and len(vmaps.shape) == 1 and batched.may_idle and not batched.problem.jumps:
+            # Phases that a small batch makes equally wide are one, with the last one's layout.
+            widths = {math.ceil(vmaps.samples / share): layout for share, layout in narrowing}
+            plan = list(widths.items()) if len(widths) > 1 else plan
+        return cls(stepper_for, vmaps, inputs, plan, stepper)
+
+    def _next(self, rows: Rows) -> "Phases":
+        vmaps = self.vmaps.resized(0, len(rows))
+        inputs = _take(self.inputs, rows, vmaps.mapped[0])
+        return Phases(
+            self.stepper_for, vmaps, inputs, self.plan[1:], self.stepper_for(vmaps, inputs)
+        )
+
+    def solve(self, *, stores: bool, first: Position | None = None) -> tuple[Position, Stored]:
+        first = first or forward.start(self.stepper)
+        left = self.plan[1][0] if self.plan[1:] else 0
+        if stores:
+            end, memory = forward.forward(self.stepper, self.plan[0][1], first, left)
+        else:
+            end, memory = forward.solve(self.stepper, first, left), None
+        if not left:
+            return end, Stored(memory)
+        rows = jnp.argsort(~end.status.active, stable=True)[:left].astype(jnp.int32)
+        last, later = self._next(rows).solve(stores=stores, first=_take(end, rows, _OF_SAMPLES))
+        return _put(end, rows, last, _OF_SAMPLES), Stored(memory, rows, later)
+
+    def reverse(
+        self, stored: Stored, end: ForwardEnd, given: Results, reached: BackwardCarry
+    ) -> BackwardCarry:
+        if stored.later and (rows := stored.rows) is not None:
+            own = reached.bars._replace(y=True, carry=True, params=self.vmaps.mapped[0].params)
+            own = BackwardCarry(own, True, True)  # pyright: ignore[reportArgumentType]
+            later = self._next(rows).reverse(
+                stored.later, _take(end, rows), _take(given, rows), _take(reached, rows, own)
+            )
+            reached = _put(reached, rows, later, own)
+        assert stored.memory is not None
+        return backward.reverse(self.stepper, self.plan[0][1], stored.memory, end, given, reached)

@@ -1,0 +1,193 @@
+"""A density that is carried along an ODE from the data at t=0 to a standard normal at t=1."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, final
+
+import diffrax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
+
+from ..checks import require_count
+from ..integrator import Integrator
+from ..training import Output
+from . import traces
+
+_TRACES = ("exact", "hutchinson")
+_PENALTIES = ("kinetic", "jacobian", "hamilton_jacobi")
+# An exact trace costs a pass through the field for each number in a sample.
+_MOST_EXACT_SIZE, _PROBES = 256, 4
+# How many numbers `log_prob` and `sample` work on at once, which bounds their memory.
+_PIECE_SIZE = 2**15
+
+
+class _Dynamics(eqx.Module):
+    """The field, with the change in log-volume and the penalties as more states."""
+
+    field: Any
+    trace: Callable
+
+    def __call__(self, t: Any, state: tuple, args: tuple) -> tuple:
+        (y, _, penalties), (condition, probes) = state, args
+        found = self.trace(self.field, t, y, condition, probes)
+        energy = 0.5 * jnp.sum(found.slope**2)
+        rates = {"kinetic": energy, "jacobian": found.squares}
+        if "hamilton_jacobi" in penalties:
+            # Zero along straight paths of constant speed, as in optimal transport.
+            rates["hamilton_jacobi"] = (self.field.time_derivative(t, y, condition) + energy) ** 2
+        return found.slope, found.trace, {name: rates[name] for name in penalties}
+
+
+@final
+class Flow(eqx.Module):
+    """A continuous normalising flow. Train it with `nt.fit(flow, nt.Flow.loss, ...)`.
+
+    Attributes:
+        field: Any field or potential `(t, y, args)`. A condition reaches it as `args`.
+        shape: That of one sample.
+        integrator: The solver's settings.
+        trace: In training, "exact", or "hutchinson" for an estimate from one random probe.
+        kinetic: The weight of the penalty on half the squared speed.
+        jacobian: That on the squared Frobenius norm of the field's Jacobian.
+        hamilton_jacobi: That on the squared residual of optimal transport, for a potential.
+    """
+
+    field: Callable
+    shape: Sequence[int] = eqx.field(converter=tuple)
+    integrator: Integrator = eqx.field(default_factory=Integrator)
+    trace: str = "exact"
+    kinetic: float = 0.0
+    jacobian: float = 0.0
+    hamilton_jacobi: float = 0.0
+
+    def __check_init__(self) -> None:
+        for length in self.shape:
+            require_count("Each length in shape", length)
+        if self.trace not in _TRACES:
+            raise ValueError(f"trace must be one of {_TRACES}, not {self.trace!r}.")
+        for name in _PENALTIES:
+            weight = getattr(self, name)
+            if not (isinstance(weight, int | float) and 0 <= weight < math.inf):
+                raise ValueError(f"{name} must be a number from 0, not {weight!r}.")
+        if self.hamilton_jacobi and not hasattr(self.field, "time_derivative"):
+            raise ValueError("hamilton_jacobi needs a potential, such as mlp_potential.")
+
+    def loss(self, batch: Any, *, key: PRNGKeyArray) -> Output:
+        """For a batch `x` or `(x, conditions)`. "nll" and each penalty are logged as metrics."""
+        x, conditions = batch if isinstance(batch, tuple | list) else (batch, None)
+        x = jnp.asarray(x, float)
+        if x.shape[1:] != self.shape:
+            raise ValueError(f"A batch must hold samples of shape {self.shape}, not {x.shape[1:]}.")
+        is_random = self.trace == "hutchinson"
+        return self.output(
+            x, conditions, jr.rademacher(key, x.shape, x.dtype) if is_random else None
+        )
+
+    def output(
+        self,
+        x: Float[Array, "samples *shape"],
+        conditions: PyTree = None,
+        probes: Float[Array, "samples *shape"] | None = None,
+        trace: Callable | None = None,
+        adjoint: Any = None,
+    ) -> Output:
+        """`loss`, with these probes of 1 and -1, or without any the exact `trace`."""
+        weights = {name: weight for name in _PENALTIES if (weight := getattr(self, name))}
+        if probes is not None:
+            trace, probes = traces.hutchinson, probes[:, None].astype(x.dtype)
+        elif self.jacobian:
+            trace = traces.exact
+        trace = trace or traces.fastest_exact(self.field, len(x))
+        solve = functools.partial(self._solve, trace, tuple(weights), adjoint)
+        log_prob, penalties, solution = jax.vmap(solve)(x, conditions, probes)
+        value = sum((weights[name] * penalties[name] for name in weights), -log_prob)
+        return Output(value, solution, {"nll": -log_prob, **penalties})
+
+    def _solve(
+        self, trace: Callable, penalties: Sequence[str], adjoint: Any, x: Array, *args: PyTree
+    ) -> tuple[Array, dict[str, Array], diffrax.Solution]:
+        zero = jnp.zeros((), x.dtype)
+        start, dynamics = (x, zero, dict.fromkeys(penalties, zero)), _Dynamics(self.field, trace)
+        solution = self.integrator.end(dynamics, start, 0.0, 1.0, args=args, adjoint=adjoint)
+        z, log_volume, found = jax.tree.map(lambda y: y[0], solution.ys)
+        return jax.scipy.stats.norm.logpdf(z).sum() + log_volume, found, solution
+
+    @eqx.filter_jit
+    def log_prob(
+        self, x: Float[ArrayLike, "..."], condition: Any = None, *, probes: int | None = None
+    ) -> Float[Array, "..."]:
+        """In nats, of one sample or of each in a batch. A failed solve gives NaN.
+
+        Args:
+            x: A sample, or a batch with any leading axes.
+            condition: One for each sample, so with those leading axes, or one label for all.
+            probes: 0 for the exact trace, or else how many probes an unbiased estimate averages.
+                They follow from the sample, so the result repeats. The default is 0 for samples of
+                up to 256 numbers, and 4 beyond.
+        """
+        x, size = jnp.asarray(x, float), math.prod(self.shape)
+        leading = x.shape[: max(x.ndim - len(self.shape), 0)]
+        if leading + tuple(self.shape) != x.shape:
+            raise ValueError(f"This flow takes samples of shape {self.shape}, but got {x.shape}.")
+        count = _PROBES * (size > _MOST_EXACT_SIZE) if probes is None else probes
+        require_count("probes", count, least=0)
+        rows = x.reshape(-1, *self.shape)
+        trace = traces.hutchinson if count else traces.fastest_exact(self.field, len(rows))
+
+        def one(x: Array, condition: Any) -> Array:
+            drawn = jr.rademacher(_key_of(x), (count, *x.shape), x.dtype) if count else None
+            log_prob, _, solution = self._solve(trace, (), None, x, condition, drawn)
+            return jnp.where(diffrax.is_okay(solution.result), log_prob, jnp.nan)
+
+        found = _in_pieces(one, rows, _for_each(condition, leading), size * (count or size))
+        return found.reshape(leading)
+
+    @eqx.filter_jit
+    def sample(
+        self, count: int | None = None, *, key: PRNGKeyArray, condition: Any = None
+    ) -> Float[Array, "..."]:
+        """`count` samples, or without it one. `condition` is as for `log_prob`."""
+        leading = () if count is None else (count,)
+
+        def one(z: Array, condition: Any) -> Array:
+            solution: Any = self.integrator.end(self.field, z, 1.0, 0.0, args=condition)
+            return jnp.where(diffrax.is_okay(solution.result), solution.ys[0], jnp.nan)
+
+        z = jr.normal(key, (math.prod(leading), *self.shape))
+        found = _in_pieces(one, z, _for_each(condition, leading), math.prod(self.shape))
+        return found.reshape((*leading, *self.shape))
+
+
+def _key_of(x: Array) -> PRNGKeyArray:
+    """Samples get different probes, so that the errors of a mean over them cancel."""
+    bits = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(x).astype(jnp.float32), jnp.uint32)
+    return jr.key(jnp.sum(bits, dtype=jnp.uint32))
+
+
+def _for_each(condition: PyTree, leading: tuple[int, ...]) -> PyTree:
+    """With one axis of samples."""
+
+    def rows(x: Any) -> Array:
+        x = jnp.asarray(x) if jnp.ndim(x) else jnp.full(leading, x)
+        if x.shape[: len(leading)] != leading:
+            raise ValueError(
+                f"Give a condition for each sample: its shape must start with {leading}, but is "
+                f"{x.shape}."
+            )
+        return x.reshape(math.prod(leading), *x.shape[len(leading) :])
+
+    return jax.tree.map(rows, condition, is_leaf=lambda x: isinstance(x, list))
+
+
+def _in_pieces(fn: Callable, rows: Array, conditions: PyTree, row_size: int) -> Array:
+    piece = max(_PIECE_SIZE // row_size, 1)
+    if len(rows) <= piece:
+        return jax.vmap(fn)(rows, conditions)
+    # The last piece is filled up, or it would be compiled apart.
+    order = jnp.minimum(jnp.arange(math.ceil(len(rows) / piece) * piece), len(rows) - 1)
+    filled = jax.tree.map(lambda x: x[order], (rows, conditions))
+    return jax.lax.map(lambda row: fn(*row), filled, batch_size=piece)[: len(rows)]

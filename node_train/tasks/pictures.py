@@ -1,0 +1,56 @@
+"""The pictures with which classifiers and image flows end."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from ..data.labelled import Labelled
+
+MOST_PANELS, _COLUMNS, _MOST_CURVES = 40, 10, 8
+
+
+def draw_samples(
+    samples: Float[np.ndarray, "count channels *space"],
+    captions: Sequence[str],
+    title: str,
+    path: Path,
+) -> None:
+    """A panel for each image, or for each signal's channels against time."""
+    from matplotlib.figure import Figure  # Slow to import, and only a finished run needs it.
+
+    rows = max(math.ceil(len(samples) / _COLUMNS), 1)
+    height = 0.5 + rows * (1.2 if any(captions) else 1.0)
+    figure = Figure(figsize=(_COLUMNS, height), layout="constrained")
+    panels: Any = figure.subplots(rows, _COLUMNS, squeeze=False).ravel()
+    for panel in panels:
+        panel.set_axis_off()
+    seen = samples[np.isfinite(samples)]
+    low, span = (seen.min(), np.ptp(seen) or 1) if seen.size else (0, 1)
+    for panel, sample, caption in zip(panels, samples, captions, strict=False):
+        panel.set_title(caption, fontsize="small")
+        if sample.ndim == 3:
+            shown = np.moveaxis(sample, 0, -1) if len(sample) == 3 else sample[0]
+            panel.imshow(np.nan_to_num((shown - low) / span), cmap="gray_r", vmin=0, vmax=1)
+            continue
+        for values in sample[:_MOST_CURVES]:
+            times = np.flatnonzero(np.isfinite(values))
+            panel.plot(times, values[times], ".-", linewidth=0.6, markersize=1.2)
+    figure.suptitle(title)
+    figure.savefig(path, dpi=90)
+    print(f"Drew {path}")
+
+
+def draw_guesses(
+    data: Labelled, guesses: Int[np.ndarray, " samples"], labels: Sequence[Any], path: Path
+) -> None:
+    """The test samples that were taken for another class, and then some that were not."""
+    truth: Any = data.y
+    wrong, names = guesses != truth, [*map(str, labels), "nothing"]
+    shown = np.argsort(~wrong, kind="stable")[:MOST_PANELS]
+    captions = [names[truth[i]] + f" as {names[guesses[i]]}" * bool(wrong[i]) for i in shown]
+    title = f"{wrong.sum()} of {len(wrong)} test samples are mistaken, and those come first"
+    draw_samples(data.x[shown].astype(float), captions, title, path)

@@ -1,0 +1,24 @@
+"""The `node-train` command. It stands outside the package so that it can speak before JAX loads."""
+
+import sys
+import threading
+
+_QUIET_S, _INTERVAL_S = 1.5, 7.0
+
+
+def main() -> None:
+    words, is_loaded = sys.argv[1:], threading.Event()
+
+    def speak() -> None:
+        wait_s = _QUIET_S
+        while not is_loaded.wait(wait_s):
+            print("Loading JAX.", file=sys.stderr, flush=True)
+            wait_s = _INTERVAL_S
+
+    is_quiet = {"-h", "--help", "progress=false"}.intersection(words)
+    if words[:1] in (["train"], ["plan"], ["sweep"]) and not is_quiet:
+        threading.Thread(target=speak, daemon=True).start()
+    from node_train import cli
+
+    is_loaded.set()
+    cli.main()
