@@ -321,8 +321,9 @@ class Program:
         }
         y0_batch, args_batch, clock_batch = ((3,) if has else () for has in mapped.values())
         # A tank that drains fast has trial steps below zero, where its square root is NaN.
-        # Stock diffrax raises an error for that in ImplicitEuler's linear solve.
-        drains = kind in ("drains", "mixed") and self.is_adaptive and self.solver != "ImplicitEuler"
+        # In an implicit solver, stock diffrax raises an error for that.
+        is_implicit = self.solver in ("Kvaerno3", "ImplicitEuler")
+        drains = kind in ("drains", "mixed") and self.is_adaptive and not is_implicit
         y0 = {"x": rng.normal(size=(*y0_batch, 2)), "level": rng.uniform(1, 6, y0_batch)}
         args = {
             "w": rng.normal(size=(*args_batch, 2, 2)),

@@ -28,7 +28,7 @@ def test_a_label_or_a_vector_changes_the_field_and_is_never_dropped(name):
     pairs = {"classes": jnp.array([0, 2]), "conditions": jnp.eye(3)[:2]}
     for kind, conditions in pairs.items():
         model = getattr(zoo, name)(size, key=KEY, width=4, **options, **{kind: 3})
-        first, second = eqx.filter_jit(jax.vmap(model, (None, None, 0)))(0.3, y, conditions)
+        first, second = jax.jit(jax.vmap(lambda c, net=model: net(0.3, y, c)))(conditions)
         assert np.abs(first - second).max() > 1e-5
         with pytest.raises(ValueError, match="as `args`"):
             jax.eval_shape(model.__call__, 0.3, y, None)

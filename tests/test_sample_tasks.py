@@ -35,9 +35,9 @@ def with_cell(x, index, value):
 @pytest.mark.wide
 @pytest.mark.parametrize("builder", [nt.zoo.conv_field, nt.zoo.conv_potential])
 def test_the_density_of_a_tiny_image_integrates_to_one(builder, tmp_path):
-    x = np.random.default_rng(0).choice(4, (400, 1, 2), p=[0.7, 0.08, 0.07, 0.15])
+    x = np.random.default_rng(0).choice(8, (400, 1, 2), p=[0.65, *[0.05] * 7])
     field = functools.partial(builder, width=4)
-    model = built(image_flow, tmp_path, {"x": x}, field, {"levels": 4}).model
+    model = built(image_flow, tmp_path, {"x": x}, field, {"levels": 8}).model
     stronger = jax.tree.map(lambda x: 1.5 * x if eqx.is_array(x) else x, model.flow)
     model = eqx.tree_at(lambda model: model.flow, model, stronger)
     # Cells shrink towards the edges of the levels, where the density is steep.
@@ -47,7 +47,7 @@ def test_the_density_of_a_tiny_image_integrates_to_one(builder, tmp_path):
     assert widths @ np.exp(model.log_prob(grid)) @ widths == pytest.approx(1, abs=0.02)
 
 
-@pytest.mark.parametrize("shares", [[0.8, 0.1, 0.05, 0.05], [0, 1, 0, 0], np.full(256, 1 / 256)])
+@pytest.mark.parametrize("shares", [[0.65, *[0.05] * 7], np.eye(8)[3], np.full(256, 1 / 256)])
 def test_the_pixel_map_has_the_slope_and_the_inverse_that_it_claims(shares, float64):
     rng, levels = np.random.default_rng(0), len(shares)
     pixels = PixelMap.fitted(rng.choice(levels, 5000, p=shares), levels)

@@ -143,6 +143,24 @@ def test_the_backward_pass_repeats_no_newton_iteration():
     assert len(calls) == 2 * forward > 0
 
 
+@pytest.mark.wide
+def test_an_implicit_trial_that_is_nan_stays_out_of_a_batchs_gradient():
+    def total(rate, levels):
+        term = diffrax.ODETerm(lambda t, y, rate: -rate * jnp.sqrt(y))
+        options = {"stepsize_controller": diffrax.PIDController(1e-4, 1e-6), "adjoint": TIGHT}
+
+        def solve(y0):
+            return diffrax.diffeqsolve(term, diffrax.Kvaerno3(), 0, 1, 1.0, y0, rate, **options)
+
+        found = jax.vmap(solve)(levels)
+        return found.ys.sum(), found.stats["num_rejected_steps"]
+
+    levels = np.array([0.26, 400.0], np.float32)
+    slope, rejected = jax.jit(jax.grad(total, has_aux=True))(1.0, levels)
+    assert rejected[0] > rejected[1]
+    assert slope == pytest.approx(-(np.sqrt(levels) - 0.5).sum(), rel=1e-3)
+
+
 @pytest.mark.parametrize("long_samples", [4, 64])
 def test_a_plan_narrows_an_uneven_batch_and_leaves_an_even_one(long_samples):
     def step(rate, lengths):

@@ -16,7 +16,7 @@ task:
   conditional: false # whether the labels y are a condition
   block: 2
   kinetic: 0.01
-  jacobian: 0.01
+  jacobian: 0.02
   tolerance: 1e-4 # of the adaptive solve that scores and samples
   validation: 0.05
   test: 0.1

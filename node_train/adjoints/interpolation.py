@@ -21,7 +21,8 @@ class Step(NamedTuple):
 
 
 class Reader(Protocol):
-    def read(self, step: Step, t: Time) -> PyTree: ...
+    @property
+    def read(self) -> Callable[[Step, Time], PyTree]: ...
 
     def pull(self, step: Step, t: Time, bar: PyTree, is_timed: bool) -> tuple[Step, Time | None]:
         """The cotangents of the step and of `t`."""

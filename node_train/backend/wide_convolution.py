@@ -6,12 +6,14 @@ other layout is computed one element at a time, ten times as slowly or more.
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Literal
 from jaxtyping import Array, Float
 
 # Each shift is a copy to hold.
@@ -50,6 +52,29 @@ def convolve(lhs: Array, rhs: Array, *, as_product: bool, **params: Any) -> Arra
         params |= {"dimension_numbers": numbers}
         out = jax.lax.conv_general_dilated_p.bind(lhs, rhs, **params)
     return jnp.moveaxis(out, numbers.out_spec, given.out_spec)
+
+
+def with_channels_last(fn: Callable) -> Callable:
+    """For code that no plan compiles. It reaches the convolutions that `fn` calls directly."""
+
+    def rewritten(*args: Any) -> Any:
+        closed, like, static = eqx.filter_make_jaxpr(lambda: fn(*args))()
+        values = dict(zip(closed.jaxpr.constvars, closed.consts, strict=True))
+
+        def read(atoms: Sequence[Any]) -> list[Any]:
+            return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
+
+        for equation in closed.jaxpr.eqns:
+            primitive, operands = equation.primitive, read(equation.invars)
+            if primitive is jax.lax.conv_general_dilated_p:
+                found = convolve(*operands, as_product=False, **equation.params)
+            else:
+                found = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+            results = found if primitive.multiple_results else [found]
+            values |= zip(equation.outvars, results, strict=True)
+        return eqx.combine(jax.tree.structure(like).unflatten(read(closed.jaxpr.outvars)), static)
+
+    return rewritten
 
 
 def _places(image: Image, kernel: Kernel, padding: Padding) -> list[int]:

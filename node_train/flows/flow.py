@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import jax.random as jr
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
+from ..backend.wide_convolution import with_channels_last
 from ..checks import require_count
 from ..integrator import Integrator
 from ..training import Output
@@ -57,7 +58,7 @@ class Flow(eqx.Module):
     """
 
     field: Callable
-    shape: Sequence[int] = eqx.field(converter=tuple)
+    shape: Sequence[int] = eqx.field(converter=lambda shape: tuple(shape))
     integrator: Integrator = eqx.field(default_factory=Integrator)
     trace: str = "exact"
     kinetic: float = 0.0
@@ -102,16 +103,18 @@ class Flow(eqx.Module):
         elif self.jacobian:
             trace = traces.exact
         trace = trace or traces.fastest_exact(self.field, len(x))
-        solve = functools.partial(self._solve, trace, tuple(weights), adjoint)
+        solve = functools.partial(
+            self._solve, _Dynamics(self.field, trace), tuple(weights), adjoint
+        )
         log_prob, penalties, solution = jax.vmap(solve)(x, conditions, probes)
         value = sum((weights[name] * penalties[name] for name in weights), -log_prob)
         return Output(value, solution, {"nll": -log_prob, **penalties})
 
     def _solve(
-        self, trace: Callable, penalties: Sequence[str], adjoint: Any, x: Array, *args: PyTree
+        self, dynamics: _Dynamics, penalties: Sequence[str], adjoint: Any, x: Array, *args: PyTree
     ) -> tuple[Array, dict[str, Array], diffrax.Solution]:
         zero = jnp.zeros((), x.dtype)
-        start, dynamics = (x, zero, dict.fromkeys(penalties, zero)), _Dynamics(self.field, trace)
+        start = x, zero, dict.fromkeys(penalties, zero)
         solution = self.integrator.end(dynamics, start, 0.0, 1.0, args=args, adjoint=adjoint)
         z, log_volume, found = jax.tree.map(lambda y: y[0], solution.ys)
         return jax.scipy.stats.norm.logpdf(z).sum() + log_volume, found, solution
@@ -137,10 +140,14 @@ class Flow(eqx.Module):
         require_count("probes", count, least=0)
         rows = x.reshape(-1, *self.shape)
         trace = traces.hutchinson if count else traces.fastest_exact(self.field, len(rows))
+        is_closed_form = trace not in (traces.exact, traces.hutchinson)
+        dynamics = _Dynamics(
+            self.field if is_closed_form else with_channels_last(self.field), trace
+        )
 
         def one(x: Array, condition: Any) -> Array:
             drawn = jr.rademacher(_key_of(x), (count, *x.shape), x.dtype) if count else None
-            log_prob, _, solution = self._solve(trace, (), None, x, condition, drawn)
+            log_prob, _, solution = self._solve(dynamics, (), None, x, condition, drawn)
             return jnp.where(diffrax.is_okay(solution.result), log_prob, jnp.nan)
 
         found = _in_pieces(one, rows, _for_each(condition, leading), size * (count or size))
@@ -151,10 +158,10 @@ class Flow(eqx.Module):
         self, count: int | None = None, *, key: PRNGKeyArray, condition: Any = None
     ) -> Float[Array, "..."]:
         """`count` samples, or without it one. `condition` is as for `log_prob`."""
-        leading = () if count is None else (count,)
+        leading, field = () if count is None else (count,), with_channels_last(self.field)
 
         def one(z: Array, condition: Any) -> Array:
-            solution: Any = self.integrator.end(self.field, z, 1.0, 0.0, args=condition)
+            solution: Any = self.integrator.end(field, z, 1.0, 0.0, args=condition)
             return jnp.where(diffrax.is_okay(solution.result), solution.ys[0], jnp.nan)
 
         z = jr.normal(key, (math.prod(leading), *self.shape))

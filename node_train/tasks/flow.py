@@ -110,6 +110,7 @@ def build(
     penalties = {"kinetic": kinetic, "jacobian": jacobian, "hamilton_jacobi": hamilton_jacobi}
     model.standard(**penalties)  # It refuses those that do not suit.
     sparse = sparse_divergence(net, jnp.zeros(len(columns))) if divergence == "sparse" else None
+    trace = sparse and (lambda field, t, y, args, _, own=sparse: Traced(*own(field, t, y, args)))
     points = shuffled(train, batch_size, seed)
 
     def batches(step: int) -> tuple[np.ndarray, np.ndarray | None]:
@@ -120,13 +121,12 @@ def build(
 
     def output(model: Flow, x: Array, probes: Any, adjoint: Any, **penalties: float) -> Any:
         rows, log_slope = model.standardised(x)
-        trace = sparse and (lambda field, t, y, args, _: Traced(*sparse(field, t, y, args)))
         found: Any = model.standard(**penalties).output(rows, None, probes, trace, adjoint)
         metrics = found.metrics | {"nll": found.metrics["nll"] - log_slope}
         return dataclasses.replace(found, value=found.value - log_slope, metrics=metrics)
 
     def loss(model: Flow, batch: tuple, *, adjoint: Any) -> Output:
-        return output(model, *batch, adjoint, **penalties)
+        return output(model, batch[0], batch[1], adjoint, **penalties)
 
     def measure(model: Flow, x: Array) -> dict[str, Array]:
         found = output(model, x, None, None)

@@ -175,7 +175,7 @@ def build(
     conditional: bool = False,
     block: int = 2,
     kinetic: float = 0.01,
-    jacobian: float = 0.01,
+    jacobian: float = 0.02,
     tolerance: float = 1e-4,
     validation: float = 0.05,
     test: float = 0.1,

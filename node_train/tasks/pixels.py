@@ -17,7 +17,8 @@ from scipy.special import logit, ndtr
 
 # Keeps the logit of the darkest and the brightest value finite (Papamakarios et al. 2017).
 _MARGIN = 1e-6
-_COMMON_SHARE = 0.1
+# A level is common above this share of the pixels, and this multiple of an even share.
+_COMMON_SHARE, _COMMON_FACTOR = 0.25, 4
 # In standard deviations of a bell: from one to the next, how far knots reach, and between knots.
 _SPACING, _REACH, _KNOT_STEP = 5.0, 3.5, 0.1
 # Closer knots than this, in logits, could not be told apart in float32.
@@ -37,7 +38,7 @@ class PixelMap(eqx.Module):
         counts = np.bincount(pixels.ravel().astype(int), minlength=levels)
         # A level that is not seen here may still be in the test data.
         shares = 0.99 * counts / counts.sum() + 0.01 / levels
-        is_common = shares > _COMMON_SHARE
+        is_common = shares > max(_COMMON_SHARE, _COMMON_FACTOR / levels)
         bells = np.concatenate([[0], np.cumsum(is_common[1:] | is_common[:-1])])
         weights = np.bincount(bells, shares)
         centres = _SPACING * np.arange(len(weights))

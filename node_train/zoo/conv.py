@@ -65,7 +65,8 @@ class LocalPotential(AbstractPotential):
 
     def value(self, t: ArrayLike, y: Float[Array, "*state"], args: Any = None) -> Float[Array, ""]:
         hidden, space = jax.nn.silu(self.features(t, y, args)), tuple(range(1, y.ndim))
-        return self.readout @ hidden.sum(space) + self.stiffness @ jnp.sum(y**2, space) / 2
+        # Squares, so that the field grows with the state as that of a plain network does.
+        return self.readout @ jnp.sum(hidden**2, space) + self.stiffness @ jnp.sum(y**2, space) / 2
 
 
 @final

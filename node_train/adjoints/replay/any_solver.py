@@ -119,7 +119,8 @@ class AnySolver:
         ).all()
 
     def recorded(self, window: Window, slot: Index, t0: Time, t1: Time) -> Step:
-        return Step(t0, t1, *(at(window.interpolants, slot) or (None, [])))
+        y0, slopes = at(window.interpolants, slot) or (None, [])
+        return Step(t0, t1, y0, slopes)
 
     def transpose(
         self, window: Window, slot: Index, step: Step, seen: Step | None, bars: Cotangents
