@@ -20,7 +20,7 @@ from ..planning.budget import parse_budget
 from ..runs.changes import FILE_CHECKSUMS, flattened
 from ..strategies.allowed import pinned_from_json
 from ..tasks import Task
-from ..tasks.sizes import require_room, weight_bytes
+from ..tasks.sizes import built
 from ..tasks.task import Fitter
 from ..training import FitOptions
 from ..training.optimiser import with_rate_in_state
@@ -165,8 +165,7 @@ class _SizedBuilder(functools.partial):
 
     def __call__(self, *args: Any, **keys: Any) -> Any:
         build = functools.partial(self.func, *self.args, *args, **(self.keywords | keys))
-        require_room("The model's weights", weight_bytes(build), self.sizes, self.budget_bytes)
-        return build()
+        return built("The model's weights", build, self.sizes, self.budget_bytes)
 
 
 def _field_builder(config: Config) -> Any:

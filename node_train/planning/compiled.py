@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 
 import jax
@@ -26,9 +27,13 @@ class CompiledCandidates:
         limit_bytes: int,
         rough_bytes: int,
         samples: int,
+        meanwhile: Callable[[Candidate], None] | None = None,
     ) -> None:
         self._program, self._say, self._samples = program, say, samples
         self._limit_bytes, self._rough_bytes = limit_bytes, rough_bytes
+        # With ample memory the first candidate tends to win. On a GPU, compiling runs kernels.
+        is_likely = limit_bytes >= rough_bytes and program.platform == "cpu"
+        self._meanwhile = meanwhile if is_likely and not program.spans_hosts else None
         self._traces: dict[str, Traced] = {}
         self._executables: dict[str, Executable] = {}
         self._measured: set[str] = set()
@@ -72,7 +77,9 @@ class CompiledCandidates:
         if key not in self._traces:
             self._traces[key] = program.trace(adjoint=candidate.adjoint())
         flags = candidate.compiler_options(program.platform)
-        return program.compile(self._traces[key], candidate.options, flags)
+        meanwhile = self._meanwhile and functools.partial(self._meanwhile, candidate)
+        self._meanwhile = None
+        return program.compile(self._traces[key], candidate.options, flags, meanwhile)
 
     def check_peak(self, candidate: Candidate) -> None:
         key, program = repr(candidate), self._program

@@ -44,8 +44,12 @@ def plan_program(
     calls: int | None,
     progress: bool,
     allows_segments: bool = True,
+    meanwhile: Callable[[Candidate], None] | None = None,
 ) -> Plan:
-    """`calls` is how often the program will be called, if that is known."""
+    """`calls` is how often the program will be called, if that is known.
+
+    `meanwhile` may be called with the likely winner while that compiles.
+    """
 
     def say(message: str) -> None:
         if progress:
@@ -64,6 +68,7 @@ def plan_program(
         limit_bytes=limit_bytes,
         rough_bytes=space.rough_bytes,
         samples=most_samples(space.solves),
+        meanwhile=meanwhile,
     )
     remembers = allowed.is_timed and program.runnable and not program.spans_hosts
     key = _key(step, space, limit_bytes) if remembers else None

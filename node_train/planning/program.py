@@ -22,6 +22,7 @@ from ..backend.compile_options import PLAIN, CompileOptions, xla_flags
 from ..backend.cpu_memory import CpuMemory
 from ..backend.default_adjoint import with_adjoint
 from ..backend.footprint import Footprint, margin_bytes
+from . import background
 from .arguments import (
     Layout,
     Shapes,
@@ -256,12 +257,17 @@ class Program:
         return guess + margin_bytes(guess, self.platform)
 
     def compile(
-        self, traced: Traced, options: CompileOptions = PLAIN, flags: dict[str, Any] | None = None
+        self,
+        traced: Traced,
+        options: CompileOptions = PLAIN,
+        flags: dict[str, Any] | None = None,
+        meanwhile: Callable[[], None] | None = None,
     ) -> Executable:
-        """`flags` are for XLA, beyond those that `options` stand for."""
+        """`flags` are for XLA, beyond those of `options`. `meanwhile` is called as XLA works."""
         started = time.perf_counter()
         flags = xla_flags(options, self.platform, self.local_device_count) | (flags or {})
-        compiled = lowering.lower(traced.lowerable, options).compile(flags or None)
+        work = functools.partial(lowering.lower(traced.lowerable, options).compile, flags or None)
+        compiled = background.beside(work, meanwhile) if meanwhile else work()
         footprint = Footprint.of(
             compiled,
             self.platform,
@@ -319,6 +325,7 @@ class Program:
                 memory.run(lambda: executable.compiled(*arrays), is_warm_up=True)
                 return int(self.agreed_max(memory.peak_bytes() or 0))
 
+        background.wait()
         peak_growth_bytes(is_measured=False)  # The first call also loads code and starts threads.
         excess_bytes = 0
         for _ in range(_MEASURED_CALLS):

@@ -18,7 +18,7 @@ from ..data.labelled import Labelled, Samples, read_labelled
 from ..integrator import Integrator
 from .pictures import draw_guesses
 from .samples import Guesses, class_scores, moments, takes, three_parts
-from .sizes import require_room, weight_bytes
+from .sizes import built
 from .task import Task, shuffled
 
 
@@ -119,9 +119,9 @@ def build(
         return lift, eqx.nn.Linear(features, len(labels), key=keys[2])
 
     sizes = {"task.channels": channels, "task.kernel": kernel}
-    require_room("The first and the last layer", weight_bytes(ends), sizes)
+    lift, readout = built("The first and the last layer", ends, sizes)
     net = field(channels, key=keys[1], dims=dims)
-    (lift, readout), (mean, std) = ends(), moments(train.x)
+    mean, std = moments(train.x)
     model = Classifier(
         lift=lift,
         field=net,

@@ -1,18 +1,22 @@
 """Refuses a model or an array that cannot fit, from its shape and before it is made."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
+import jax.core
 
+from ..adjoints import trees
 from ..backend.cpu_memory import free_bytes
 from ..units import format_bytes
 
+T = TypeVar("T")
 # Drawing random weights, or converting an array, holds several of its size at once.
 _COPIES = 4
 # So little is soon made, and the plan can then give the exact budget that it needs.
 _SMALL_BYTES = 2**27
+_UNOPTIMISED_BYTES = 2**23
 
 
 def require_room(
@@ -34,7 +38,14 @@ def require_room(
     )
 
 
-def weight_bytes(build: Callable[[], Any]) -> int:
-    """Of the model that `build` would return."""
-    leaves = jax.tree.leaves(eqx.filter_eval_shape(build))
-    return sum(x.size * x.dtype.itemsize for x in leaves if isinstance(x, jax.ShapeDtypeStruct))
+def built(
+    what: str, build: Callable[[], T], keys: Mapping[str, Any], budget_bytes: int | None = None
+) -> T:
+    """The model that `build` returns, if there is room for its weights."""
+    shapes = eqx.filter_eval_shape(build)
+    weight_bytes = trees.size_bytes(eqx.filter(shapes, lambda x: type(x) is jax.ShapeDtypeStruct))
+    require_room(what, weight_bytes, keys, budget_bytes)
+    if weight_bytes > _UNOPTIMISED_BYTES or isinstance(jax.random.key(0), jax.core.Tracer):
+        return build()
+    # Op by op, each shape of weight would have its random draw optimised for up to a second.
+    return eqx.filter_jit(build, compiler_options={"xla_backend_optimization_level": 0})()

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..backend.compile_options import PLAIN
+from ..backend.compile_options import PLAIN, CompileOptions
 from ..backend.footprint import Footprint, may_run_out
 from ..planning import BudgetError, Plan
 from ..planning.planner import plan_program
@@ -19,6 +19,7 @@ from ..planning.program import Executable, Program, device_bytes
 from ..planning.timing import seconds
 from ..runs.records import PlanRecord
 from ..strategies.allowed import AllowedStrategies
+from ..strategies.candidate import Candidate
 from .batches import PREFETCHED, Inputs
 from .evaluation import Evaluator
 from .options import DISPATCH_BOUND_S, UPDATES_PER_CALL
@@ -192,9 +193,18 @@ def _plan_device(
     request: Request,
     earlier: RunPlan | None,
 ) -> RunPlan:
-    refusals, found = [], None
+    is_alike = earlier and earlier.update.max_steps == request.max_steps
+    known = earlier.evaluators if earlier and is_alike else {}
+    refusals, found, early = [], None, {}
+
+    def prepare(splits: int, options: CompileOptions) -> None:
+        with contextlib.suppress(BudgetError):
+            early[splits, options] = _evaluators(
+                setup, state, inputs, request, splits, options, known
+            )
+
     try:
-        found = _plan_update(setup, state, inputs, request)
+        found = _plan_update(setup, state, inputs, request, prepare)
     except BudgetError as error:
         refusals.append(error)
     if found and _is_bound_by_dispatch(found, state, inputs, request):
@@ -206,18 +216,36 @@ def _plan_device(
             found = dataclasses.replace(faster, compile_s=found.compile_s + faster.compile_s)
             inputs = many
 
+    form = (found.update.splits, found.plan.candidate.options) if found else (1, PLAIN)
+    evaluators, started = {}, time.perf_counter()
+    try:
+        evaluators = _evaluators(setup, state, inputs, request, *form, early.get(form, known))
+    except BudgetError as error:
+        refusals.append(error)
+    if refusals or found is None:
+        raise max(refusals, key=lambda error: error.minimum_bytes)
+    compile_s = found.compile_s + time.perf_counter() - started
+    return dataclasses.replace(found, evaluators=evaluators, compile_s=compile_s)
+
+
+def _evaluators(
+    setup: TrainingSetup,
+    state: TrainState,
+    inputs: Inputs,
+    request: Request,
+    splits: int,
+    options: CompileOptions,
+    known: Mapping[str, Evaluator],
+) -> dict[str, Evaluator]:
     held = _held_bytes(setup, state, inputs, request)
     if _has_own_memory(setup, request):
         # At the end the best model comes back from the host, beside the last.
         held["best model"] = _model_bytes(state) * ("validation" in setup.evaluations)
     # Pieces no larger than a training batch seldom add to the peak.
-    samples = inputs.samples_per_device(setup.devices) or 1
-    piece = math.ceil(samples / (found.update.splits if found else 1))
+    piece = math.ceil((inputs.samples_per_device(setup.devices) or 1) / splits)
     piece = min(piece, request.largest_scored_piece or piece)
     update = dataclasses.replace(setup.update, max_steps=request.max_steps)
-    known = earlier.evaluators if earlier and earlier.update.max_steps == request.max_steps else {}
-    options = found.plan.candidate.options if found else PLAIN
-    evaluators, started = {}, time.perf_counter()
+    evaluators, refusals = {}, []
     for name, evaluation in setup.evaluations.items():
         try:
             reused = known.get(name) and known[name].reuse_if_fits(
@@ -238,10 +266,9 @@ def _plan_device(
         except BudgetError as error:
             cause = f"Scoring the {name} data does not fit, even one sample at a time."
             refusals.append(BudgetError(f"{cause} {error}", error.minimum_bytes))
-    if refusals or found is None:
+    if refusals:
         raise max(refusals, key=lambda error: error.minimum_bytes)
-    compile_s = found.compile_s + time.perf_counter() - started
-    return dataclasses.replace(found, evaluators=evaluators, compile_s=compile_s)
+    return evaluators
 
 
 def _is_bound_by_dispatch(
@@ -292,21 +319,45 @@ def update_program(
 
 
 def _plan_update(
-    setup: TrainingSetup, state: TrainState, inputs: Inputs, request: Request
+    setup: TrainingSetup,
+    state: TrainState,
+    inputs: Inputs,
+    request: Request,
+    prepare: Callable[[int, CompileOptions], None] | None = None,
 ) -> RunPlan:
-    """The update with the fewest splits of the loss that fit."""
+    """The update with the fewest splits of the loss that fit.
+
+    `prepare` may get the likely splits and compile options while the update compiles.
+    """
     samples = inputs.samples or 1
     counts, held = (
         _split_counts(samples, request.splits),
         _held_bytes(setup, state, inputs, request),
     )
     donates = _donates(setup, state, inputs, request)
+    forwards: dict[tuple[int, str], Executable | None] = {}
+
+    def forward_of(update: Update, candidate: Candidate) -> Executable | None:
+        if (key := (update.splits, repr(candidate))) not in forwards and not request.target:
+            program = Program(update.forward, (state, inputs), held=held)
+            with may_run_out():
+                traced = program.trace(adjoint=candidate.adjoint())
+                forwards[key] = program.compile(traced, candidate.options)
+        found = forwards.get(key)
+        return found if found and found.footprint.needed_bytes <= request.budget_bytes else None
+
+    def meanwhile(update: Update, candidate: Candidate) -> None:
+        forward_of(update, candidate)
+        if prepare:
+            prepare(update.splits, candidate.options)
+
     best, refusals, started = None, [], time.perf_counter()
     while counts:
         update = dataclasses.replace(setup.update, splits=counts[0], max_steps=request.max_steps)
         program = update_program(setup, update, state, inputs, request)
         try:
-            settings = {"calls": request.steps, "progress": setup.shows_progress}
+            settings: dict[str, Any] = {"calls": request.steps, "progress": setup.shows_progress}
+            settings["meanwhile"] = functools.partial(meanwhile, update)
             best = update, plan_program(program, request.allowed, request.budget_bytes, **settings)
             break
         except BudgetError as error:
@@ -317,20 +368,9 @@ def _plan_update(
         raise min(refusals, key=lambda error: error.minimum_bytes)
     update, plan = best
 
-    def compile_forward(update: Update) -> Executable | None:
-        if request.target:
-            return None
-        program = Program(update.forward, (state, inputs), held=held)
-        with may_run_out():
-            executable = program.compile(
-                program.trace(adjoint=plan.adjoint), plan.candidate.options
-            )
-            return executable if executable.footprint.needed_bytes <= request.budget_bytes else None
-        return None
-
-    forward, notes = compile_forward(update), list(plan.notes)
+    forward, notes = forward_of(update, plan.candidate), list(plan.notes)
     if update.splits > 1:
-        whole = compile_forward(dataclasses.replace(update, splits=1))
+        whole = forward_of(dataclasses.replace(update, splits=1), plan.candidate)
         losses = []
         with may_run_out():
             losses = [float(loss(state, inputs)) for loss in (whole, forward) if loss]

@@ -136,10 +136,10 @@ class Update:
         averages = [mean + share * (new - mean) for mean, new in pairs]
         after = TrainState(parameters, model_state, [], jax.tree.leaves(optimiser_state), averages)
 
-        checks = [jnp.isfinite(x).all() for x in (stats.loss, *grads)]
+        checks = [jnp.isfinite(x) for x in (stats.loss, *grads)]
         checks += jax.tree.leaves(jax.tree.map(_is_sound, after.of_model(), before.of_model()))
         checks += _stay_finite(optimiser_state, state.optimiser_state)
-        fault = jnp.maximum(stats.fault, jnp.where(jnp.stack(checks).all(), 0, NOT_FINITE))
+        fault = jnp.maximum(stats.fault, jnp.where(_all(checks), 0, NOT_FINITE))
         kept = jax.tree.map(
             lambda new, old: jnp.where(fault == 0, jnp.asarray(new, old.dtype), old), after, before
         )
@@ -181,17 +181,26 @@ class Update:
         return self.devices.step(value, state, inputs)
 
 
+def _all(flags: list[Array]) -> Array:
+    """With one reduction for each shape, as each is a kernel to compile."""
+    by_shape: dict[tuple[int, ...], Array] = {}
+    for each in flags:
+        by_shape[each.shape] = by_shape.get(each.shape, True) & each
+    # XLA would turn a last `all` into a chain, and compile a copy for each array that waits on it.
+    return jnp.sum(~jnp.stack([each.all() for each in by_shape.values()])) == 0
+
+
 def _is_sound(new: Array, old: Array) -> Array | None:
     """A bound or a mask may hold inf from the start, but nothing may become inf or NaN."""
     if jnp.issubdtype(old.dtype, jnp.inexact):
-        return (jnp.isfinite(new) | (new == old)).all()
+        return jnp.isfinite(new) | (new == old)
     return None
 
 
 def _stay_finite(optimiser_state: PyTree, before: list[Array]) -> list[Array]:
     """A finite gradient can overflow a moment, and every later update would then be zero."""
     return [
-        (jnp.isfinite(new) | ~jnp.isfinite(old)).all()
+        jnp.isfinite(new) | ~jnp.isfinite(old)
         for (path, new), old in zip(jax.tree.leaves_with_path(optimiser_state), before, strict=True)
         # A line search reports a trial that failed as an infinite error.
         if jnp.issubdtype(old.dtype, jnp.inexact) and jax.tree_util.GetAttrKey("info") not in path
