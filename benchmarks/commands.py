@@ -23,10 +23,10 @@ def start(checkout, cache, run_dir, *keys):
     return subprocess.Popen([*command, f"run_dir={run_dir}", *keys], env=environment, **output)
 
 
-def first_update_s(cache, run_dir):
+def first_update_s(checkout, cache, run_dir):
     """From starting the process to the first line of progress."""
     started = time.perf_counter()
-    with start(ROOT, cache, run_dir) as process:
+    with start(checkout, cache, run_dir) as process:
         has_updated = any(line.startswith("step 1/") for line in process.stderr)
         seconds = time.perf_counter() - started
         process.kill()
@@ -45,15 +45,21 @@ def flow_step_s(checkout, cache, run_dir, *keys):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--against", type=Path, help="another checkout, in place of cores=1")
+    parser.add_argument("--against", type=Path, help="another checkout to compare with")
     against = parser.parse_args().against
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
-        cache = scratch / "cache"
-        first_s, *again = (first_update_s(cache, scratch / f"start{n}") for n in range(4))
-        again_s = statistics.median(again)
-        row = ["First update, s", f"{first_s:.1f}", f"{again_s:.1f}", f"{again_s / first_s:.2f}"]
-        print_table(["", "First run", "Repeated", "Ratio"], [row])
+        cold = {checkout: [] for checkout in filter(None, (ROOT, against))}
+        for turn in range(TURNS):
+            for number, (checkout, times) in enumerate(cold.items()):
+                place = scratch / f"cold{turn}-{number}"
+                times.append(first_update_s(checkout, place / "cache", place / "run"))
+        cache = scratch / "cold0-0/cache"
+        again = [first_update_s(ROOT, cache, scratch / f"again{turn}") for turn in range(TURNS)]
+        rows = {f"{checkout}, from cold": times for checkout, times in cold.items()}
+        rows |= {f"{ROOT}, repeated": again}
+        medians = [[name, f"{statistics.median(times):.1f}"] for name, times in rows.items()]
+        print_table(["", "First update, s"], medians)
 
         other_keys = () if against else ("cores=1",)
         others, owns = [], []

@@ -8,11 +8,14 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
-from helpers import decay_model
+from helpers import KEY, decay_model
 
 import node_train as nt
 from node_train.planning.batch_size import largest_within
+from node_train.planning.tracing import TracedStep
+from node_train.training.dry_run import dry_run
 
 MIB = 2**20
 has_targets = pytest.mark.skipif(
@@ -102,3 +105,24 @@ def test_the_largest_batch_needs_a_batch_and_room_for_one_sample():
         nt.largest_batch(jnp.sin, jnp.ones((3, MIB)), budget=8 * MIB)
     with pytest.raises(ValueError, match="one length of their first axis"):
         nt.largest_batch(lambda x: x, (jnp.ones(2), jnp.ones(3)))
+
+
+@has_targets
+@pytest.mark.wide
+def test_a_plan_for_a_target_counts_the_steps_of_a_large_batch_on_a_few_samples(monkeypatch):
+    counted, solved = TracedStep.counted, []
+
+    def noted(step, limit_bytes):
+        solved.append(step.solves[0].samples)
+        return counted(step, limit_bytes)
+
+    monkeypatch.setattr(TracedStep, "counted", noted)
+    field, batch = nt.zoo.mlp_field(2, key=KEY, width=512), np.ones((2**14, 2), np.float32)
+
+    def loss(field, y0):
+        return nt.solve(field, y0, [0, 1], dt=0.125, batched=True).ys[:, -1].sum()
+
+    keys = {"steps": 1, "budget": "16GiB", "options": nt.FitOptions(progress=False)}
+    plan = dry_run(field, loss, optax.sgd(0.1), [batch], **keys, target="h100").run_plan.plan
+    assert solved[0] < len(batch) / 4
+    assert (plan.solves[0].samples, plan.solver_steps) == (len(batch), 8)

@@ -49,7 +49,7 @@ FAULTS = {
     "Recomputation": {"strategy": nt.adjoints.ReplayAdjoint("stages", 1, 1, 1), "width": 8},
     "Rising step counts": {"rate": lambda step: 2 + step},
     "Many rejected steps": {"jumps": 20, "rate": lambda step: 1},
-    "One hard sample": {"rate": lambda step: np.array([1, 1, 40, 1])},
+    "One hard sample": {"rate": lambda step: np.array([1, 1, 40, 1]), "strategy": "checkpoint"},
     "Loose tolerances": {"tolerance": 0.5, "rate": lambda step: 1, "width": 2**15},
 }
 

@@ -40,8 +40,8 @@ def test_the_density_of_a_tiny_image_integrates_to_one(builder, tmp_path):
     model = built(image_flow, tmp_path, {"x": x}, field, {"levels": 8}).model
     stronger = jax.tree.map(lambda x: 1.5 * x if eqx.is_array(x) else x, model.flow)
     model = eqx.tree_at(lambda model: model.flow, model, stronger)
-    # Cells shrink towards the edges of the levels, where the density is steep.
-    edges = np.asarray(model.pixels.inverse(jax.numpy.linspace(-14, 26, 201)), float)
+    # The density jumps at each of the pixel map's knots, so the cells end there.
+    edges = np.asarray(model.pixels.inverse(jax.numpy.arange(-8, 15, 0.1)), float)
     middles, widths = (edges[1:] + edges[:-1]) / 2, np.diff(edges)
     grid = np.stack(np.meshgrid(middles, middles), -1)[:, :, None]
     assert widths @ np.exp(model.log_prob(grid)) @ widths == pytest.approx(1, abs=0.02)

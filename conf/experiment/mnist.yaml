@@ -3,6 +3,7 @@
 defaults:
   - classify
   - override /solver: midpoint
+  - override /optimizer: adamw
   - _self_
 
 task:
@@ -12,14 +13,15 @@ task:
   pool: false
   shift: 0.07
 
-steps: 7000
-decay_steps: 7000
+steps: 18000
+decay_steps: 18000
 batch_size: 64
-validate_every: 1000
+validate_every: 2000
 model:
   width: 64
 optimizer:
   learning_rate: 3e-3
+  weight_decay: 0.05
 solver:
   dt: 0.5
   max_steps: 16

@@ -30,6 +30,7 @@ from .timing import Costs, MachineLoad, fresh_byte_s
 from .tracing import StepCounts, TracedStep
 
 _LONG_RUN_STEPS = 100
+_MOST_COUNTED_BYTES = 2**27
 _ESTIMATE = (
     "This is a compile-time estimate, made without the GPU. It leaves out cuDNN and cuBLAS "
     "workspaces, so the real need is probably higher."
@@ -60,7 +61,10 @@ def plan_program(
     step = TracedStep.of(program.on_this_machine(), allowed)
     if step.group == (NO_STRATEGY,):
         allowed = AllowedStrategies.exactly(Candidate(NO_STRATEGY))
-    counts = _count_steps(step, step.program.free_bytes() if program.gpu else limit_bytes, say)
+    if program.gpu:
+        counts = _count_for_target(program, allowed, step, say)
+    else:
+        counts = _count_steps(step, limit_bytes, say)
     space = _space(program, allowed, step, counts, calls, allows_segments)
     compiled = CompiledCandidates(
         program,
@@ -119,6 +123,23 @@ def _count_steps(step: TracedStep, limit_bytes: int, say: Callable[[str], None])
         with may_run_out():
             return step.counted(limit_bytes)
     return StepCounts(step.solves)
+
+
+def _count_for_target(
+    program: Program, allowed: AllowedStrategies, step: TracedStep, say: Callable[[str], None]
+) -> StepCounts:
+    """A CPU could take an hour to solve a batch that is made for a GPU."""
+    share = _MOST_COUNTED_BYTES / step.program.rough_bytes(step.traced)
+    thinned = program.thinned_to(share) if share < 1 else None
+    few = thinned and TracedStep.of(thinned, allowed)
+    if not few or len(few.solves) != len(step.solves):
+        return _count_steps(step, step.program.free_bytes(), say)
+    counts = _count_steps(few, step.program.free_bytes(), say)
+    solves = [
+        dataclasses.replace(solve, attempts=counted.attempts, accepted=counted.accepted)
+        for solve, counted in zip(step.solves, counts.solves, strict=True)
+    ]
+    return counts._replace(solves=solves)
 
 
 def _space(

@@ -122,6 +122,7 @@ class Program:
     `held` names all that is on the device while it runs, if that is more than its arguments.
     `names` are those of the arguments, and `defined_by` is the user's function if `fn` is ours.
     `keep` names arrays inside the donated arguments that are not donated after all.
+    `thinned` gives the arguments with about that share of their samples.
     """
 
     def __init__(
@@ -136,8 +137,9 @@ class Program:
         runnable: bool = True,
         names: Sequence[str] = (),
         defined_by: Callable | None = None,
+        thinned: Callable[[float], tuple[PyTree, ...]] | None = None,
     ) -> None:
-        self._fn, self._args = fn, args
+        self._fn, self._args, self._thinned = fn, args, thinned
         self._arrays, self._layout = split(args)
         if any(isinstance(x, jax.core.Tracer) for x in self._arrays):
             raise ValueError(
@@ -178,6 +180,10 @@ class Program:
 
     def on_this_machine(self) -> "Program":
         return Program(self._fn, self._args) if self.gpu else self
+
+    def thinned_to(self, share: float) -> "Program | None":
+        """On this machine, and with about that share of its samples."""
+        return self._thinned and Program(self._fn, self._thinned(share))
 
     def free_bytes(self) -> int:
         """What the step could have, counting what its arguments hold already."""

@@ -14,6 +14,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 from ..adjoints import SplitAdjoint
 from ..adjoints.call import Call, UnsupportedError
 from ..backend import diffrax_internals, sources
+from ..backend.compile_options import CompileOptions, SuitableOptions
 from ..backend.footprint import WORKING
 from ..backend.jaxprs import equations, equations_under, has_any
 from ..backend.marks import MARK, step_counts
@@ -217,7 +218,9 @@ class TracedStep:
 
     def _counter(self, marked: Traced) -> Executable:
         traced = self.program.trace_arrays(lambda *arrays: step_counts(marked.closed, arrays))
-        return self.program.compile(traced)
+        program = self.program
+        likeliest = SuitableOptions.of(marked.jaxpr, program.platform, self.is_shared).likeliest
+        return program.compile(traced, likeliest & CompileOptions.CHANNELS_LAST)
 
 
 class StepCounts(NamedTuple):

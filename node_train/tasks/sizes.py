@@ -48,4 +48,5 @@ def built(
     if weight_bytes > _UNOPTIMISED_BYTES or isinstance(jax.random.key(0), jax.core.Tracer):
         return build()
     # Op by op, each shape of weight would have its random draw optimised for up to a second.
-    return eqx.filter_jit(build, compiler_options={"xla_backend_optimization_level": 0})()
+    quickly: dict[str, Any] = {"compiler_options": {"xla_backend_optimization_level": 0}}
+    return eqx.filter_jit(build, **quickly)()

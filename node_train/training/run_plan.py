@@ -306,6 +306,11 @@ def update_program(
     *,
     runnable: bool = True,
 ) -> Program:
+    def thinned(share: float) -> tuple[TrainState, Inputs]:
+        count = update.splits * math.ceil(share * (inputs.samples or 1) / update.splits)
+        batches = jax.tree.map(lambda x: x[:, :count], inputs.batches)
+        return state, dataclasses.replace(inputs, batches=batches)
+
     return Program(
         update.train,
         (state, inputs),
@@ -315,6 +320,7 @@ def update_program(
         target=request.target,
         runnable=runnable,
         defined_by=update.loss,
+        thinned=thinned if inputs.samples else None,
     )
 
 
