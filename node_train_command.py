@@ -1,5 +1,6 @@
 """The `node-train` command. It stands outside the package so that it can speak before JAX loads."""
 
+import gc
 import sys
 import threading
 
@@ -18,7 +19,11 @@ def main() -> None:
     is_quiet = {"-h", "--help", "progress=false"}.intersection(words)
     if words[:1] in (["train"], ["plan"], ["sweep"]) and not is_quiet:
         threading.Thread(target=speak, daemon=True).start()
+    # What is imported stays, so the collector need not look at it, now or while JAX traces.
+    gc.disable()
     from node_train import cli
 
+    gc.freeze()
+    gc.enable()
     is_loaded.set()
     cli.main()

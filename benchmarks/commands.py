@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import tomllib
 from pathlib import Path
 
 from .measure import print_table
@@ -17,7 +18,9 @@ TURNS = 3
 
 
 def start(checkout, cache, run_dir, *keys):
-    command = [sys.executable, "-P", "-c", "from node_train.cli import main; main()", "train"]
+    entry = tomllib.loads((checkout / "pyproject.toml").read_text())["project"]["scripts"]
+    module, function = entry["node-train"].split(":")
+    command = [sys.executable, "-P", "-c", f"import {module}; {module}.{function}()", "train"]
     environment = os.environ | {"PYTHONPATH": str(checkout), "NODE_TRAIN_CACHE": str(cache)}
     output = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen([*command, f"run_dir={run_dir}", *keys], env=environment, **output)

@@ -353,9 +353,9 @@ def _plan_update(
         return found if found and found.footprint.needed_bytes <= request.budget_bytes else None
 
     def meanwhile(update: Update, candidate: Candidate) -> None:
-        forward_of(update, candidate)
         if prepare:
             prepare(update.splits, candidate.options)
+        forward_of(update, candidate)
 
     best, refusals, started = None, [], time.perf_counter()
     while counts:
