@@ -47,8 +47,6 @@ VALUES = {
 }
 # The solvers that a strategy takes, where that is not all of them.
 TAKES = {
-    "stages": ["fixed", "adaptive"],
-    "activations": ["fixed", "adaptive"],
     "continuous": ["fixed", "adaptive", "implicit", "reversible"],
     "reversible": ["reversible"],
 }
@@ -125,7 +123,8 @@ def test_a_combination_trains_loads_and_is_used(row, tmp_path, monkeypatch):
     @eqx.filter_jit
     @eqx.filter_value_and_grad
     def stock(model, batch):
-        return task.loss(model, batch, adjoint=diffrax.RecursiveCheckpointAdjoint(64))[0].mean()
+        output = task.loss(model, batch, adjoint=diffrax.RecursiveCheckpointAdjoint(64))
+        return (output.value if isinstance(output, nt.Output) else output[0]).mean()
 
     expected, state = task.model, optimizer.init(eqx.filter(task.model, eqx.is_inexact_array))
     # The continuous adjoint's gradient is another one, by the solver's error.

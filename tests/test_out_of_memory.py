@@ -39,7 +39,8 @@ def plan(**keys):
 
 
 def is_candidate(program, traced, *options):
-    return bool(options)
+    """Only the search passes flags."""
+    return len(options) > 1
 
 
 def test_a_candidate_that_cannot_be_compiled_gives_way_to_another(monkeypatch):
@@ -70,9 +71,9 @@ def test_if_nothing_compiles_the_refusal_says_that_the_need_is_unknown(monkeypat
 
 def test_other_runtime_errors_are_not_taken_for_a_lack_of_memory(monkeypatch):
     def fail(program, traced, *options):
-        if options:
+        if is_candidate(program, traced, *options):
             raise jax.errors.JaxRuntimeError("INTERNAL: no such kernel")
-        return compile(program, traced)
+        return compile(program, traced, *options)
 
     compile = Program.compile
     monkeypatch.setattr(Program, "compile", fail)

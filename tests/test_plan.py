@@ -133,15 +133,16 @@ def test_auto_times_its_candidates_once_and_then_remembers(capsys):
 
 
 def test_what_only_checkpoints_can_do_is_named_in_the_plan():
-    def dense(rate, *, adjoint):
+    def step(rate, *, adjoint):
         def loss(rate):
-            options = {"saveat": diffrax.SaveAt(dense=True), "dt": 0.1, "adjoint": adjoint}
-            return nt.solve(lambda t, y, a: -a * y, 1.0, [0, 1], args=rate, **options).evaluate(0.5)
+            saveat = diffrax.SaveAt(t1=True, solver_state=True)
+            options = {"saveat": saveat, "dt": 0.1, "adjoint": adjoint}
+            return nt.solve(lambda t, y, a: -a * y, 1.0, [0, 0.5], args=rate, **options).ys[0]
 
         return jax.grad(loss)(rate)
 
-    found = plan(dense, RATE)
-    assert found.strategy == "checkpoint" and "dense=True" in str(found)
+    found = plan(step, RATE)
+    assert found.strategy == "checkpoint" and "state" in found.notes[0]
     assert found.step(RATE) == pytest.approx(-0.5 * np.exp(-0.25), rel=1e-4)
 
 

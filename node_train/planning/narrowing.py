@@ -11,7 +11,7 @@ from ..strategies.solves import Narrowing
 _STEP_BYTES = {"cpu": 2**16, "gpu": 2**25}
 _ACTIVATIONS_IN_A_STATE = 64
 # Each phase is compiled apart, and gathers its samples, which costs about a step.
-_MOST_PHASES, _GAIN_OF_A_PHASE, _LEAST_GAIN = 4, 1.15, 1.5
+_MOST_PHASES, _GAIN_OF_A_PHASE, _LEAST_GAIN = 4, 1.05, 1.5
 
 
 def narrowing_for(solve: Solve, platform: str) -> Narrowing | None:

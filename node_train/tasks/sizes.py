@@ -16,7 +16,8 @@ T = TypeVar("T")
 _COPIES = 4
 # So little is soon made, and the plan can then give the exact budget that it needs.
 _SMALL_BYTES = 2**27
-_UNOPTIMISED_BYTES = 2**23
+# One unoptimised program draws slowly, and compiles each array's draw, however many share a shape.
+_SMALL_MODEL_BYTES, _FEW_ARRAYS = 2**23, 16
 
 
 def require_room(
@@ -42,10 +43,10 @@ def built(
     what: str, build: Callable[[], T], keys: Mapping[str, Any], budget_bytes: int | None = None
 ) -> T:
     """The model that `build` returns, if there is room for its weights."""
-    shapes = eqx.filter_eval_shape(build)
-    weight_bytes = trees.size_bytes(eqx.filter(shapes, lambda x: type(x) is jax.ShapeDtypeStruct))
-    require_room(what, weight_bytes, keys, budget_bytes)
-    if weight_bytes > _UNOPTIMISED_BYTES or isinstance(jax.random.key(0), jax.core.Tracer):
+    shapes = eqx.filter(eqx.filter_eval_shape(build), lambda x: type(x) is jax.ShapeDtypeStruct)
+    require_room(what, weight_bytes := trees.size_bytes(shapes), keys, budget_bytes)
+    is_small = weight_bytes <= _SMALL_MODEL_BYTES and len(jax.tree.leaves(shapes)) <= _FEW_ARRAYS
+    if not is_small or isinstance(jax.random.key(0), jax.core.Tracer):
         return build()
     # Op by op, each shape of weight would have its random draw optimised for up to a second.
     quickly: dict[str, Any] = {"compiler_options": {"xla_backend_optimization_level": 0}}
