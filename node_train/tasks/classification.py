@@ -118,9 +118,10 @@ def build(
         )
         return lift, eqx.nn.Linear(features, len(labels), key=keys[2])
 
+    # The field comes first, as too many channels are refused there before any weight is drawn.
+    net = field(channels, key=keys[1], dims=dims)
     sizes = {"task.channels": channels, "task.kernel": kernel}
     lift, readout = built("The first and the last layer", ends, sizes)
-    net = field(channels, key=keys[1], dims=dims)
     mean, std = moments(train.x)
     model = Classifier(
         lift=lift,
