@@ -20,12 +20,16 @@ class Window(NamedTuple):
     residuals: list[Array | None]
     # The step's first state and its `slopes`, if there are outputs.
     interpolants: PyTree[Array]
-    # Whether each step's results were all finite.
-    is_finite: Bool[Array, " slots"]
+    # Whether each step's results were all finite, if one sample can reject what another accepts.
+    is_finite: Bool[Array, " slots"] | None
 
 
 def _floats(tree: PyTree) -> PyTree:
     return eqx.filter(tree, eqx.is_inexact_array)
+
+
+def _all_finite(tree: PyTree) -> Bool[Array, ""]:
+    return jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(tree)], bool).all()
 
 
 @final
@@ -44,6 +48,7 @@ class AnySolver:
         self._first = t, t, batched.safe_y0, batched.safe_solver_state
         self._like = jax.eval_shape(self._split_step, batched.params, *self._first)[0]
         self._activations: Any = None
+        self._records_rejections = batched.may_idle and batched.problem.adaptive
 
     def _split_step(self, params: PyTree, t0: Time, t1: Time, y: PyTree, state: PyTree) -> tuple:
         """What is differentiated, and what is not."""
@@ -88,7 +93,8 @@ class AnySolver:
 
     def window(self, slots: int) -> Window:
         interpolant = (self.batched.y0, self.zero_slopes()) if self.batched.outputs else None
-        return Window(*allocate(slots, (self._records.like, interpolant, jnp.array(True))))
+        is_finite = jnp.array(True) if self._records_rejections else None
+        return Window(*allocate(slots, (self._records.like, interpolant, is_finite)))
 
     def step(
         self, t0: Time, t1: Time, y: PyTree, carry: PyTree, window: Any, slot: Index
@@ -103,20 +109,18 @@ class AnySolver:
         else:
             (moving, fixed), residuals = self._records.record(point)
             interpolant = (point[2], list(moving[:2])) if self.batched.outputs else None
-            error = jax.tree.map(lambda x: select(t1 > t0, x, jnp.zeros_like(x)), fixed[0])
-            results = jax.tree.leaves((moving[:2], error))
-            is_finite = jnp.stack([jnp.isfinite(x).all() for x in results]).all()
+            is_finite = None
+            if self._records_rejections:
+                error = select(t1 > t0, fixed[0], zeros_like(fixed[0]))
+                is_finite = _all_finite((moving[:2], error))
             window = put(window, slot, Window(residuals, interpolant, is_finite))
         (y1, dense, floats), (error, others, result) = moving, fixed
         return Trial(y1, eqx.combine(floats, others), error, [y1, dense], result), window
 
     def has_nonfinite_record(self, window: Window, slot: Index) -> Bool[Array, ""] | None:
-        if not (self.batched.may_idle and self.batched.problem.adaptive):
+        if not self._records_rejections:
             return None
-        stored = jax.tree.leaves(_floats(at(window.residuals, slot)))
-        return ~jnp.stack(
-            [at(window.is_finite, slot), *(jnp.isfinite(x).all() for x in stored)]
-        ).all()
+        return ~(at(window.is_finite, slot) & _all_finite(_floats(at(window.residuals, slot))))
 
     def recorded(self, window: Window, slot: Index, t0: Time, t1: Time) -> Step:
         y0, slopes = at(window.interpolants, slot) or (None, [])
@@ -127,10 +131,11 @@ class AnySolver:
     ) -> tuple[Cotangents, None]:
         y1_bar, dense_bar = seen.slopes if seen else (None, None)
         given, moved = (add(bars.y, y1_bar), dense_bar, bars.carry), step.t1 > step.t0
-        residuals = at(window.residuals, slot)
-        params_part, *before = self._records.pull(
-            residuals, select(moved, given, zeros_like(given))
+        residuals, may_idle = at(window.residuals, slot), self.batched.may_idle
+        params_part, y_bar, carry_bar = self._records.pull(
+            residuals, select(moved, given, zeros_like(given)) if may_idle else given
         )
-        y_bar, carry_bar = select(moved, tuple(before), (given[0], bars.carry))
+        if may_idle:
+            y_bar, carry_bar = select(moved, (y_bar, carry_bar), (given[0], bars.carry))
         params_bar = accumulate(bars.params, params_part)
         return Cotangents(add(y_bar, seen and seen.y0), carry_bar, params_bar), None

@@ -115,7 +115,9 @@ def _attempt(
         outputs.save(so_far, accepted, batched.params, step, reached)
         for outputs, so_far in zip(batched.outputs, now.saved, strict=True)
     ]
-    y, carry = select(accepted, (trial.y, trial.carry), (now.y, now.carry))
+    y, carry = trial.y, trial.carry
+    if batched.may_idle or batched.problem.adaptive:
+        y, carry = select(accepted, (y, carry), (now.y, now.carry))
     batch_steps = now.batch_steps + any_in_batch(accepted).astype(jnp.int32)
     return Position(y, carry, status, saved, batch_steps), accepted, window
 
