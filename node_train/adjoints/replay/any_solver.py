@@ -126,12 +126,22 @@ class AnySolver:
         y0, slopes = at(window.interpolants, slot) or (None, [])
         return Step(t0, t1, y0, slopes)
 
+    def scalars(self, window: Window, slot: Index) -> list[Array | None]:
+        return eqx.filter(at(window.residuals, slot), lambda x: x.ndim == 0)
+
     def transpose(
-        self, window: Window, slot: Index, step: Step, seen: Step | None, bars: Cotangents
+        self,
+        window: Window,
+        slot: Index,
+        scalars: list[Array | None],
+        step: Step,
+        seen: Step | None,
+        bars: Cotangents,
     ) -> tuple[Cotangents, None]:
         y1_bar, dense_bar = seen.slopes if seen else (None, None)
         given, moved = (add(bars.y, y1_bar), dense_bar, bars.carry), step.t1 > step.t0
-        residuals, may_idle = at(window.residuals, slot), self.batched.may_idle
+        residuals = eqx.combine(scalars, at(window.residuals, slot))
+        may_idle = self.batched.may_idle
         params_part, y_bar, carry_bar = self._records.pull(
             residuals, select(moved, given, zeros_like(given)) if may_idle else given
         )

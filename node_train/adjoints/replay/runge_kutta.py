@@ -130,8 +130,17 @@ class RungeKutta:
         )
         return Step(t0, t1, y0, slopes)
 
+    def scalars(self, window: Window, slot: Index) -> None:
+        return None
+
     def transpose(
-        self, window: Window, slot: Index, step: Step, seen: Step | None, bars: Cotangents
+        self,
+        window: Window,
+        slot: Index,
+        scalars: None,
+        step: Step,
+        seen: Step | None,
+        bars: Cotangents,
     ) -> tuple[Cotangents, tuple[Time, Time] | None]:
         batched, scheme, t0, t1 = self.batched, self._scheme, step.t0, step.t1
         y_bar, carry_bar, params_bar = bars
