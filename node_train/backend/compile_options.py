@@ -22,7 +22,6 @@ class CompileOptions(enum.Flag):
     OWN_REDUCTIONS = enum.auto()
     COMMAND_BUFFERS = enum.auto()
     CHANNELS_LAST = enum.auto()
-    FEWER_COPIES = enum.auto()
 
     def to_json(self) -> list[str]:
         return [str(flag.name).lower() for flag in self]
@@ -42,15 +41,12 @@ _WORDS = {
     CompileOptions.OWN_REDUCTIONS: "plain loops for sums",
     CompileOptions.COMMAND_BUFFERS: "loops in command buffers",
     CompileOptions.CHANNELS_LAST: "channels last",
-    CompileOptions.FEWER_COPIES: "fewer copies",
 }
 # XLA's usual schedulers start each segment's recomputation early, which undoes the saving.
 MEMORY_FIRST: dict[str, dict[str, Any]] = {
     "cpu": {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"},
     "gpu": {"xla_gpu_enable_latency_hiding_scheduler": False},
 }
-# Neither is worth a second compilation. The first is given up only for want of room.
-_NEVER_TIMED = CompileOptions.CHANNELS_LAST | CompileOptions.FEWER_COPIES
 _LIBRARY = "xla_cpu_experimental_ynn_fusion_type"
 # From so many channels on both sides, a product is faster than XLA's own convolution again.
 _MANY_CHANNELS = 64
@@ -73,8 +69,6 @@ _FLAGS: dict[CompileOptions, dict[str, Any]] = {
         _LIBRARY: "",
         "xla_disable_hlo_passes": "small-while-loop-hoisting",
     },
-    # Otherwise a loop copies each array that one operation reads and another overwrites.
-    CompileOptions.FEWER_COPIES: {"xla_cpu_copy_insertion_use_region_analysis": True},
     # One operation of a kind that is not listed keeps its loop, and all around it, on the host.
     CompileOptions.COMMAND_BUFFERS: {
         "xla_gpu_enable_command_buffer": f"{_IN_COMMAND_BUFFERS_BY_DEFAULT},WHILE,CONVOLUTION"
@@ -102,8 +96,8 @@ class SuitableOptions:
     def of(cls, jaxpr: Jaxpr, platform: str, is_shared: bool) -> "SuitableOptions":
         if platform != "cpu":
             return cls(CompileOptions.COMMAND_BUFFERS if platform == "gpu" else PLAIN)
-        possible = settled = CompileOptions.OWN_REDUCTIONS | CompileOptions.FEWER_COPIES
-        likeliest = CompileOptions.FEWER_COPIES if _has_long_reductions(jaxpr) else possible
+        possible = settled = CompileOptions.OWN_REDUCTIONS
+        likeliest = PLAIN if _has_long_reductions(jaxpr) else CompileOptions.OWN_REDUCTIONS
         convolutions = [e for e in equations(jaxpr) if e.primitive.name == "conv_general_dilated"]
         if convolutions:
             last = CompileOptions.CHANNELS_LAST
@@ -127,7 +121,7 @@ class SuitableOptions:
     def rivals(self, options: CompileOptions, *, thorough: bool) -> list[CompileOptions]:
         """The flags worth turning over."""
         flags = self.possible if thorough else self.possible & ~self.settled
-        flags &= ~_NEVER_TIMED
+        flags &= ~CompileOptions.CHANNELS_LAST  # It is given up only for want of room.
         # A kernel calls no library in any case.
         return list(
             flags & ~CompileOptions.OWN_REDUCTIONS
