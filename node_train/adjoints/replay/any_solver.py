@@ -126,26 +126,20 @@ class AnySolver:
         y0, slopes = at(window.interpolants, slot) or (None, [])
         return Step(t0, t1, y0, slopes)
 
-    def scalars(self, window: Window, slot: Index) -> list[Array | None]:
-        return eqx.filter(at(window.residuals, slot), lambda x: x.ndim == 0)
-
     def transpose(
-        self,
-        window: Window,
-        slot: Index,
-        scalars: list[Array | None],
-        step: Step,
-        seen: Step | None,
-        bars: Cotangents,
+        self, window: Window, slot: Index, step: Step, seen: Step | None, bars: Cotangents
     ) -> tuple[Cotangents, None]:
         y1_bar, dense_bar = seen.slopes if seen else (None, None)
         given, moved = (add(bars.y, y1_bar), dense_bar, bars.carry), step.t1 > step.t0
-        residuals = eqx.combine(scalars, at(window.residuals, slot))
-        may_idle = self.batched.may_idle
-        params_part, y_bar, carry_bar = self._records.pull(
-            residuals, select(moved, given, zeros_like(given)) if may_idle else given
-        )
-        if may_idle:
-            y_bar, carry_bar = select(moved, (y_bar, carry_bar), (given[0], bars.carry))
+        pull, untouched = self._records.pullback(at(window.residuals, slot)), (given[0], bars.carry)
+        if self.batched.may_idle:
+            params_part, *before = pull(select(moved, given, zeros_like(given)))
+            y_bar, carry_bar = select(moved, tuple(before), untouched)
+        else:
+            # A branch is compiled apart. Fused with the reads of the record, a stencil's
+            # transpose is not vectorised on jax 0.10.
+            params_part, y_bar, carry_bar = jax.lax.cond(
+                moved, lambda: pull(given), lambda: (zeros_like(self.batched.params), *untouched)
+            )
         params_bar = accumulate(bars.params, params_part)
         return Cotangents(add(y_bar, seen and seen.y0), carry_bar, params_bar), None

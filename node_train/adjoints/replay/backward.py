@@ -120,9 +120,7 @@ def reverse(
     batched, tape, size = stepper.batched, memory.tape, layout.window
     steps, outputs = tape.length, _outputs(stepper, forward_end)
 
-    def transpose(
-        window: PyTree, i: Index, scalars: PyTree, reached: BackwardCarry
-    ) -> BackwardCarry:
+    def transpose(window: PyTree, i: Index, reached: BackwardCarry) -> BackwardCarry:
         bars, places, directions_bar = reached.bars, list(reached.places), reached.solve_times_bar
         step, seen = stepper.recorded(window, i % size, *tape.step(i)), None
         if outputs:
@@ -136,7 +134,7 @@ def reverse(
                     places[n], given.values[n], after, batched.params, step, sums
                 )
             seen, bars = sums[0], bars._replace(params=sums[1])
-        bars, time_bars = stepper.transpose(window, i % size, scalars, step, seen, bars)
+        bars, time_bars = stepper.transpose(window, i % size, step, seen, bars)
         for entry, bar in enumerate(time_bars or ()):
             directions_bar = add(directions_bar, pull_time(at(tape.rates, i + entry), bar))
         return BackwardCarry(bars, places, directions_bar)
@@ -145,15 +143,12 @@ def reverse(
         start: Index, stop: Index, window: PyTree, reached: BackwardCarry
     ) -> BackwardCarry:
         stop = jnp.minimum(stop, tape.useful)
-
-        # Scalars are read a turn ahead. XLA would fuse the read into the loops over the state,
-        # and can then fail to vectorise them.
-        def turn(done: Index, carry: tuple[PyTree, BackwardCarry]) -> tuple[PyTree, BackwardCarry]:
-            i = stop - 1 - done
-            return stepper.scalars(window, (i - 1) % size), transpose(window, i, *carry)
-
-        first = stepper.scalars(window, (stop - 1) % size), reached
-        return jax.lax.fori_loop(jnp.int32(0), stop - start, turn, first)[1]
+        return jax.lax.fori_loop(
+            jnp.int32(0),
+            stop - start,
+            lambda done, reached: transpose(window, stop - 1 - done, reached),
+            reached,
+        )
 
     if memory.stack is None:
         reached = over_window(jnp.int32(0), steps, memory.window, reached)

@@ -42,8 +42,8 @@ class Activations:
         leaves = zip(jax.tree.leaves(pull), self.like, strict=True)
         return value, [None if like is None else leaf for leaf, like in leaves]
 
-    def pull(self, activations: list[Array | None], cotangent: PyTree) -> tuple[PyTree, ...]:
+    def pullback(self, activations: list[Array | None]) -> Callable:
         # Only this linearisation's constant residuals are used; the compiler drops the rest.
         leaves, structure = jax.tree.flatten(self._linearise(self._example)[1])
         merged = [x if kept is None else kept for x, kept in zip(leaves, activations, strict=True)]
-        return structure.unflatten(merged)(cotangent)
+        return structure.unflatten(merged)

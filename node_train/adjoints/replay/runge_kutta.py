@@ -130,17 +130,8 @@ class RungeKutta:
         )
         return Step(t0, t1, y0, slopes)
 
-    def scalars(self, window: Window, slot: Index) -> None:
-        return None
-
     def transpose(
-        self,
-        window: Window,
-        slot: Index,
-        scalars: None,
-        step: Step,
-        seen: Step | None,
-        bars: Cotangents,
+        self, window: Window, slot: Index, step: Step, seen: Step | None, bars: Cotangents
     ) -> tuple[Cotangents, tuple[Time, Time] | None]:
         batched, scheme, t0, t1 = self.batched, self._scheme, step.t0, step.t1
         y_bar, carry_bar, params_bar = bars
@@ -152,7 +143,7 @@ class RungeKutta:
         def pull(stage: Any, cotangent: tuple[Time, PyTree], sums: tuple) -> PyTree:
             (t, slope_bar), record = cotangent, at(window.stages, self._row(slot, stage))
             if self._activations:
-                params_part, bar = self._activations.pull(record, slope_bar)
+                params_part, bar = self._activations.pullback(record)(slope_bar)
             else:
                 point = Point(*batched.moved_to_start(moved, t, record), increment)
                 params_part, bar = batched.linearise(point)[1](slope_bar)

@@ -83,18 +83,8 @@ class Stepper(Protocol):
         """A step as its outputs see it. Its state and slopes are zeros unless they need them."""
         ...
 
-    def scalars(self, window: PyTree, slot: Index) -> PyTree:
-        """The single numbers in a step's record, which `transpose` is given apart."""
-        ...
-
     def transpose(
-        self,
-        window: PyTree,
-        slot: Index,
-        scalars: PyTree,
-        step: Step,
-        seen: Step | None,
-        bars: Cotangents,
+        self, window: PyTree, slot: Index, step: Step, seen: Step | None, bars: Cotangents
     ) -> tuple[Cotangents, tuple[Time, Time] | None]:
         """Go back over a step, whose outputs gave it the cotangent `seen`.
 
