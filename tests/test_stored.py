@@ -24,12 +24,14 @@ RUNS = {
 BY_LEAST_SQUARES = [
     f"commands-2/{kind}{end}" for kind in ("black_box", "known") for end in ("", "_interrupted")
 ]
-BY_GRADIENTS = [run for run in RUNS if run not in BY_LEAST_SQUARES]
+INTERRUPTED_SEARCH = "commands-3/black_box_interrupted"
+BY_GRADIENTS = [run for run in RUNS if run not in (*BY_LEAST_SQUARES, INTERRUPTED_SEARCH)]
+IMAGE_FLOWS = ("image_flow", "cifar_flow", "large_potential")
 
 
 def mostly_for_a_release(runs, *quick):
-    """Of the second release's runs, `make test` has time only for those named in `quick`."""
-    slow = [x for x in runs if x.startswith("commands-2") and Path(x).name not in quick]
+    """Of the later releases' runs, `make test` has time only for those named in `quick`."""
+    slow = [x for x in runs if not x.startswith("commands-1") and Path(x).name not in quick]
     return [pytest.param(x, marks=[pytest.mark.release] * (x in slow)) for x in runs]
 
 
@@ -48,6 +50,14 @@ def prediction(run):
         return nt.load(name)(jnp.arange(64.0).reshape(1, 8, 8) % 16)
     if name == "devices":
         return nt.load(name)(0.5, jnp.ones(2))
+    if name == "mnist":
+        return nt.load(name)(np.load("images.npz")["x"][0])
+    if name == "classify_series":
+        return nt.load(name)(np.load("paths.npz")["x"][0])
+    if name == "image_flow":
+        return [nt.load(name).log_prob(np.load("images.npz")["x"][0] + 0.5, 1, probes=0)]
+    if name in IMAGE_FLOWS:
+        return [nt.load(name).log_prob(20 * np.arange(12.0).reshape(3, 2, 2) + 0.5, probes=0)]
     data = next(word for word in words if word.startswith("data.path="))
     main(["predict", f"run_dir={name}", data, "output=out.csv"])
     return pd.read_csv("out.csv")["a"][:12]
@@ -60,16 +70,23 @@ def prediction(run):
     "commands-1/flow",
     "commands-1/kvaerno3",
     "commands-1/krylov",
+    "commands-3/mnist",
+    "commands-3/image_flow",
 )
-@pytest.mark.parametrize("run", mostly_for_a_release(RUNS, "black_box", "devices"))
+@pytest.mark.parametrize(
+    "run",
+    mostly_for_a_release(RUNS, "black_box", "devices", "classify_series", "mnist", "image_flow"),
+)
 def test_a_released_run_predicts_and_reports(run, name):
     np.testing.assert_allclose(prediction(run), RUNS[run]["prediction"], rtol=1e-4, atol=1e-5)
     main(["report", f"run_dir={name}"])
     assert "Median step" in Path(name, "report.html").read_text()
 
 
-@pytest.mark.wide_cases("commands-1")
-@pytest.mark.parametrize("run", mostly_for_a_release(BY_GRADIENTS, "devices"))
+@pytest.mark.wide_cases("commands-1", "commands-3")
+@pytest.mark.parametrize(
+    "run", mostly_for_a_release(BY_GRADIENTS, "devices", "classify_series", "mnist")
+)
 def test_a_released_run_resumes_with_its_command(run, name):
     # As if the run had been killed before its last snapshot.
     Path(name, "snapshots/step-000000006.safetensors").unlink()
@@ -78,6 +95,7 @@ def test_a_released_run_resumes_with_its_command(run, name):
     np.testing.assert_allclose(losses(name), losses(STORED / run), rtol=1e-3)
     np.testing.assert_allclose(prediction(run), RUNS[run]["prediction"], rtol=2e-3, atol=1e-4)
     assert events(name, "changed") == []
+    assert "The data changed" not in Path(name, "events.jsonl").read_text()
 
 
 @pytest.mark.parametrize("run", mostly_for_a_release(BY_LEAST_SQUARES, "known_interrupted"))
@@ -94,6 +112,14 @@ def test_a_released_least_squares_fit_resumes_with_its_command(run, name):
         assert after[stored_step]["loss"] == pytest.approx(expected[stored_step]["loss"], rel=1e-3)
     else:
         np.testing.assert_allclose(prediction(run), RUNS[whole]["prediction"], rtol=2e-3, atol=1e-4)
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("run", [INTERRUPTED_SEARCH])
+def test_an_interrupted_search_goes_on_as_its_release_did(run, name):
+    main([*RUNS[run]["command"].split(), "resume=true", "steps=60"])
+    assert lines(f"{name}/steps.jsonl")[:33] == lines(STORED / run / "steps.jsonl")[:33]
+    np.testing.assert_allclose(losses(name)[33:48], RUNS[run]["resumed_losses"], rtol=1e-2)
 
 
 def test_a_mean_that_another_cpu_rounds_otherwise_is_no_change_of_the_model():
