@@ -1,42 +1,42 @@
-"""Timing and memory, measured without the package's own instruments."""
+"""Timing, and the process's real memory."""
 
 import ctypes
+import functools
 import re
-import statistics
 import time
 from pathlib import Path
 
+import diffrax
 import equinox as eqx
 import jax
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
+from node_train.planning.comparison import compare_with, medians_in_turns
+from node_train.planning.timing import seconds as seconds_of
+
 MIB = 2**20
 
 
-def seconds_of(call):
-    started = time.perf_counter()
-    jax.block_until_ready(call())
-    return time.perf_counter() - started
-
-
 def side_by_side(calls, seconds=10.0, rounds=3):
-    """Median seconds of each call. They take turns, so that the machine's moods hit all alike."""
-    times = {name: [] for name in calls}
-    warm_up_s = {name: seconds_of(call) for name, call in calls.items()}
-    deadline = time.perf_counter() + seconds
-    while rounds > 0 or time.perf_counter() < deadline:
-        rounds -= 1
-        for name, call in calls.items():
-            # Short calls come several in a row, as in training, or each would find cold caches.
-            times[name] += [seconds_of(call) for _ in range(5 if warm_up_s[name] < 0.2 else 1)]
-    return {name: statistics.median(values) for name, values in times.items()}
+    """Return the median seconds of each call, taken in turns as `nt.compare` takes them."""
+    timers = {name: functools.partial(seconds_of, call) for name, call in calls.items()}
+    return medians_in_turns(timers, seconds, rounds)
+
+
+def against_counts(plan, step, args, counts):
+    """Return `nt.compare`'s result for each checkpoint count of stock diffrax.
+
+    `step` has a parameter `adjoint`, and a count of None is diffrax's default.
+    """
+    adjoints = {count: diffrax.RecursiveCheckpointAdjoint(count) for count in counts}
+    return {count: compare_with(plan, step, args, x) for count, x in adjoints.items()}
 
 
 def step_alone(plan, *args):
     """A full plan lowers malloc's thresholds for the process, which would slow the others too."""
     result = plan.step(*args)
-    plan.step._memory.close()
+    plan.step.memory.close()
     return result
 
 

@@ -3,13 +3,14 @@
 from . import adjoints, solvers, strategies, zoo
 from .flows import Flow
 from .integrator import Integrator
-from .planning import BudgetError, Plan, jit, largest_batch, plan, reserve
+from .planning import BudgetError, Comparison, Plan, compare, jit, largest_batch, plan, reserve
 from .runs import load
 from .solve import solve
 from .training import Evaluation, FitOptions, FitResult, Output, TrainingError, fit
 
 __all__ = [
     "BudgetError",
+    "Comparison",
     "Evaluation",
     "FitOptions",
     "FitResult",
@@ -19,6 +20,7 @@ __all__ = [
     "Plan",
     "TrainingError",
     "adjoints",
+    "compare",
     "fit",
     "jit",
     "largest_batch",

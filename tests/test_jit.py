@@ -1,6 +1,7 @@
 """Steps that were written for plain diffrax, and take no adjoint."""
 
 import concurrent.futures
+import functools
 import inspect
 
 import diffrax
@@ -81,10 +82,21 @@ def test_a_subclass_of_a_solver_is_planned():
     assert found == pytest.approx(exact_slope(0.5, Y0) / 2, rel=1e-5) and step.plan.solver_steps
 
 
-def test_a_wrapper_passes_the_adjoint_on_only_to_a_step_that_takes_one():
-    for step in (lambda x, *, adjoint: x + 1), (lambda x: x + 1):
-        plan = nt.plan(lambda x, f=step, **keys: f(x, **keys), Y0, progress=False)
-        np.testing.assert_array_equal(plan.step(Y0), Y0 + 1)
+def test_a_parameter_named_adjoint_gets_ours_only_if_it_has_no_value_or_none():
+    def kind(x, adjoint=False):
+        return "ours" if isinstance(adjoint, diffrax.AbstractAdjoint) else adjoint
+
+    for step, args, expected in [
+        (kind, (), False),
+        (kind, (None,), "ours"),
+        (kind, ("own",), "own"),
+        (functools.partial(kind, adjoint="bound"), (), "bound"),
+        (lambda x, **keywords: kind(x, **keywords), (), False),
+        (lambda x, *, adjoint: kind(x, adjoint), (), "ours"),
+        (lambda x, adjoint=None: kind(x, adjoint), (), "ours"),
+    ]:
+        assert nt.jit(step, progress=False)(Y0, *args) == expected
+        assert nt.plan(step, Y0, *args, progress=False).step(Y0, *args) == expected
 
 
 def test_a_step_with_no_solve_is_held_against_its_budget():

@@ -1,7 +1,8 @@
 """Puts an adjoint in the place of diffrax's default, while one thread traces one function.
 
 `diffeqsolve` is jitted, and so is much code around it. The choice therefore lives in a context that
-is part of the key of JAX's caches, or every trace would get the first one's adjoint.
+is part of the key of JAX's caches, or every trace would get the first one's adjoint. Outside that
+context, the two functions that are replaced here do exactly what the originals do.
 """
 
 import dataclasses
@@ -29,19 +30,22 @@ class _Outermost(diffrax.AbstractAdjoint):
     adjoint: diffrax.AbstractAdjoint
 
     def loop(self, **keywords: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
-        with _context(None), meshes.around_solve():
+        with _context(_INSIDE_SOLVE), meshes.around_solve():
             return self.adjoint.loop(**keywords)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Key:
-    """Not every adjoint can be hashed."""
+    """Holds an adjoint by identity, since not every adjoint can be hashed."""
 
-    adjoint: _Outermost
+    adjoint: _Outermost | None
+
+
+_INSIDE_SOLVE = _Key(None)
 
 
 def planned_adjoint() -> diffrax.AbstractAdjoint | None:
-    """That of the step which is being traced, if there is one."""
+    """Return the adjoint of the planned step that is being traced, if there is one."""
     return _context.value and _context.value.adjoint
 
 
@@ -55,31 +59,35 @@ def _loop(self: Any, **keywords: Any) -> Any:
 
 def _check_closure(closure: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     """Inside `shard_map`, Equinox's loops take a type that names the mesh for another one."""
-    if jax.sharding.get_abstract_mesh().manual_axes:
+    if _context.value and jax.sharding.get_abstract_mesh().manual_axes:
         return eqx.filter((args, kwargs), eqx.is_array)
     return _stock_check(closure, args, kwargs)
 
 
-def with_adjoint(
-    function: Callable, adjoint: diffrax.AbstractAdjoint, *, through_kwargs: bool = True
-) -> Callable:
-    """`function`, whose solves default to `adjoint`. It also gets that as a keyword, if it can."""
-    signature = inspect.signature(function)
-    kinds = [parameter.kind for parameter in signature.parameters.values()]
-    is_named = "adjoint" in signature.parameters
-    may_take = is_named or (through_kwargs and inspect.Parameter.VAR_KEYWORD in kinds)
+def with_adjoint(function: Callable, adjoint: diffrax.AbstractAdjoint) -> Callable:
+    """Return `function` with `adjoint` as the default of its solves and its `adjoint` parameter."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         diffrax.RecursiveCheckpointAdjoint.loop = _loop  # pyright: ignore[reportAttributeAccessIssue]
         equinox._ad._check_closure_convert_input = _check_closure  # pyright: ignore[reportAttributeAccessIssue]
-        with _context(key := _Key(_Outermost(adjoint))):
-            if may_take and "adjoint" not in signature.bind_partial(*args, **kwargs).arguments:
-                try:
-                    return function(*args, **kwargs, adjoint=key.adjoint)
-                except TypeError as error:
-                    # A wrapper may pass its keywords on to a function that takes no adjoint.
-                    if is_named or "keyword argument 'adjoint'" not in str(error):
-                        raise
-            return function(*args, **kwargs)
+        outermost = _Outermost(adjoint)
+        with _context(_Key(outermost)):
+            return with_adjoint_argument(function, outermost)(*args, **kwargs)
+
+    return call
+
+
+def with_adjoint_argument(function: Callable, adjoint: diffrax.AbstractAdjoint) -> Callable:
+    """Return `function`, given `adjoint` if its parameter of that name has no value or is None."""
+    signature = inspect.signature(function)
+    if (parameter := signature.parameters.get("adjoint")) is None:
+        return function
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        bound = signature.bind_partial(*args, **kwargs)
+        value = bound.arguments.get("adjoint", parameter.default)
+        if value is None or value is parameter.empty:
+            bound.arguments["adjoint"] = adjoint
+        return function(*bound.args, **bound.kwargs)
 
     return call

@@ -67,9 +67,9 @@ def plan(
 
 def _require_callable_with(step: Callable, args: tuple) -> None:
     signature = inspect.signature(step)
-    keywords = {"adjoint": None} if "adjoint" in signature.parameters else {}
     try:
-        signature.bind(*args, **keywords)
+        unbound = signature.parameters.keys() - signature.bind_partial(*args).arguments.keys()
+        signature.bind(*args, **dict.fromkeys(unbound & {"adjoint"}))
     except TypeError as error:
         raise TypeError(f"nt.plan calls step(*args), which fails: {error}.") from None
 
@@ -118,7 +118,7 @@ class PlannedStep:
         memory: CpuMemory | GpuMemory,
         replan: Callable[[tuple], Executable],
     ) -> None:
-        self._first, self._memory, self._replan = executable, memory, replan
+        self._first, self.memory, self._replan = executable, memory, replan
         self._executables = {executable.shapes: executable}
         memory.expect(executable.footprint)
 
@@ -136,13 +136,13 @@ class PlannedStep:
         shapes = shapes_of(arrays)
         if shapes not in self._executables:
             self._add(args, shapes)
-        return self._memory.run(lambda: self._executables[shapes].on_arrays(arrays))
+        return self.memory.run(lambda: self._executables[shapes].on_arrays(arrays))
 
     def _add(self, args: tuple, shapes: Shapes) -> None:
         change = changed_shapes(self._first.names, args, self._first.shapes)
         tqdm.write(f"plan: {change}, so that is planned in the same budget.", file=sys.stderr)
-        self._memory.pause()
+        self.memory.pause()
         self._executables[shapes] = self._replan(args)
-        self._memory.expect(*(each.footprint for each in self._executables.values()))
+        self.memory.expect(*(each.footprint for each in self._executables.values()))
         if len(self._executables) == MANY_SHAPES:
             warnings.warn(f"{change}. {MANY_SHAPES_ADVICE}", stacklevel=4)

@@ -43,6 +43,11 @@ def jit(
     return decorate if step is None else decorate(step)
 
 
+def undecorated(step: Callable[..., Any]) -> Callable[..., Any]:
+    """Return the function under `nt.jit`, or `step` itself if it has no such decorator."""
+    return step.__wrapped__ if isinstance(step, _Jitted) else step  # pyright: ignore
+
+
 class _Known(NamedTuple):
     keywords: list[str]
     layout: Layout
@@ -77,7 +82,7 @@ class _Jitted:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if outer := planned_adjoint():
             # It is a part of a step that is being planned, under that step's budget.
-            return with_adjoint(self._step, outer, through_kwargs=False)(*args, **kwargs)
+            return with_adjoint(self._step, outer)(*args, **kwargs)
         keywords = sorted(kwargs)
         args = (*args, *map(kwargs.get, keywords))
         arrays, layout = split(args)
@@ -94,7 +99,7 @@ class _Jitted:
 
         def positional(*args: Any, adjoint: Any) -> Any:
             kwargs = dict(zip(keywords, args[count:], strict=True))
-            step = with_adjoint(self._step, adjoint, through_kwargs=False)
+            step = with_adjoint(self._step, adjoint)
             return step(*args[:count], **kwargs)
 
         if len(self._known) == MANY_SHAPES - 1 and self._known[0].layout != layout:

@@ -244,6 +244,10 @@ class Program:
                 f"step fails: {error}"
             ) from error
 
+    def trace_as_written(self) -> Traced:
+        """Trace the function as `jax.jit` would, with no adjoint of ours and no donation."""
+        return self.trace_arrays(lambda *arrays: self._fn(*join(arrays, self._layout)))
+
     def trace_arrays(self, fn: Callable, donated: tuple[int, ...] = ()) -> Traced:
         """Trace another function of the same arrays."""
 

@@ -1,0 +1,42 @@
+"""Measures how far apart the results of two programs are."""
+
+import math
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import PyTree
+
+
+def distance(found: PyTree, expected: PyTree, *, floor: float = 0.0) -> float:
+    """Return the largest distance between matching leaves, relative to the expected leaf's norm.
+
+    A leaf whose norm is below `floor` times the largest norm is measured against that instead,
+    since it may hold nothing but rounding. NaN and infinity are equal only to themselves.
+    """
+    (own, structure), (others, other_structure) = map(jax.tree.flatten, (found, expected))
+    if structure != other_structure:
+        return math.inf
+    gaps_and_norms = list(map(_gap_and_norm, own, others))
+    least_norm = floor * max((norm for _, norm in gaps_and_norms), default=0)
+    with np.errstate(divide="ignore"):
+        ratios = [np.divide(gap, max(norm, least_norm)) for gap, norm in gaps_and_norms if gap]
+    return float(max(ratios, default=0))
+
+
+def _gap_and_norm(found: object, expected: object) -> tuple[float, float]:
+    if not (eqx.is_array_like(found) and eqx.is_array_like(expected)):
+        return 0 if found == expected else math.inf, 0
+    x, y = _numbers(found), _numbers(expected)
+    is_finite = np.isfinite(y)
+    if x.shape != y.shape or not np.array_equal(x[~is_finite], y[~is_finite], equal_nan=True):
+        return math.inf, 0
+    gap = float(np.linalg.norm(x[is_finite] - y[is_finite]))
+    return math.inf if math.isnan(gap) else gap, float(np.linalg.norm(y[is_finite]))
+
+
+def _numbers(leaf: object) -> np.ndarray:
+    if isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        leaf = jax.random.key_data(leaf)
+    array = np.asarray(leaf)
+    return array.astype(complex if np.iscomplexobj(array) else float)
