@@ -22,6 +22,7 @@ from jaxtyping import Array, Bool, Float, PyTree
 from ..backend import diffrax_internals
 from .batch import Vmaps
 from .call import Call
+from .idle import without_unread_outputs
 from .listed_times import AbstractWrappedController, with_sound_time_derivatives
 from .precision import full_precision
 from .sample import Arrays, Function, finish_loop, trace_loop, whole
@@ -193,6 +194,7 @@ class CheckpointAdjoint(diffrax.RecursiveCheckpointAdjoint):
 
     def loop(self, **keywords: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
         call = Call(**keywords)
+        call = dataclasses.replace(call, saveat=without_unread_outputs(call.saveat))
         sample = trace_loop(call, lambda: _skipping_rejected(call, self._one_sample))
         marked = (
             sample.among(diffrax_internals.carried_values(call.init_state)),

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from ..backend.diffrax_internals import any_in_batch
+from .idle import unless_idle
 from .interpolation import Reader, Step
 from .trees import Time, accumulate, add, select, zeros_like
 
@@ -47,7 +48,7 @@ class Outputs:
 
     reader: Reader
     times: Times
-    # `fn(params, t, y)` over the batch, or None to save the state itself.
+    # `fn(is_due, params, t, y)` over the batch, or None to save the state itself.
     fn: Callable | None
     batch_axes: int
 
@@ -77,7 +78,8 @@ class Outputs:
 
     def blank(self, params: PyTree, step: Step) -> Saved:
         t, like = step.t0, jax.eval_shape(self.reader.read, step, step.t0)
-        like = like if self.fn is None else jax.eval_shape(self.fn, params, t, like)
+        if self.fn is not None:
+            like = jax.eval_shape(self.fn, jnp.ones(t.shape, bool), params, t, like)
         axis, count = self.batch_axes, self.times.shape[-1]
         values = jax.tree.map(
             lambda x: jnp.full((*x.shape[:axis], count, *x.shape[axis:]), jnp.inf, x.dtype), like
@@ -88,7 +90,7 @@ class Outputs:
         self, saved: Saved, now: Bool[Array, "*grids"], params: PyTree, t: Time, y: PyTree
     ) -> Saved:
         cursor, times, values = saved
-        value = y if self.fn is None else self.fn(params, t, y)
+        value = y if self.fn is None else self.fn(now, params, t, y)
         value = select(now, value, self._read(values, cursor))
         return Saved(cursor + now.astype(cursor.dtype), times, self._write(values, cursor, value))
 
@@ -143,13 +145,12 @@ class Outputs:
             y_bar = self._read(values_bar, cursor - 1)
             y_bar = select(now, y_bar, zeros_like(y_bar))
             if (fn := self.fn) is not None:
-                # Its slopes may be those of a rejected step, and NaN.
-                y = select(now, self.reader.read(step, t), step.y0)
                 _, pull = jax.vjp(
-                    lambda p, y, moving: fn(p, moving if is_timed else t, y),
-                    *(params, y, t if is_timed else None),
+                    lambda p, y, moving: fn(now, p, moving if is_timed else t, y),
+                    *(params, self.reader.read(step, t), t if is_timed else None),
                 )
-                params_part, y_bar, t_bar = pull(y_bar)
+                parts = pull(y_bar)
+                params_part, y_bar, t_bar = parts if now.ndim else unless_idle(now, parts)
                 params_bar = accumulate(params_bar, params_part)
             place = Place(cursor - now.astype(cursor.dtype), times_bar)
             part, inner_bar = self.reader.pull(step, t, y_bar, is_timed)

@@ -24,7 +24,7 @@ from .closure import close, strong
 from .ending import end_state
 from .interpolation import Step, WeightedSlopes
 from .outputs import Outputs, Place
-from .trees import Time, accumulate, add, cast_like, cotangents, scale, widened
+from .trees import Time, accumulate, add, cast_like, cotangents, scale, select, widened
 
 Pair = tuple[PyTree, PyTree]
 
@@ -207,10 +207,12 @@ def _(
         return lambda *point: increment(eqx.combine(params, frozen), *point)[0]
 
     def step(done: Array, carry: PyTree) -> PyTree:
-        pair, pair_bar, params_bar, cursors = carry
+        rebuilt, pair_bar, params_bar, cursors = carry
         i = grid.steps - 1 - done
         t0, t1 = grid.time(i), grid.time(i + 1)
-        pair = _retreat(bound(params), coupling, t0, t1, pair)
+        rebuilt = _retreat(bound(params), coupling, t0, t1, rebuilt)
+        # Rounding could carry a start at the edge of the field's domain beyond it.
+        pair = select(i > 0, rebuilt, (y0, y0))
 
         seen, cursors = (Step(None, None, zero, [zero]), None), list(cursors)
         for n, outputs in enumerate(grid.outputs()):
@@ -224,10 +226,11 @@ def _(
             return after, (Step(None, None, pair[0], [_slope(t0, t1, pair[0], after[0])]), None)
 
         params_part, pair_bar = jax.vjp(retake, params, pair)[1]((pair_bar, seen))
-        return pair, pair_bar, accumulate(params_bar, params_part), cursors
+        return rebuilt, pair_bar, accumulate(params_bar, params_part), cursors
 
     start = (last, (y_bar, zero), jax.tree.map(jnp.zeros_like, widened(params)), cursors)
-    (rebuilt, _), pair_bar, params_bar, _ = jax.lax.fori_loop(jnp.int32(0), grid.steps, step, start)
+    # The second copy is rebuilt without a call of the field at the start.
+    (_, rebuilt), pair_bar, params_bar, _ = jax.lax.fori_loop(jnp.int32(0), grid.steps, step, start)
 
     size = optax.tree.norm((y0, last[0]))
     drifted = jnp.isfinite(size) & ~(optax.tree.norm(_minus(rebuilt, y0)) <= tolerance * size)

@@ -1,7 +1,7 @@
 """Wraps a solver so that only the steps which count reach the gradient, in enough precision.
 
-diffrax differentiates every step it takes. A rejected step, or one that a finished sample takes
-while its batch goes on, has a cotangent of zero, but zero times a NaN derivative is still NaN.
+diffrax differentiates every step that it takes. That includes a rejected step, and one that a
+finished sample takes while its batch goes on. `idle` explains how those are kept out.
 """
 
 from collections.abc import Callable
@@ -17,7 +17,8 @@ from jaxtyping import Array, Bool, Float, PyTree
 from .batch import Vmaps, call_with_batch
 from .call import Call
 from .closure import strong
-from .trees import is_narrow, select, widened, with_stand_ins
+from .idle import detached_terms, with_stand_ins
+from .trees import is_narrow, select, widened
 
 
 def narrow_weights(terms: PyTree, solver: Any, t: Array, y: PyTree, args: PyTree) -> list[Array]:
@@ -103,7 +104,9 @@ class SkipRejectedSolver(diffrax.AbstractWrappedSolver):
         t0, t1, y0 = select(is_void, (self.t0, self.t0, self.y0), (t0, t1, y0))
 
         def step() -> tuple:
-            return self.solver.step(terms, t0, t1, y0, args, state, made_jump)
+            return self.solver.step(
+                detached_terms(~is_void, terms), t0, t1, y0, args, state, made_jump
+            )
 
         if self.narrow:
             pairs = zip(self.wide, self.narrow, strict=True)

@@ -57,12 +57,6 @@ def tangent(x: Array) -> Array:
     return x - jax.lax.stop_gradient(x)
 
 
-def with_stand_ins(is_real: Bool[Array, "*batch"], tree: PyTree) -> PyTree:
-    """`tree`, with the first real sample in the place of each that is not."""
-    first = jnp.unravel_index(is_real.argmax(), is_real.shape)
-    return select(is_real, tree, jax.tree.map(lambda x: jnp.broadcast_to(x[first], x.shape), tree))
-
-
 def zeros_like(tree: PyTree) -> PyTree:
     return jax.tree.map(jnp.zeros_like, tree)
 

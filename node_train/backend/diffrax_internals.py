@@ -12,11 +12,17 @@ import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
 from diffrax._heuristics import is_unsafe_sde as is_unsafe_sde
+from diffrax._term import WrapTerm as WrapTerm
 from jaxtyping import Array, Bool, Float, PyTree
 
 # Reductions that also reduce over `vmap`, which keeps a batch's loops in lockstep.
 any_in_batch: Callable[[Any], Bool[Array, ""]] = eqxi.unvmap_any
 max_in_batch: Callable[[Any], Array] = eqxi.unvmap_max
+
+
+def select_under_vmap(where: Bool[Array, ""], x: Array, y: Array) -> Array:
+    """Return `x`, or `select(where, x, y)` if a `vmap` maps `where`."""
+    return eqxi.select_if_vmap_p.bind(where, x, y)
 
 
 def diffrax_loop(adjoint: diffrax.AbstractAdjoint, outer_loop: Callable, **problem: Any) -> Any:
@@ -73,6 +79,11 @@ def snap_threshold(t1: Float[Array, "*clock"]) -> Float[Array, "*clock"]:
 def just_before(ts: Array) -> Array:
     """Where diffrax ends a step at a jump."""
     return eqxi.prevbefore(ts)
+
+
+def saves_state(sub: diffrax.SubSaveAt) -> bool:
+    """Return whether it saves the state itself, and not a function of it."""
+    return sub.fn is diffrax.SubSaveAt(t1=True).fn
 
 
 def _is_save_state(node: Any) -> bool:

@@ -10,6 +10,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
+from ...backend.diffrax_internals import saves_state
 from ..batch import Vmaps, call_with_batch
 from ..call import Call, UnsupportedError
 from ..trees import cotangents, size_bytes
@@ -20,7 +21,7 @@ from .finish import Counts, finish
 from .forward import Position, start
 from .memory import Layout
 from .phases import Phases
-from .problem import Inputs, Problem, extract, has_jumps, looped_subs, saves_state, scheme_of
+from .problem import Inputs, Problem, extract, has_jumps, looped_subs, scheme_of
 from .runge_kutta import RungeKutta
 from .stepper import Keep, Stepper
 

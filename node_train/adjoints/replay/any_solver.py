@@ -52,7 +52,9 @@ class AnySolver:
 
     def _split_step(self, params: PyTree, t0: Time, t1: Time, y: PyTree, state: PyTree) -> tuple:
         """What is differentiated, and what is not."""
-        y1, error, dense, state, result = self.batched.solver_step(params, t0, t1, y, state)
+        # If no sample can be idle this is a constant, and the compiler drops the masks.
+        moves = t1 > t0 if self.batched.may_idle else jnp.ones(t0.shape, bool)
+        y1, error, dense, state, result = self.batched.solver_step(params, moves, t0, t1, y, state)
         floats, others = eqx.partition(state, eqx.is_inexact_array)
         dense = dense if self.batched.outputs else None
         return (y1, dense, floats), (jax.lax.stop_gradient(error), others, result)
@@ -101,7 +103,7 @@ class AnySolver:
     ) -> tuple[Trial, Window | None]:
         point = t0, t1, y, carry
         if self.batched.may_idle:
-            # Those who sit the step out do so at the start, where the field has a derivative.
+            # Idle samples take a step of length zero at their start, as `idle` explains.
             # They keep their flags, as one that says "first step" changes the whole batch's step.
             point = eqx.combine(select(t1 > t0, *_floats((point, self._first))), point)
         if window is None:

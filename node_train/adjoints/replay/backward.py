@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
+from ..idle import unless_idle
 from ..interpolation import Step
 from ..outputs import Place, Saved
-from ..trees import Time, accumulate, add, at, cast_like, select, widened, zeros_like
+from ..trees import Time, accumulate, add, at, cast_like, widened, zeros_like
 from .forward import Position
 from .memory import Layout, Memory, Stack, Tape
 from .rates import Rate, pull_time, solve_times_bar
@@ -59,9 +60,7 @@ def _refill(stepper: Stepper, memory: Memory, size: int, end: Index, needed: Arr
         y, carry, window = reached
         t0, t1 = tape.step(i)
         trial, window = stepper.step(t0, t1, y, carry, window, i % size)
-        if stepper.batched.may_idle:
-            return *select(t1 > t0, (trial.y, trial.carry), (y, carry)), window
-        return trial.y, trial.carry, window
+        return *unless_idle(t1 > t0, (trial.y, trial.carry), (y, carry)), window
 
     def leg(outer: tuple[Index, PyTree, Stack]) -> tuple[Index, PyTree, Stack]:
         position, carry, stack = outer

@@ -11,9 +11,10 @@ from jaxtyping import Array, PyTree
 
 from ..batch import Vmaps
 from ..call import UnsupportedError
+from ..idle import vmap_with_stand_ins, with_stand_ins
 from ..interpolation import Differentiated, Reader, Step, WeightedSlopes
 from ..outputs import Outputs
-from ..trees import Time, select, with_stand_ins, zeros_like
+from ..trees import Time, select, zeros_like
 from .problem import Inputs, Output, Problem, SolveTimes
 from .step_outputs import LastStep, StepEnds
 
@@ -94,7 +95,7 @@ class BatchedProblem:
 
         time_axis = 0 if own_time else None
         self.field: Any = problem.field and lift(problem.field, time_axis, 0, 0)
-        self.solver_step: Any = solver_step and lift(solver_step.step, time_axis, time_axis, 0, 0)
+        self.solver_step: Any = solver_step and lift(solver_step.step, *[time_axis] * 3, 0, 0)
         self.controls = controls and controls._replace(
             levels=lift(controls.levels, time_axis),
             increment=lift(controls.increment, time_axis, time_axis, 0, 0),
@@ -118,8 +119,15 @@ class BatchedProblem:
             t0, rows = self.solve_times.t0, max(1, problem.max_steps // every)
             return StepEnds(reader, jnp.zeros((*t0.shape, rows), t0.dtype), fn, axes, every)
 
+        def lift_output(fn: Callable) -> Callable:
+            if not self.may_idle:
+                lifted = lift(fn, time_axis, 0)
+                return lambda _, *args: lifted(*args)
+            lent = vmap_with_stand_ins(fn, tuple(level.params for level in vmaps.mapped))
+            return lambda is_due, params, *xs: lent(is_due, eqx.combine(params, frozen), *xs)
+
         def outputs(output: Output, times: Array | None) -> Outputs:
-            fn = output.fn and lift(output.fn, time_axis, 0)
+            fn = output.fn and lift_output(output.fn)
             if times is None:
                 return at_steps(end, fn, output.every)
             return Outputs(inside, times, fn, axes)
@@ -161,10 +169,7 @@ class BatchedProblem:
         )
 
     def moved_to_start(self, moves: Array, t: Time, y: PyTree) -> tuple[Time, PyTree]:
-        """Samples that sit a step out are differentiated at the start of their solve.
-
-        Their cotangents are zero, but where they are now the field's derivative may be NaN.
-        """
+        """Return the point, with idle samples at the start of their solve, as `idle` explains."""
         return (
             select(moves, (t, y), (self.solve_times.t0, self.safe_y0)) if self.may_idle else (t, y)
         )

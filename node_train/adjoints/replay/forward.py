@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, PyTree
 
 from ...backend.diffrax_internals import any_in_batch, snap_threshold
+from ..idle import unless_idle
 from ..interpolation import Step
 from ..outputs import Saved
 from ..trees import Time, allocate, at, put, select
@@ -115,9 +116,8 @@ def _attempt(
         outputs.save(so_far, accepted, batched.params, step, reached)
         for outputs, so_far in zip(batched.outputs, now.saved, strict=True)
     ]
-    y, carry = trial.y, trial.carry
-    if batched.may_idle or batched.problem.adaptive:
-        y, carry = select(accepted, (y, carry), (now.y, now.carry))
+    choose = select if batched.problem.adaptive else unless_idle
+    y, carry = choose(accepted, (trial.y, trial.carry), (now.y, now.carry))
     batch_steps = now.batch_steps + any_in_batch(accepted).astype(jnp.int32)
     return Position(y, carry, status, saved, batch_steps), accepted, window
 

@@ -14,6 +14,7 @@ from ...backend import diffrax_internals
 from ...backend.roots import with_lean_roots
 from ..call import Call, UnsupportedError
 from ..closure import Closed, close, has_custom_vjp_apart_from, strong
+from ..idle import detached_terms
 from ..listed_times import with_sound_time_derivatives
 from ..precision import full_precision
 from ..trees import cast_like, zeros_like
@@ -71,8 +72,8 @@ class Controls(NamedTuple):
 class SolverStep(NamedTuple):
     """A solver's own methods."""
 
-    # `step(params, t0, t1, y, solver_state)`, with the results of diffrax's, or None for any that
-    # is of no use.
+    # `step(params, moves, t0, t1, y, solver_state)`, with the results of diffrax's, or None for
+    # any that is of no use.
     step: Callable
     # `interpolate(params, t0, t1, dense_info, t)`.
     interpolate: Callable
@@ -154,10 +155,6 @@ def _finds_root(call: Call) -> bool:
     return call.event is not None and call.event.root_finder is not None
 
 
-def saves_state(sub: diffrax.SubSaveAt) -> bool:
-    return sub.fn is diffrax.SubSaveAt(t1=True).fn
-
-
 def looped_subs(call: Call) -> list[diffrax.SubSaveAt]:
     """Those that save during the solve, and not only at its ends."""
     return [sub for sub in call.subs if sub.steps or sub.ts is not None]
@@ -185,10 +182,10 @@ def _solver_step(
     first, static = eqx.partition(call.solver_state, eqx.is_array_like)
     first, may_fail = strong(first), []
 
-    def step(t0: Array, t1: Array, y: PyTree, state: PyTree) -> tuple:
+    def step(moves: Array, t0: Array, t1: Array, y: PyTree, state: PyTree) -> tuple:
         state = eqx.combine(state, static)
         y1, error, dense, state, result = solver.step(
-            call.terms, t0, t1, y, call.args, state, False
+            detached_terms(moves, call.terms), t0, t1, y, call.args, state, False
         )
         may_fail.append(result is not diffrax.RESULTS.successful)
         result = jax.tree.map(jnp.int32, result) if may_fail[-1] else None
@@ -198,7 +195,7 @@ def _solver_step(
     def interpolate(t0: Array, t1: Array, dense: PyTree, t: Array) -> PyTree:
         return cast_like(solver.interpolation_cls(t0=t0, t1=t1, **dense).evaluate(t), y)
 
-    closed = with_params(step, t, t, y, first)
+    closed = with_params(step, jnp.array(True), t, t, y, first)
     dense = zeros_like(closed.like[2])
     if not all(map(eqx.is_inexact_array, jax.tree.leaves(dense))):
         raise UnsupportedError("a solver that interpolates from other than floating-point numbers")
@@ -257,7 +254,7 @@ def extract(call: Call) -> tuple[Problem, Inputs]:
         return cast_like(terms.vf_prod(t, y, args, increment if controlled else unit_step), y)
 
     def output(sub: diffrax.SubSaveAt) -> Output:
-        if saves_state(sub):
+        if diffrax_internals.saves_state(sub):
             return Output(None, sub.steps)
         return Output(with_params(lambda t, y: sub.fn(t, y, args), t, y), sub.steps)
 

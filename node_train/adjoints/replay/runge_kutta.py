@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, PyTree
 
+from ..idle import unless_idle
 from ..interpolation import Step
 from ..trees import (
     Time,
@@ -139,6 +140,7 @@ class RungeKutta:
         increment = at(window.increments, slot)
         # A sample that sat this step out has t0 == t1, and hands its slope on untouched.
         moved = t1 > t0
+        stepped_bar = unless_idle(moved, y_bar)
 
         def pull(stage: Any, cotangent: tuple[Time, PyTree], sums: tuple) -> PyTree:
             (t, slope_bar), record = cotangent, at(window.stages, self._row(slot, stage))
@@ -147,7 +149,9 @@ class RungeKutta:
             else:
                 point = Point(*batched.moved_to_start(moved, t, record), increment)
                 params_part, bar = batched.linearise(point)[1](slope_bar)
-            time_parts = None
+            bar, time_parts = unless_idle(moved, bar), None
+            if not batched.may_idle:
+                params_part = unless_idle(moved, params_part)
             if batched.moves_steps:
                 share = jnp.asarray(scheme.c, t.dtype)[stage]
                 time_parts = strict_product(1 - share, bar.t), strict_product(share, bar.t)
@@ -158,8 +162,9 @@ class RungeKutta:
             slope_bars[-1] = add(slope_bars[-1], select(moved, carry_bar, zeros_like(y_bar)))
         time_bars = zeros_like((t0, t1)) if batched.moves_steps else None
         increment_bar = self._first.increment if batched.pulls_increments else None
+        sums = params_bar, time_bars, zeros_like(increment_bar)
         z_bars, first_bar, (params_bar, time_bars, increment_bar) = scheme.transpose(
-            pull, t0, t1, y_bar, slope_bars, (params_bar, time_bars, zeros_like(increment_bar))
+            pull, t0, t1, stepped_bar, slope_bars, sums
         )
         if scheme.fsal:
             carry_bar = select(moved, first_bar, carry_bar)
