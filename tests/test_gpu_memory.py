@@ -3,6 +3,8 @@
 import contextlib
 import io
 import os
+import subprocess
+import sys
 import types
 
 import jax
@@ -62,7 +64,8 @@ def pool_bytes():
 def test_the_pool_follows_the_budget_up_and_down(asked, size, driver, before_jax_starts):
     driver(81000)
     assert nt.reserve(asked) == size
-    assert size < pool_bytes() < 1.05 * size + 65 * 2**20
+    # With less slack, the allocator would give all of it to a workspace as large as the budget.
+    assert size + 2**27 < pool_bytes() < 1.05 * size + 193 * 2**20
 
 
 def test_a_share_is_of_what_is_free_on_a_shared_card(driver, before_jax_starts, monkeypatch):
@@ -141,7 +144,7 @@ def test_a_command_sizes_the_pool_and_says_when_the_card_is_idle(
     monkeypatch.delenv("JAX_PLATFORMS", raising=False)
     with contextlib.redirect_stderr(io.StringIO()) as printed:
         main(["plan", *QUICK, "budget=8GiB", "strategy=stages", "largest_batch=false"])
-    assert pool_bytes() == pytest.approx(8.4 * GIB + 2**26)
+    assert pool_bytes() == pytest.approx(8.4 * GIB + 192 * 2**20)
     assert "the Made-up H100 is left idle" in printed.getvalue()
 
 
@@ -191,7 +194,14 @@ def test_the_autotuners_padding_suits_a_small_pool(before, after, driver, before
     os.environ["XLA_FLAGS"] = before
     nt.reserve("32MiB")
     nt.reserve("64MiB")
-    assert os.environ["XLA_FLAGS"] == after
+    partitioning = " --xla_gpu_enable_allocator_spatial_partitioning=false"
+    assert os.environ["XLA_FLAGS"] == after + partitioning * (jax.__version_info__ >= (0, 11, 2))
+
+
+@pytest.mark.wide
+def test_this_xla_knows_the_flags_that_come_with_a_pool():
+    gpu_memory.size_pool(GIB, GIB, 80 * GIB)
+    subprocess.run([sys.executable, "-c", "import jax; jax.numpy.ones(1)"], check=True)
 
 
 @pytest.mark.parametrize(

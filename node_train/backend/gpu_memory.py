@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jaxlib.version
 from jax._src.xla_bridge import backends_are_initialized as backends_are_initialized
 
 from .footprint import Footprint
@@ -24,9 +25,15 @@ _FRACTION = "XLA_CLIENT_MEM_FRACTION"
 _OUR_FRACTION = "NODE_TRAIN_MEM_FRACTION"
 _OTHER_SETTINGS = ("XLA_PYTHON_CLIENT_MEM_FRACTION", _PREALLOCATE, "XLA_PYTHON_CLIENT_ALLOCATOR")
 # The autotuner pads each operand with 8 MiB on both sides, which a small pool has no room for.
-_PADDING_FLAG, _PADDING_BYTES = "--xla_gpu_redzone_padding_bytes", 2**16
+_POOL_FLAGS = {"--xla_gpu_redzone_padding_bytes": "65536"}
+# With this on, small arrays nibble at the gap that a step's workspace has left, and the next step
+# needs a second workspace. An earlier XLA aborts on the flag.
+if jaxlib.version.__version_info__ >= (0, 11, 2):
+    _POOL_FLAGS["--xla_gpu_enable_allocator_spatial_partitioning"] = "false"
 # The autotuner puts red zones around its buffers, and a pool with no slack fails by fragmentation.
-_SLACK_SHARE, SLACK_BYTES = 0.05, 64 * 2**20
+_SLACK_SHARE, SLACK_BYTES = 0.05, 64 * _MIB
+# The allocator hands out a whole gap unless the rest is as large as the request, or as this.
+_LEAST_SPLIT_BYTES = 128 * _MIB
 
 
 class GpuStatus(NamedTuple):
@@ -94,11 +101,15 @@ def gpus_to_reserve() -> list[GpuStatus]:
 
 
 def size_pool(budget_bytes: int, room_bytes: int, total_bytes: int) -> None:
-    pool_bytes = min(math.ceil((1 + _SLACK_SHARE) * budget_bytes) + SLACK_BYTES, room_bytes)
+    """Set the pool that JAX will take, with so much slack that no workspace is given all of it."""
+    slack_bytes = math.ceil(_SLACK_SHARE * budget_bytes) + SLACK_BYTES
+    slack_bytes += min(budget_bytes, _LEAST_SPLIT_BYTES)
+    pool_bytes = min(budget_bytes + slack_bytes, room_bytes)
     os.environ[_FRACTION] = os.environ[_OUR_FRACTION] = f"{pool_bytes / total_bytes:.9f}"
     flags = os.environ.get("XLA_FLAGS", "")
-    if _PADDING_FLAG not in flags and not os.path.isfile(flags):
-        os.environ["XLA_FLAGS"] = f"{flags} {_PADDING_FLAG}={_PADDING_BYTES}".strip()
+    if not os.path.isfile(flags):
+        added = [f"{name}={value}" for name, value in _POOL_FLAGS.items() if name not in flags]
+        os.environ["XLA_FLAGS"] = " ".join([flags, *added]).strip()
 
 
 def free_bytes(device: Any) -> int | None:
