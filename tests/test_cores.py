@@ -6,7 +6,7 @@ import equinox as eqx
 import jax
 import numpy as np
 import pytest
-from helpers import flat, losses, train
+from helpers import events, flat, losses, train
 
 import node_train as nt
 from node_train.training import cores
@@ -67,3 +67,12 @@ def test_samples_that_share_a_controller_stay_on_one_core(tmp_path, monkeypatch)
     pretend(monkeypatch, 0.1)
     run(tmp_path, 2, loss=together)
     assert plan_of(tmp_path)["cores"] == 1
+
+
+@pytest.mark.wide
+def test_smaller_batches_leave_the_room_for_prefetching_as_it_is(tmp_path, monkeypatch):
+    pretend(monkeypatch, 0.5)
+    run(tmp_path, 3, batches=[batch(0)[:size] for size in (32, 24, 16)])
+    plans = [event["plan"] for event in events(tmp_path, "plan")]
+    assert [plan["cores"] for plan in plans] == [2, 2, 2]
+    assert len({plan["parts"]["prefetched batches"] for plan in plans}) == 1

@@ -1,6 +1,7 @@
 """On a card, training overwrites its state. Here the CPU is told that it is one."""
 
 import gc
+import threading
 
 import diffrax
 import equinox as eqx
@@ -13,7 +14,8 @@ from helpers import KEY, decay_batch, decay_loss, events, flat, losses, train
 
 import node_train as nt
 from node_train.adjoints.step_limit import StepLimitAdjoint
-from node_train.planning.program import Executable
+from node_train.backend.compile_options import PLAIN, CompileOptions, SuitableOptions
+from node_train.planning.program import Executable, Program
 from node_train.training import backup, devices, run_plan, runner
 from node_train.training.batches import Inputs
 from node_train.training.state import TrainState
@@ -173,11 +175,74 @@ def test_a_lost_state_is_computed_from_the_batches_as_they_were(as_card, monkeyp
     np.testing.assert_allclose(flat(found.model), flat(expected.model), atol=1e-6)
 
 
+def test_a_batch_reaches_the_card_only_between_calls(as_card, monkeypatch):
+    share_out, threads = devices.Devices.share_out, []
+
+    def noting(self, tree):
+        threads.append(threading.current_thread())
+        return share_out(self, tree)
+
+    as_card()
+    monkeypatch.setattr(devices.Devices, "share_out", noting)
+    found = train(steps=4, model=MODEL)
+    assert len(threads) >= 4 and set(threads) == {threading.current_thread()}
+    assert "prefetched batches" not in found.plan.parts
+
+
+def test_a_batch_that_finds_no_room_makes_the_plan_smaller(as_card, monkeypatch):
+    placed, shrunk = Inputs.placed, []
+
+    def crowded(self, devices):
+        if self.steps[0] == 3 and not shrunk:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED")
+        return placed(self, devices)
+
+    as_card()
+    monkeypatch.setattr(Inputs, "placed", crowded)
+    monkeypatch.setattr(runner.Runner, "_shrink", lambda *_: shrunk.append(True))
+    assert train(steps=4, model=MODEL).summary["status"] == "finished" and shrunk
+
+
+@pytest.mark.wide
+def test_a_command_buffer_that_cannot_be_captured_ends_no_run(tmp_path, as_card, monkeypatch):
+    buffers, compile, call = CompileOptions.COMMAND_BUFFERS, Program.compile, Executable.__call__
+    captured = []
+
+    def noting(program, traced, options=PLAIN, *more):
+        executable = compile(program, traced, options, *more)
+        captured.extend([executable.compiled] * (buffers in options))
+        return executable
+
+    def capturing(self, *args):
+        result = call(self, *args)
+        # Only the update of the first shape can be captured.
+        is_first = isinstance(result, tuple) and args[-1].samples == 8
+        if self.compiled in captured and not is_first:
+            raise jax.errors.JaxRuntimeError("INTERNAL: stream capture failed")
+        return result
+
+    def measure(model, y0):
+        return {"loss": decay_loss(model, y0, adjoint=None)[0]}
+
+    keys = {"model": MODEL, "strategy": "stages", "validate_every": 1}
+    keys["validation"] = nt.Evaluation(measure, decay_batch(99))
+    keys["batches"] = [decay_batch(1), decay_batch(2), decay_batch(3)[:4]]
+    train(tmp_path / "plain", 3, **keys)
+    as_card()
+    monkeypatch.setattr(SuitableOptions, "of", lambda *_: SuitableOptions(buffers, buffers))
+    monkeypatch.setattr(Program, "compile", noting)
+    monkeypatch.setattr(Executable, "__call__", capturing)
+    found = train(tmp_path / "card", 3, **keys)
+    assert "stream capture failed" in str(events(tmp_path / "card", "plan"))
+    assert found.plan.candidate.options == PLAIN
+    np.testing.assert_allclose(losses(tmp_path / "card"), losses(tmp_path / "plain"), rtol=1e-5)
+
+
 def test_only_time_or_large_batches_make_the_host_copy_the_state_again(monkeypatch):
     monkeypatch.setattr(backup, "_COPY_SHARE", 1e-12)
     kept, state = backup.HostBackup(), TrainState([jnp.ones(2)], [], [], [], [])
     for batch_bytes, expected in [(8, 500), (2**29, 1)]:
         for _ in range(500):
             kept.before_call(state)
-            kept.after_call(backup.Repeat(list, batch_bytes))
+            kept.after_call(Inputs(np.broadcast_to(np.int8(0), batch_bytes), np.zeros(0), ""))
         assert len(kept.calls) == expected

@@ -5,8 +5,6 @@ is gone. So the host keeps a recent copy, and the batches since, from which it i
 """
 
 import time
-from collections.abc import Callable
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -47,18 +45,11 @@ def is_lost(state: TrainState) -> bool:
     return any(isinstance(x, jax.Array) and x.is_deleted() for x in jax.tree.leaves(state))
 
 
-class Repeat(NamedTuple):
-    """Makes a call's inputs again from the host's batches, so none is copied back from a device."""
-
-    make_inputs: Callable[[], Inputs]
-    batch_bytes: int
-
-
 class HostBackup:
     def __init__(self) -> None:
         self.state: TrainState | None = None
-        # Each call that has changed the state since.
-        self.calls: list[Repeat] = []
+        # The host's inputs of each call that has changed the state since.
+        self.calls: list[Inputs] = []
         self._batch_bytes, self._due_s = 0, 0.0
 
     def before_call(self, state: TrainState) -> None:
@@ -69,10 +60,10 @@ class HostBackup:
             self.state, self.calls, self._batch_bytes = on_host(state), [], 0
             self._due_s = started + (time.perf_counter() - started) / _COPY_SHARE
 
-    def after_call(self, repeat: Repeat | None) -> None:
-        """Once the run has moved on to that call's state."""
-        if repeat is None:
+    def after_call(self, inputs: Inputs | None) -> None:
+        """Note a call whose state the run has moved on to. None drops the copy."""
+        if inputs is None:
             self.state = None
         elif self.state is not None:
-            self.calls.append(repeat)
-            self._batch_bytes += repeat.batch_bytes
+            self.calls.append(inputs)
+            self._batch_bytes += sum(x.nbytes for x in jax.tree.leaves(inputs))

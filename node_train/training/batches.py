@@ -1,4 +1,4 @@
-"""Turns a user's batches into the inputs of each call, placed on the device ahead of need."""
+"""Turns a user's batches into the inputs of each call, in a thread that works ahead."""
 
 import dataclasses
 import functools
@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PyTree
 
@@ -60,11 +61,16 @@ class Inputs:
     batches: PyTree
     # Each row's step number, 0 if the row is unused, and any stop signal that this host has had.
     # They share an array because each transfer costs time.
-    control: Int[Array, "rows senders 2"]
+    control: Int[Array | np.ndarray, "rows senders 2"]
     signature: str = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def of(
+    def of(cls, devices: Devices, batches: list[PyTree], done: int, rows: int) -> "Inputs":
+        """Return the inputs of the call that follows step `done`, placed on the devices."""
+        return cls.on_host(devices, batches, done, rows).placed(devices)
+
+    @classmethod
+    def on_host(
         cls,
         devices: Devices,
         batches: list[PyTree],
@@ -87,8 +93,11 @@ class Inputs:
         control[..., 1] = signal
         padded = batches + batches[-1:] * (rows - len(batches))
         stack = (lambda x: x[None]) if rows == 1 else (lambda *x: np.stack(x))
-        stacked, placed_control = devices.share_out((jax.tree.map(stack, *padded), control))
-        return cls(stacked, placed_control, known_signature or signature(batches[0]))
+        return cls(jax.tree.map(stack, *padded), control, known_signature or signature(batches[0]))
+
+    def placed(self, devices: Devices) -> "Inputs":
+        """Return these inputs on the devices, which costs nothing if they are there already."""
+        return self if isinstance(self.control, jax.Array) else devices.share_out(self)
 
     @property
     def rows(self) -> int:
@@ -96,7 +105,7 @@ class Inputs:
 
     @property
     def steps(self) -> Int[Array, " rows"]:
-        return self.control[:, 0, 0]
+        return jnp.asarray(self.control)[:, 0, 0]
 
     @property
     def stop_signal(self) -> Int[Array, ""]:

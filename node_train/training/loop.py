@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import itertools
 import math
 import queue
@@ -10,7 +9,6 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jaxtyping import PyTree
 
@@ -20,7 +18,7 @@ from ..runs.recorder import Recorder
 from ..runs.records import StepRecord
 from ..runs.snapshots import MODEL_FILE
 from . import resume
-from .backup import Repeat, copied, is_lost
+from .backup import copied, is_lost
 from .batches import Inputs, Prefetcher, runs_of_one_shape
 from .runner import Outcome, Runner
 from .state import TrainState
@@ -43,8 +41,6 @@ class TrainingError(RuntimeError):
 class _Call(NamedTuple):
     updates: int
     inputs: Inputs
-    # Only if the runner may need it, as it keeps the host's batches alive.
-    repeat: Repeat | None
 
 
 class Loop:
@@ -67,11 +63,13 @@ class Loop:
         with contextlib.ExitStack() as profiling:
             feed = Prefetcher(self._calls(batches))
             try:
-                if self._runner.progress.best and self._runner.step < self._steps:
-                    self._score_best_again(self._runner.progress.best)
+                best = self._runner.progress.best
+                if best and (self._runner.step < self._steps or self._is_unvalidated):
+                    self._score_best_again(best)
                 while not self._has_ended():
                     self._profile(profiling)
                     self._advance(feed)
+                self._validate_last()
             finally:
                 feed.close()
                 self._save()
@@ -104,6 +102,19 @@ class Loop:
             return
         self._recorder.event(counters.step, "changed", message)
 
+    @property
+    def _is_unvalidated(self) -> bool:
+        counters = self._runner.progress.counters
+        return self._validates and counters.step > max(counters.validated_step, counters.best_step)
+
+    def _validate_last(self) -> None:
+        """Let the last weights compete for the result, whatever has ended the run.
+
+        An interrupted run has not ended: an extra validation would change what its resume does.
+        """
+        if self._is_unvalidated:
+            self._validate()
+
     def _has_ended(self) -> bool:
         recorder, counters = self._recorder, self._runner.progress.counters
         is_stale = counters.validations_since_best >= (self._options.patience or math.inf)
@@ -115,7 +126,7 @@ class Loop:
 
     def _calls(self, batches: Iterator[PyTree]) -> Iterator[_Call]:
         done, rows = self._runner.step, self._runner.run_plan.updates_per_call
-        may_repeat, periods = self._runner.may_repeat_calls, [self._options.snapshot_every]
+        periods = [self._options.snapshot_every]
         if self._validates:
             periods.append(self._options.validate_every)
         wanted = itertools.islice(batches, max(self._steps - done, 0))
@@ -125,15 +136,11 @@ class Loop:
                 if not (taken := list(itertools.islice(stretch, count))):
                     break
                 signal = self._recorder.signals.received
-                make = functools.partial(
-                    Inputs.of, self._devices, taken, done, rows, signal, signature
-                )
-                repeat = (
-                    Repeat(make, sum(x.nbytes for x in jax.tree.leaves(taken)))
-                    if may_repeat
-                    else None
-                )
-                yield _Call(len(taken), make(), repeat)
+                inputs = Inputs.on_host(self._devices, taken, done, rows, signal, signature)
+                # A batch that reached a GPU during a call would land above that call's workspace,
+                # and could leave no gap large enough for the next call's.
+                is_placed_ahead = not self._devices.has_own_memory
+                yield _Call(len(taken), inputs.placed(self._devices) if is_placed_ahead else inputs)
                 done += len(taken)
 
     def _profile(self, profiling: contextlib.ExitStack) -> None:
@@ -164,7 +171,7 @@ class Loop:
             recorder.stop(runner.step, "out_of_data", message, kind="warning")
             return
         data_s = time.perf_counter() - started
-        outcome = runner.update(call.inputs, call.updates, call.repeat)
+        outcome = runner.update(call.inputs, call.updates)
         records = self._records(outcome, data_s)
         step, last, counters = runner.step, outcome.stats[-1], runner.progress.counters
         is_validated = step % self._options.validate_every == 0 or step == self._steps
@@ -177,11 +184,10 @@ class Loop:
 
         is_stopped = self._tell_user(records)
         is_last = is_stopped or step == self._steps
-        if self._validates and is_stopped and not is_validated:
-            self._validate()
         recorder.show(records[-1], is_last=is_last)
         has_only_failed = counters.skipped == step == self._steps
         if has_only_failed or counters.failures_in_a_row >= self._options.max_failures:
+            self._validate_last()
             self._save()
             raise TrainingError(self._advice(last))
         if is_stopped:
@@ -246,7 +252,7 @@ class Loop:
         }
 
     def _fault(self, step: int, stats: Stats, faults: np.ndarray) -> dict[str, Any]:
-        samples = np.flatnonzero(faults == stats.fault).tolist()
+        samples = stats.samples_at_fault(faults, self._runner.progress.counters.gap_flags)
         reason, cause = "not_finite", "the loss or gradient is not finite"
         if stats.fault == SOLVE_FAILED:
             reason, cause = "solve_failed", "a solve failed"
@@ -287,12 +293,16 @@ class Loop:
         runner, now = self._runner, self._runner.progress
         state = self._devices.local_copy(now.state.to_score())
         self._recorder.validation(runner.step, scores := self.score("validation", state))
+        best, counters = (
+            now.best,
+            {"validations_since_best": now.counters.validations_since_best + 1},
+        )
         if (loss := scores["loss"]) < now.counters.best_loss:
-            runner.keep_best(state, best_loss=loss, best_step=runner.step, validations_since_best=0)
-        else:
-            runner.keep_best(
-                now.best, validations_since_best=now.counters.validations_since_best + 1
-            )
+            best = state
+            counters = {"best_loss": loss, "best_step": runner.step, "validations_since_best": 0}
+        runner.keep_best(best, validated_step=runner.step, **counters)
+        # A snapshot of this step, if there is one, does not know of this validation.
+        self._saved_step = -1
         return scores
 
     def _save(self) -> None:

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 import jax
 from jaxtyping import PyTree
 
+from ..backend.compile_options import PLAIN
 from ..planning import BudgetError
 from ..planning.budget import Budget
 from ..planning.program import Program, device_bytes
 from ..runs.migrations import ANY_SHAPE
 from ..strategies.allowed import AllowedStrategies
-from .batches import PREFETCHED, Inputs
-from .run_plan import PREFETCHED_PART, Request, RunPlan, plan_run
+from .batches import Inputs
+from .run_plan import WAITING_BATCHES, Request, RunPlan, plan_run
 from .setup import TrainingSetup
 from .state import TrainState
 
@@ -121,15 +122,21 @@ def after_planning(request: Request, signature: str, found: RunPlan) -> Request:
 
 def for_new_shape(request: Request, current: RunPlan, inputs: Inputs) -> Request:
     """A batch of any shape may be waiting while one of another is trained on."""
-    waiting_bytes = current.plan.parts[PREFETCHED_PART] // (PREFETCHED + 1)
-    largest_bytes = max(request.largest_inputs_bytes, device_bytes(inputs), waiting_bytes)
+    largest_bytes = max(request.largest_inputs_bytes, device_bytes(inputs), current.inputs_bytes)
     return dataclasses.replace(request, largest_inputs_bytes=largest_bytes)
 
 
 def still_fits(found: RunPlan, request: Request) -> bool:
-    waiting_bytes = (PREFETCHED + 1) * request.largest_inputs_bytes
-    extra_bytes = waiting_bytes - found.plan.parts[PREFETCHED_PART]
+    """Return whether a plan has room for the larger batches that may now be waiting."""
+    devices = found.update.devices
+    waiting = 0 if devices.has_own_memory else devices.cores * WAITING_BATCHES
+    extra_bytes = waiting * (request.largest_inputs_bytes - found.inputs_bytes)
     return max(x.needed_bytes for x in found.footprints) + extra_bytes <= request.budget_bytes
+
+
+def without_options(request: Request, current: RunPlan) -> Request:
+    winner = current.plan.candidate.with_(options=PLAIN).to_json()
+    return dataclasses.replace(request, winner=winner, recipes={})
 
 
 def after_running_out(request: Request, current: RunPlan) -> Request:

@@ -138,7 +138,8 @@ def _filled(update: Update, stored: Stored, fresh: TrainState) -> Progress:
         *structure.differences(metadata["seed"], update.seed, "seed"),
     ]
     snapshots.require_same(differences)
-    counters = Counters(**{f.name: metadata[f.name] for f in dataclasses.fields(Counters)})
+    fields = dataclasses.fields(Counters)
+    counters = Counters(**{f.name: metadata.get(f.name, f.default) for f in fields})
     best = update.layout.state(tree["best"]) if metadata["best_step"] else None
     stored_state, fresh_state = (
         tree["optimizer"],

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -29,7 +29,8 @@ from .update import Update
 
 # Compiling a version that makes several updates in a call pays only in a long run.
 _LONG_RUN_STEPS = 5000
-PREFETCHED_PART = "prefetched batches"
+# Those that are prefetched, and the one that is being put together. All are in the host's memory.
+WAITING_BATCHES = PREFETCHED + 1
 # A second copy of a smaller state is lost in the margin.
 _LEAST_DONATED_BYTES = 2**20
 
@@ -72,6 +73,8 @@ class RunPlan:
     donates: bool
     # The longest solve that it was sized for.
     planned_steps: int
+    # The largest inputs of any shape that it was sized for, on one device or core.
+    inputs_bytes: int
 
     @property
     def footprints(self) -> list[Footprint]:
@@ -116,6 +119,17 @@ class RunPlan:
         )
 
 
+@contextlib.contextmanager
+def only_informative() -> Iterator[None]:
+    """Leave the block if the device refuses it, because training does not need its result."""
+    try:
+        with may_run_out():
+            yield
+    except jax.errors.JaxRuntimeError:
+        if jax.process_count() > 1:
+            raise  # The other hosts may be waiting for this one.
+
+
 def _has_own_memory(setup: TrainingSetup, request: Request) -> bool:
     return setup.devices.has_own_memory or request.target is not None
 
@@ -133,17 +147,21 @@ def _model_bytes(state: TrainState) -> int:
     return device_bytes((state.parameters, state.model_state))
 
 
-def _host_bytes(state: TrainState, donates: bool) -> int:
-    """On a GPU's host: the best model, the `HostBackup`, and a snapshot while it is written."""
+def _inputs_bytes(inputs: Inputs, request: Request) -> int:
+    return max(device_bytes(inputs), request.largest_inputs_bytes)
+
+
+def _host_bytes(state: TrainState, inputs_bytes: int, donates: bool) -> int:
+    """Return what a GPU's host keeps: the best model, the backup, batches and a snapshot."""
     snapshot_bytes = device_bytes(state) + _model_bytes(state)
-    return _model_bytes(state) + donates * device_bytes(state) + 3 * snapshot_bytes
+    kept_bytes = _model_bytes(state) + donates * device_bytes(state)
+    return kept_bytes + WAITING_BATCHES * inputs_bytes + 3 * snapshot_bytes
 
 
 def _held_bytes(
     setup: TrainingSetup, state: TrainState, inputs: Inputs, request: Request
 ) -> dict[str, int]:
     """All that training keeps on a device between calls."""
-    inputs_bytes = max(device_bytes(inputs), request.largest_inputs_bytes)
     held = {
         "parameters": device_bytes(state.parameters),
         "model state": device_bytes(state.model_state),
@@ -152,13 +170,14 @@ def _held_bytes(
         "averaged weights": device_bytes(state.averages),
         "batch": device_bytes(inputs.batches),
         "control": device_bytes(inputs.control),
-        # The batch being put together exists on the host too, which on CPU is the same memory.
-        PREFETCHED_PART: (PREFETCHED + 1) * inputs_bytes,
     }
     if _has_own_memory(setup, request):
         return held | {"starting model": request.starting_model_bytes}
-    # The best model so far, and the copies that are made while a snapshot is written.
-    return held | {"snapshot buffers": _model_bytes(state) + 2 * device_bytes(state)}
+    return held | {
+        "prefetched batches": WAITING_BATCHES * _inputs_bytes(inputs, request),
+        # The best model so far, and the copies that are made while a snapshot is written.
+        "snapshot buffers": _model_bytes(state) + 2 * device_bytes(state),
+    }
 
 
 def plan_run(
@@ -245,6 +264,8 @@ def _evaluators(
     piece = math.ceil((inputs.samples_per_device(setup.devices) or 1) / splits)
     piece = min(piece, request.largest_scored_piece or piece)
     update = dataclasses.replace(setup.update, max_steps=request.max_steps)
+    # XLA cannot capture every operation, and scoring is not tried before the first validation.
+    options &= ~CompileOptions.COMMAND_BUFFERS
     evaluators, refusals = {}, []
     for name, evaluation in setup.evaluations.items():
         try:
@@ -346,7 +367,7 @@ def _plan_update(
     def forward_of(update: Update, candidate: Candidate) -> Executable | None:
         if (key := (update.splits, repr(candidate))) not in forwards and not request.target:
             program = Program(update.forward, (state, inputs), held=held)
-            with may_run_out():
+            with only_informative():
                 traced = program.trace(adjoint=candidate.adjoint())
                 forwards[key] = program.compile(traced, candidate.options)
         found = forwards.get(key)
@@ -378,7 +399,7 @@ def _plan_update(
     if update.splits > 1:
         whole = forward_of(dataclasses.replace(update, splits=1), plan.candidate)
         losses = []
-        with may_run_out():
+        with only_informative():
             losses = [float(loss(state, inputs)) for loss in (whole, forward) if loss]
         notes.append(
             _split_note(
@@ -390,13 +411,16 @@ def _plan_update(
             "Warning: the model has state, and each part of the batch sees only its own samples. "
             "The parts update the state in turn."
         )
-    host_bytes = _host_bytes(state, donates) if _has_own_memory(setup, request) else 0
+    inputs_bytes = _inputs_bytes(inputs, request)
+    host_bytes = _host_bytes(state, inputs_bytes, donates) if _has_own_memory(setup, request) else 0
     plan = dataclasses.replace(plan, notes=tuple(notes), host_bytes=host_bytes)
     compile_s, planned_steps = (
         time.perf_counter() - started,
         request.planned_steps or plan.solver_steps or 0,
     )
-    return RunPlan(update, plan, inputs.rows, forward, {}, compile_s, donates, planned_steps)
+    return RunPlan(
+        update, plan, inputs.rows, forward, {}, compile_s, donates, planned_steps, inputs_bytes
+    )
 
 
 def _split_note(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 import time
 from typing import Any, NamedTuple
 
@@ -23,10 +24,10 @@ from ..runs.recorder import Recorder
 from ..units import format_bytes
 from ..waiting import waiting
 from . import replanning
-from .backup import HostBackup, Repeat, is_lost, make_overwritable, on_host
+from .backup import HostBackup, is_lost, make_overwritable, on_host
 from .batches import Inputs, signature
 from .cores import choose_cores
-from .run_plan import Request, RunPlan
+from .run_plan import Request, RunPlan, only_informative
 from .setup import TrainingSetup
 from .state import Progress, TrainState
 from .stats import Stats
@@ -116,7 +117,7 @@ class Runner:
         return self._calls[self._shape] <= _WARMUP_CALLS
 
     @property
-    def may_repeat_calls(self) -> bool:
+    def _may_repeat_calls(self) -> bool:
         """Whether a state that a failed call consumes is computed again from earlier batches."""
         return self.run_plan.donates and self.setup.devices.hosts == 1
 
@@ -131,21 +132,36 @@ class Runner:
             "updates_per_call": self.run_plan.updates_per_call,
         }
 
-    def update(self, inputs: Inputs, count: int, repeat: Repeat | None) -> Outcome:
+    def update(self, inputs: Inputs, count: int) -> Outcome:
         """Make the `count` updates of one call, planning first if need be."""
-        while True:
+        while not (made := self._try_call(inputs)):
+            pass
+        state, placed, outcome = made
+        outcome = outcome._replace(stats=outcome.stats[:count])
+        were_skipped = [bool(stats.fault) for stats in outcome.stats]
+        gap_flags = functools.reduce(operator.or_, (stats.gap_flags for stats in outcome.stats))
+        counters = self.progress.counters.after(were_skipped, gap_flags)
+        self.progress = Progress(state, self.progress.best, counters)
+        self._backup.after_call(inputs if self._may_repeat_calls else None)
+        return outcome._replace(forward_s=self._time_forward(placed, count))
+
+    def _try_call(self, inputs: Inputs) -> tuple[TrainState, Inputs, Outcome] | None:
+        """Make the call, or return None with a new plan in force if the device has refused it."""
+        try:
             with may_run_out():
                 self.recover()
-                if self.may_repeat_calls:
+                if self._may_repeat_calls:
                     self._backup.before_call(self.progress.state)
-                state, outcome = self._call(self.progress.state, inputs)
-                break
+                placed = inputs.placed(self.setup.devices)
+                state, outcome = self._call(self.progress.state, placed)
+                return state, placed, outcome
+        except jax.errors.JaxRuntimeError as error:
+            if not self._drop_command_buffers(inputs, error):
+                raise
+        else:
+            placed = None  # A plan places its own copy.
             self._shrink(inputs)
-        outcome = outcome._replace(stats=outcome.stats[:count])
-        counters = self.progress.counters.after([bool(stats.fault) for stats in outcome.stats])
-        self.progress = Progress(state, self.progress.best, counters)
-        self._backup.after_call(repeat)
-        return outcome._replace(forward_s=self._time_forward(inputs, count))
+        return None
 
     def keep_best(self, best: TrainState | None, **counters: float) -> None:
         """`best` is the model with the lowest validation loss, and `counters` say so."""
@@ -157,8 +173,8 @@ class Runner:
         """Compute the state again, if a call that failed has consumed it."""
         if self._backup.state is not None and is_lost(self.progress.state):
             state = self._rewound()
-            for repeat in self._backup.calls:
-                state = self._call(state, repeat.make_inputs())[0]
+            for inputs in self._backup.calls:
+                state = self._call(state, inputs.placed(self.setup.devices))[0]
             self.progress = dataclasses.replace(self.progress, state=state)
 
     def _rewound(self) -> TrainState:
@@ -206,7 +222,7 @@ class Runner:
         period = max(4, self._recorder.steps // (_FORWARD_TIMINGS * count))
         # The first timing after compiling falls in the warm-up, and so stays out of the median.
         if forward and (calls == 1 or calls % period == 0):
-            with may_run_out():
+            with only_informative():
                 timed = functools.partial(seconds, forward, self.progress.state, inputs)
                 return self.memory.run(timed, is_warm_up=self.is_warming_up)
         return None
@@ -266,12 +282,26 @@ class Runner:
             f"The device ran out of memory although {format_bytes(predicted_bytes)} was "
             f"predicted, so the run now keeps to {format_bytes(request.budget_bytes)}."
         )
-        state = self._rewound() if is_lost(self.progress.state) else self.progress.state
-        if not self._replan(state, inputs, request, reason):
+        if not self._replan(self._state_to_plan_on(), inputs, request, reason):
             raise MemoryError(
                 "The device ran out of memory, and no smaller plan exists. Stop other programs "
                 "that use it, or shrink the model."
             )
+
+    def _drop_command_buffers(self, inputs: Inputs, error: Exception) -> bool:
+        """Plan again without command buffers, if XLA may have failed to capture one.
+
+        That shows only in a program's first call, which a plan that is not timed has yet to make.
+        """
+        has_buffers = CompileOptions.COMMAND_BUFFERS in self.run_plan.plan.candidate.options
+        if not has_buffers or self._calls[self._shape] > 1 or self.setup.devices.hosts > 1:
+            return False
+        request = replanning.without_options(self._request, self.run_plan)
+        reason = f"XLA failed with loops in command buffers ({str(error).splitlines()[0]})."
+        return self._replan(self._state_to_plan_on(), inputs, request, reason)
+
+    def _state_to_plan_on(self) -> TrainState:
+        return self._rewound() if is_lost(self.progress.state) else self.progress.state
 
     def _raise_max_steps(self, state: TrainState, inputs: Inputs) -> bool:
         limit = self.run_plan.plan.max_steps
@@ -306,6 +336,7 @@ class Runner:
 
     def _plan(self, state: TrainState, inputs: Inputs, request: Request) -> RunPlan:
         self.memory.pause()
+        inputs = inputs.placed(self.setup.devices)
         with waiting("planning again", is_shown=self.setup.shows_progress, is_announced=False):
             return replanning.plan_shape(self.setup, state, inputs, request, self.run_plan)
 

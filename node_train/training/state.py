@@ -48,13 +48,21 @@ class Counters:
     best_loss: float = math.inf
     best_step: int = 0
     validations_since_best: int = 0
+    validated_step: int = 0
+    # The kinds of non-finite value that the batch of a good update has held, as sample flags.
+    gap_flags: int = 0
 
-    def after(self, were_skipped: list[bool]) -> "Counters":
+    def after(self, were_skipped: list[bool], gap_flags: int) -> "Counters":
         in_a_row = self.failures_in_a_row
         for was_skipped in were_skipped:
             in_a_row = in_a_row + 1 if was_skipped else 0
-        step, skipped = self.step + len(were_skipped), self.skipped + sum(were_skipped)
-        return dataclasses.replace(self, step=step, skipped=skipped, failures_in_a_row=in_a_row)
+        return dataclasses.replace(
+            self,
+            step=self.step + len(were_skipped),
+            skipped=self.skipped + sum(were_skipped),
+            failures_in_a_row=in_a_row,
+            gap_flags=self.gap_flags | gap_flags,
+        )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,12 +7,15 @@ from typing import NamedTuple
 import diffrax
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
 from ..adjoints.replay import BATCH_STEPS
 from .loss import Output, metric_means, solutions_in
 
 SOLVE_FAILED, NOT_FINITE = 2, 1
+# A sample's flags are those two, and what its part of the batch holds.
+HOLDS_NAN, HOLDS_INF = 4, 8
 
 
 class DeviceStats(NamedTuple):
@@ -21,8 +24,8 @@ class DeviceStats(NamedTuple):
     loss: Float[Array, ""]
     # Attempted and accepted solver steps, and then the metrics.
     means: Float[Array, " means"]
-    # Attempted and accepted solver steps, and `Stats.cut_short`.
-    maxima: Float[Array, " 3"]
+    # Attempted and accepted solver steps, and `Stats.cut_short`, `holds_nan` and `holds_inf`.
+    maxima: Float[Array, " 5"]
     fault: Int[Array, ""]
     sample_faults: Int[Array, " samples"]
     # The gradient's norm, and the learning rate or NaN.
@@ -41,16 +44,22 @@ class DeviceStats(NamedTuple):
         cut_short = (at_limit & (3 * accepted > attempts)).any()
 
         failed = [~jnp.asarray(diffrax.is_okay(s.result)) for s in solutions]
-        given = [~jnp.isfinite(x) for x in jax.tree.leaves((output.value, batch))]
         solved = [jnp.isnan(y) for s in solutions for y in jax.tree.leaves(s.ys)]
-        faults = jnp.select(
-            [_by_sample(failed, samples), _by_sample(given + solved, samples)],
-            [SOLVE_FAILED, NOT_FINITE],
+        floats = [x for x in jax.tree.leaves(batch) if jnp.issubdtype(x.dtype, jnp.inexact)]
+        holds_nan = _by_sample(list(map(jnp.isnan, floats)), samples)
+        holds_inf = _by_sample(list(map(jnp.isinf, floats)), samples)
+        faults = (
+            SOLVE_FAILED * _by_sample(failed, samples)
+            + NOT_FINITE * _by_sample([~jnp.isfinite(output.value), *solved], samples)
+            + HOLDS_NAN * holds_nan
+            + HOLDS_INF * holds_inf
         )
         return cls(
             loss=jnp.asarray(jnp.mean(jnp.asarray(output.value)), float),
             means=_floats([attempts.mean(), accepted.mean(), *metric_means(output).values()]),
-            maxima=_floats([attempts.max(), stepped.max(), cut_short]),
+            maxima=_floats(
+                [attempts.max(), stepped.max(), cut_short, holds_nan.any(), holds_inf.any()]
+            ),
             fault=jnp.where(_joined(failed).any(), SOLVE_FAILED, 0),
             sample_faults=faults.astype(jnp.int8),
         )
@@ -88,6 +97,8 @@ class Stats(NamedTuple):
     accepted_steps_max: float
     # Whether a solve that was getting somewhere ran into max_steps.
     cut_short: float
+    holds_nan: float
+    holds_inf: float
     solver_steps_mean: float
     accepted_steps_mean: float
     metrics: dict[str, float]
@@ -96,6 +107,24 @@ class Stats(NamedTuple):
     def read(cls, row: list[float], metric_names: Sequence[str]) -> "Stats":
         own = len(cls._fields) - 1
         return cls(*row[:own], metrics=dict(zip(metric_names, row[own:], strict=True)))
+
+    @property
+    def gap_flags(self) -> int:
+        """The non-finite values in the batch that did no harm, and so mark gaps or padding."""
+        return 0 if self.fault else int(HOLDS_NAN * self.holds_nan + HOLDS_INF * self.holds_inf)
+
+    def samples_at_fault(self, flags: Int[np.ndarray, " samples"], gap_flags: int) -> list[int]:
+        """Return the samples that made this update fail, as far as their flags tell.
+
+        A sample's data count against it only if no sample's own solve or loss has failed, and then
+        only with values that are not known as `gap_flags`.
+        """
+        if self.fault == SOLVE_FAILED:
+            return np.flatnonzero(flags & SOLVE_FAILED).tolist()
+        # A NaN that reaches the loss makes it NaN, and never infinite.
+        harmless = gap_flags | (HOLDS_NAN if np.isinf(self.loss) else 0)
+        suspect = NOT_FINITE if (flags & NOT_FINITE).any() else (HOLDS_NAN | HOLDS_INF) & ~harmless
+        return np.flatnonzero(flags & suspect).tolist()
 
 
 def _joined(values: list) -> Array:
