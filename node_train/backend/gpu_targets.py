@@ -18,6 +18,7 @@ from .gpu_memory import CONTEXT_BYTES, has_cuda_plugin, visible_gpus
 # JAX's allocator takes this share of a GPU unless told otherwise.
 _POOL_SHARE = 0.75
 
+# Without a driver and a runtime of 12.3 or later, XLA keeps every loop out of command buffers.
 _DESCRIPTION = """\
 gpu_device_info {{
   threads_per_block_limit: 1024 threads_per_warp: 32 shared_memory_per_block: 49152
@@ -28,6 +29,7 @@ gpu_device_info {{
   device_memory_size: {memory}
   cuda_compute_capability {{ major: {major} minor: {minor} }}
   registers_per_core_limit: 65536 registers_per_block_limit: 65536
+  driver_version: "13.0.0" runtime_version: "13.0.0"
 }}
 platform_name: "CUDA"
 dnn_version_info {{ major: 9 minor: 10 patch: 0 }}
