@@ -2,6 +2,8 @@
 
 import importlib.util
 import inspect
+import re
+import types
 
 import diffrax
 import equinox as eqx
@@ -14,6 +16,7 @@ from helpers import KEY, decay_model
 
 import node_train as nt
 from node_train.planning.batch_size import largest_within
+from node_train.planning.peak import Peak
 from node_train.planning.tracing import TracedStep
 from node_train.training.dry_run import dry_run
 
@@ -57,6 +60,22 @@ def test_the_largest_buffers_have_their_shapes_and_lines_and_add_up_to_the_compi
     assert total == max(plan.to_json()["memory_profile"])
     assert total == pytest.approx(plan.predicted_bytes - plan.parts["code"], rel=0.1)
     assert {"y0", "field.net.layers[0].weight"} < {buffer.name for buffer in plan.largest_buffers}
+
+
+@pytest.mark.parametrize(
+    ("pattern", "replacement"),
+    [(r"\(%", "(f32[]{:T(1)} %"), ("file_name_id", "file_id"), ("index=", "place="), ("%", "")],
+)
+def test_a_program_text_in_another_format_costs_only_the_list(pattern, replacement):
+    def peak(text):
+        compiled = types.SimpleNamespace(as_text=lambda: text)
+        return Peak.of(types.SimpleNamespace(compiled=compiled, array_names=["x"]), [], "here:1")
+
+    def counted(x):
+        return jax.lax.fori_loop(0, x[0].astype(int), lambda _, x: jnp.sin(x), x)
+
+    text = jax.jit(counted).lower(jnp.ones(8)).compile().as_text()
+    assert peak(text).buffers and peak(re.sub(pattern, replacement, text)) == Peak([], [])
 
 
 def test_what_a_solve_stores_is_traced_to_the_line_of_the_solve():

@@ -31,9 +31,17 @@ class Peak(NamedTuple):
 
     @classmethod
     def of(cls, executable: Executable, solve_lines: Sequence[str], step_line: str) -> "Peak":
-        lifetimes = Lifetimes(executable.compiled.as_text())
-        names = executable.array_names
+        """Read the peak from the program's text. It is empty if XLA has changed that format."""
+        text, names = executable.compiled.as_text() or "", executable.array_names
+        try:
+            return cls._read(Lifetimes(text), names, solve_lines, step_line)
+        except (LookupError, ValueError):
+            return cls([], [])
 
+    @classmethod
+    def _read(
+        cls, lifetimes: Lifetimes, names: Sequence[str], solve_lines: Sequence[str], step_line: str
+    ) -> "Peak":
         def buffer(array: Array) -> Buffer:
             frames = list(lifetimes.frames(array))
             # JAX may cut a traceback at the nearest `jit`, which diffrax puts around each solve.
