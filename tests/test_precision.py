@@ -9,6 +9,7 @@ from helpers import KEY
 
 from node_train.adjoints import CheckpointAdjoint, ReplayAdjoint
 from node_train.adjoints.closure import equations
+from node_train.solvers import KrylovKvaerno
 
 ADJOINTS = [ReplayAdjoint("stages", 2, 2, 4), CheckpointAdjoint(2)]
 
@@ -40,4 +41,10 @@ def test_only_adaptive_solves_default_to_full_precision(adjoint):
 def test_an_implicit_solver_gets_it_on_fixed_steps_too():
     solver = diffrax.ImplicitEuler(diffrax.VeryChord(1e-3, 1e-3))
     found = precisions(CheckpointAdjoint(2), diffrax.ConstantStepSize(), solver)
+    assert found == {jax.lax.Precision.HIGHEST}
+
+
+def test_krylov_kvaerno_gets_it_under_diffraxs_own_adjoint():
+    solver = KrylovKvaerno(rtol=1e-3, atol=1e-3)
+    found = precisions(diffrax.RecursiveCheckpointAdjoint(2), diffrax.ConstantStepSize(), solver)
     assert found == {jax.lax.Precision.HIGHEST}

@@ -12,6 +12,7 @@ import optimistix as optx
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, PyTree
 
+from ..backend.products import full_products
 from ..backend.roots import named_root
 from .krylov import NewtonGMRES
 from .stages import AbstractStiffSolver, State, StepResult, Vector, field_of, flatten, stage_time
@@ -88,6 +89,8 @@ class KrylovKvaerno(AbstractStiffSolver, diffrax.AbstractImplicitSolver):
     def order(self, terms: PyTree) -> int:
         return 3
 
+    # TF32's rounding is above the tolerance of the Newton iteration, whatever the adjoint.
+    @full_products()
     def step(
         self,
         terms: PyTree,

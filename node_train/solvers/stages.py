@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
+from ..backend.products import full_products
+
 Vector = Float[Array, " size"]
 State = PyTree[Array]
 StepResult = tuple[State, State, dict[str, State], State, diffrax.RESULTS]
@@ -62,7 +64,9 @@ class AbstractStiffSolver(diffrax.AbstractAdaptiveSolver):
                     f"{type(self).__name__} needs a real state, but got {leaf.dtype}. "
                     "Store real and imaginary parts as separate channels."
                 )
-        return self.func(terms, t0, y0, args)
+        # diffrax calls this before the adjoint, which sets the precision of the steps.
+        with full_products():
+            return self.func(terms, t0, y0, args)
 
     def _first_slope(
         self, terms: PyTree, t0: ArrayLike, y0: State, args: Any, carried: State, jumped: ArrayLike
