@@ -51,6 +51,7 @@ endif
 # What gpu-check needs beyond a usual JAX machine, unpacked. All of it is pure Python.
 wheels:
 	$(PYTHON) -m pip install -q --upgrade --no-deps --no-compile --target .whl 'asdex>=0.5.1,<0.6' \
+		diffrax==0.7.2 equinox==0.13.8 'lineax>=0.1' 'optimistix>=0.1' 'jaxtyping>=0.3' wadler-lindig \
 		platformdirs 'hydra-core>=1.3.2,<1.4' 'omegaconf>=2.3,<2.4' 'antlr4-python3-runtime==4.9.*'
 
 # It installs nothing, so that it runs offline: in .venv if there is one, or else in $(PYTHON).
