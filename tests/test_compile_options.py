@@ -94,6 +94,29 @@ def test_a_convolution_and_its_gradients_are_the_same_with_channels_last(
         np.testing.assert_allclose(x, expected, atol=1e-10)
 
 
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("padding", [[(0, 0), (-2, 2)], [(1, -1), (0, 0)], [(2, 2), (4, 0)]])
+def test_channels_last_is_right_for_lopsided_padding_in_float32(padding, stride):
+    """Only in float32 does XLA hand a convolution to its library."""
+    rng = np.random.default_rng(0)
+    x, w = rng.normal(size=(2, 8, 6, 6)), rng.normal(size=(8, 8, 3, 3))
+
+    def with_gradients(own, rest, *arrays):
+        def convolve(x, w):
+            x = jax.lax.pad(x, 0.0, [(0, 0, 0)] * 2 + [(*sides, 0) for sides in rest])
+            return jax.lax.conv(x, w, (stride, stride), own)
+
+        out, pull = jax.vjp(convolve, *arrays)
+        return out, *pull(jnp.ones_like(out).cumsum(-1))
+
+    none = [(0, 0)] * 2
+    found, _ = compiled_with(
+        CompileOptions.CHANNELS_LAST, lambda *xs: with_gradients(padding, none, *xs), x, w
+    )
+    expected = jax.jit(lambda *xs: with_gradients(none, padding, *xs))(x, w)
+    assert max(map(relative_error, found, expected)) < 1e-5
+
+
 def test_a_transposed_convolution_is_the_same_as_products():
     layer = eqx.nn.ConvTranspose2d(4, 2, 3, stride=2, output_padding=1, groups=2, key=jr.key(0))
     x = jr.normal(jr.key(1), (4, 5, 6))

@@ -117,12 +117,11 @@ def test_short_solves_fit_wherever_stock_diffrax_does_at_any_max_steps():
 
         return jax.grad(loss)(rate)
 
-    # A tape for one of these solves would take 3.8 MiB, and the margin is 3.
+    # A tape with room for max_steps would take 3.8 MiB for each solve, and the margin is 3.
     found = plan(step, budget="3.25MiB")
-    assert "run again on the way back" in str(found) and "room for 16384 solver steps" in str(found)
     assert found.step(RATE, X) == pytest.approx(-np.exp(-0.5), rel=1e-3)
     with pytest.raises(nt.BudgetError, match=r"tape of step times takes.*Lower max_steps"):
-        plan(step, budget="3.25MiB", strategy=nt.adjoints.ReplayAdjoint("stages", 1, 1, 1))
+        plan(step, budget="3.25MiB", strategy="checkpoint")
 
 
 def gradient_in_end_time():

@@ -50,7 +50,8 @@ def _rewrite_for(options: CompileOptions, shapes: list[Any], params: dict[str, A
         return convolution.convolve
     as_product = as_product and wide_convolution.suits_product(*shapes, **params)
     is_last = params["dimension_numbers"] == wide_convolution.channels_last(shapes[0].ndim - 2)
-    if as_product or not is_last:
+    is_cut = any(side < 0 for sides in params["padding"] for side in sides)
+    if as_product or is_cut or not is_last:
         return functools.partial(wide_convolution.convolve, as_product=as_product)
     return None
 

@@ -49,9 +49,25 @@ def convolve(lhs: Array, rhs: Array, *, as_product: bool, **params: Any) -> Arra
         method = _over_taps if by_taps else _over_places
         out = method(lhs, rhs, params["padding"], params["precision"])
     else:
-        params |= {"dimension_numbers": numbers}
-        out = jax.lax.conv_general_dilated_p.bind(lhs, rhs, **params)
+        out = _without_negative_padding(lhs, rhs, params | {"dimension_numbers": numbers})
     return jnp.moveaxis(out, numbers.out_spec, given.out_spec)
+
+
+def _without_negative_padding(lhs: Array, rhs: Array, params: dict[str, Any]) -> Array:
+    """Convolve with channels last, and cut the result where negative padding would cut the input.
+
+    In this layout XLA gives wrong numbers for some negative paddings, which transposes have too.
+    """
+    bind = jax.lax.conv_general_dilated_p.bind
+    places = jax.eval_shape(functools.partial(bind, **params), lhs, rhs).shape[1:-1]
+    padding, kept = [], []
+    for (low, high), stride, count in zip(
+        params["padding"], params["window_strides"], places, strict=True
+    ):
+        dropped = max(-(low // stride), 0)
+        padding.append((low + dropped * stride, max(high, 0)))
+        kept.append(slice(dropped, dropped + count))
+    return bind(lhs, rhs, **params | {"padding": tuple(padding)})[:, *kept]
 
 
 def with_channels_last(fn: Callable) -> Callable:

@@ -27,8 +27,6 @@ _SEGMENTS_SHARE = 0.25
 _RAN_OUT_FACTOR = 1.5
 # Most steps need no more than this share of the generous guess that is made before compiling.
 _LIKELY_SHARE = 0.25
-# A tape is shortened only if it is this large, and then keeps room for this many steps at least.
-_LARGE_TAPE_BYTES, _LEAST_STEP_LIMIT = 2**19, 2**14
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -170,9 +168,6 @@ class Sizing:
         least = min(first, last, key=self.needed_bytes)
         yield (split := self._in_least_parts(least) or least)
         least = min(least, split, key=self.needed_bytes)
-        if least.tape_bytes(solves) > _LARGE_TAPE_BYTES and all(s.attempts for s in solves):
-            longest = max(solve.steps(rejected_too=True) for solve in solves)
-            yield (least := least.with_(step_limit=max(_LEAST_STEP_LIMIT, 4 * longest)))
         may_segment = space.allows_segments and space.allowed.is_resized
         is_worth_it = self._working_bytes(least) > _SEGMENTS_SHARE * self.needed_bytes(least)
         if may_segment and least.strategy.allows_segments and is_worth_it:

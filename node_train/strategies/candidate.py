@@ -8,7 +8,6 @@ from typing import Any
 import diffrax
 
 from ..adjoints import SegmentedAdjoint, SplitAdjoint
-from ..adjoints.step_limit import StepLimitAdjoint
 from ..backend.compile_options import MEMORY_FIRST, PLAIN, CompileOptions
 from .base import AbstractStrategy
 from .solves import Solve
@@ -18,7 +17,6 @@ OPTIONS_KEY = "form"
 # Each field of a candidate that saves memory, and what a plan says of it.
 MEMORY_SAVERS = {
     "samples_at_once": "solves take up to {} samples at a time and run again on the way back",
-    "step_limit": "the tape has room for {} solver steps and a longer solve fails",
     "segmented": "the field is recomputed in segments",
     "memory_first": "the compiler orders operations to save memory",
 }
@@ -34,7 +32,6 @@ class Candidate:
     options: CompileOptions = PLAIN
     # None leaves each solve's batch whole, and keeps its records until the backward pass.
     samples_at_once: int | None = None
-    step_limit: int | None = None
     segmented: bool = False
     memory_first: bool = False
 
@@ -45,8 +42,6 @@ class Candidate:
         adjoint = self.strategy.adjoint()
         if self.segmented:
             adjoint = SegmentedAdjoint(adjoint)
-        if self.step_limit:
-            adjoint = StepLimitAdjoint(adjoint, most=self.step_limit)
         return SplitAdjoint(adjoint, self.samples_at_once) if self.samples_at_once else adjoint
 
     def compiler_options(self, platform: str) -> dict[str, Any]:
@@ -55,8 +50,6 @@ class Candidate:
 
     def as_stored(self, solves: Sequence[Solve]) -> list[Solve]:
         """The solves as the strategy has to store them."""
-        if self.step_limit:
-            solves = [solve.limited_to(self.step_limit) for solve in solves]
         if self.samples_at_once:
             solves = [solve.in_parts(self.samples_at_once) for solve in solves]
         return list(solves)

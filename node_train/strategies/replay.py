@@ -55,6 +55,14 @@ class _AbstractReplay(AbstractStrategy):
             replay.timed_bytes(call),
         )
 
+    def tape_bytes(self, solves: Sequence[Solve]) -> int:
+        def of(solve: Solve) -> int:
+            whole_bytes, most = AbstractStrategy.tape_bytes(self, [solve]), solve.max_steps or 1
+            steps = most if solve.sized_by_max_steps else self.adjoint().tape_steps(most)
+            return whole_bytes * steps // most
+
+        return sum(map(of, solves))
+
     def stored_steps(self, solves: Sequence[Solve]) -> int:
         return self.window + self.checkpoints
 

@@ -127,15 +127,6 @@ class Solve:
         sizes = {"samples": min(self.samples, samples), "time_grids": min(self.time_grids, samples)}
         return dataclasses.replace(self, **sizes, repeats=1, narrowing=None)
 
-    def limited_to(self, max_steps: int) -> "Solve":
-        if self.sized_by_max_steps or max_steps >= (own := self.max_steps or 0):
-            return self
-        storages = tuple(
-            (name, storage._replace(tape_bytes=storage.tape_bytes * max_steps // own))
-            for name, storage in self.storages
-        )
-        return dataclasses.replace(self, max_steps=max_steps, storages=storages)
-
     @property
     def steps_vary(self) -> bool:
         """Whether the step count depends on the weights and the sample."""

@@ -19,7 +19,7 @@ from .backward import ForwardEnd, Results, at_end, at_start
 from .batched import BatchedProblem, Varies
 from .finish import Counts, finish
 from .forward import Position, start
-from .memory import Layout
+from .memory import Layout, tape_steps
 from .phases import Phases
 from .problem import Inputs, Problem, extract, has_jumps, looped_subs, scheme_of
 from .runge_kutta import RungeKutta
@@ -40,7 +40,7 @@ class ReplayAdjoint(diffrax.AbstractAdjoint):
 
     It keeps either the input of each stage or the field's activations for the last `window`
     solver steps, and reaches earlier steps from `checkpoints` states. Any number of steps works;
-    `expected_steps` only guides where the first checkpoints go.
+    `expected_steps` only guides where the first checkpoints go, and how long the tape is.
 
     `phases` are for a batch whose samples take very different numbers of steps. Each is a pair: by
     how much it divides the batch, from 1 on, and its window. It lasts until the samples that have
@@ -66,6 +66,11 @@ class ReplayAdjoint(diffrax.AbstractAdjoint):
                 "phases must be pairs of a divisor, rising from 1, and a window from 1."
             )
 
+    def tape_steps(self, max_steps: int) -> int:
+        """Return the steps for which the tape has room, unless the solve saves all of its steps."""
+        longest = max(self.expected_steps, self.window, *(window for _, window in self.phases))
+        return tape_steps(max_steps, longest)
+
     def loop(self, **keywords: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
         call = Call(**keywords)
         problem, inputs = extract(call)
@@ -75,7 +80,8 @@ class ReplayAdjoint(diffrax.AbstractAdjoint):
             for share, window in self.phases
         ]
         like = jax.eval_shape(lambda: _ending(start(_stepper(problem, _ONE_SAMPLE, inputs))))
-        run = functools.partial(_run, problem, self.keep, layout, narrowing)
+        capacity = problem.max_steps if call.saves_steps else self.tape_steps(problem.max_steps)
+        run = functools.partial(_run, problem, self.keep, layout, narrowing, capacity)
         ending = call_with_batch(run, inputs, like)
         stats = {BATCH_STEPS: ending[1].batch_steps}
         return finish(self, call, problem.scheme, inputs.solve_times, *ending), stats
@@ -95,7 +101,7 @@ def record_bytes(call: Call, keep: Keep) -> int:
 
 
 def tape_bytes(call: Call) -> int:
-    """One sample's tape. Its size follows `max_steps`, however few steps are taken."""
+    """Return the bytes of one sample's tape, if it has room for `max_steps`."""
     return (call.max_steps or 0) * (1 + has_jumps(call)) * call.t0.dtype.itemsize
 
 
@@ -160,6 +166,7 @@ def _run(
     keep: Keep,
     layout: Layout,
     narrowing: list[tuple[int, Layout]],
+    capacity: int,
     vmaps: Vmaps,
     inputs: Inputs,
 ) -> Any:
@@ -178,7 +185,7 @@ def _run(
     def phases(inputs: Inputs, perturbed: Any = None) -> Phases:
         options = {"keep": keep, "varies": _varies(vmaps, inputs, perturbed)} if perturbed else {}
         stepper_for = functools.partial(_stepper, problem, **options)
-        return Phases.of(stepper_for, vmaps, inputs, layout, narrowing)
+        return Phases.of(stepper_for, vmaps, inputs, layout, narrowing, capacity)
 
     @eqx.filter_custom_vjp
     def run(inputs: Inputs) -> tuple:

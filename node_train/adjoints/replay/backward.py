@@ -1,18 +1,19 @@
 """The backward loop, which transposes the steps on the tape from last to first."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PyTree
+from jaxtyping import Array, Bool, PyTree
 
 from ..idle import unless_idle
 from ..interpolation import Step
 from ..outputs import Place, Saved
 from ..trees import Time, accumulate, add, at, cast_like, widened, zeros_like
-from .forward import Position
-from .memory import Layout, Memory, Stack, Tape
+from .forward import Position, retape
+from .memory import NEVER, Layout, Memory, Stack, Tape
 from .rates import Rate, pull_time, solve_times_bar
 from .stepper import Cotangents, Index, Stepper
 
@@ -114,8 +115,35 @@ def reverse(
     forward_end: ForwardEnd,
     given: Results,
     reached: BackwardCarry,
+    is_outgrown: Bool[Array, ""] | None = None,
 ) -> BackwardCarry:
-    """Go back over all the steps in `memory`."""
+    """Go back over the steps in `memory`, or over the whole solve if that outgrew its tape.
+
+    In that case every tape comes from one compiled loop, so they agree on where each step ends.
+    """
+    over_tape = functools.partial(_over_tape, stepper, layout, forward_end, given)
+    if is_outgrown is None:
+        return over_tape(memory, reached, lacks_records=False)[1]
+
+    def last_tape(carry: tuple) -> tuple:
+        _, most, memory, reached = carry
+        count, memory = retape(stepper, memory, most)
+        return count > 1, count - 1, *over_tape(memory, reached, lacks_records=is_outgrown)
+
+    first = (jnp.array(True), jnp.where(is_outgrown, NEVER, jnp.int32(0)), memory, reached)
+    return jax.lax.while_loop(lambda carry: carry[0], last_tape, first)[-1]
+
+
+def _over_tape(
+    stepper: Stepper,
+    layout: Layout,
+    forward_end: ForwardEnd,
+    given: Results,
+    memory: Memory,
+    reached: BackwardCarry,
+    *,
+    lacks_records: Bool[Array, ""] | bool,
+) -> tuple[Memory, BackwardCarry]:
     batched, tape, size = stepper.batched, memory.tape, layout.window
     steps, outputs = tape.length, _outputs(stepper, forward_end)
 
@@ -160,13 +188,13 @@ def reverse(
 
         def block(carry: tuple[Index, Index, Memory, BackwardCarry]) -> PyTree:
             start, stop, memory, reached = carry
-            memory = _refill(stepper, memory, size, stop, needed=stop < steps)
+            memory = _refill(stepper, memory, size, stop, needed=(stop < steps) | lacks_records)
             reached = over_window(start, stop, memory.window, reached)
             return jnp.maximum(start - 1, 0) // size * size, start, memory, reached
 
         first = (jnp.maximum(steps - size, 0), steps, memory, reached)
-        *_, reached = jax.lax.while_loop(lambda carry: carry[1] > 0, block, first)
-    return reached
+        *_, memory, reached = jax.lax.while_loop(lambda carry: carry[1] > 0, block, first)
+    return memory, reached
 
 
 def at_start(

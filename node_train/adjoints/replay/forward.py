@@ -1,5 +1,6 @@
 """The forward loop, which takes the steps that `diffeqsolve` would."""
 
+import functools
 from typing import Any, NamedTuple
 
 import diffrax
@@ -114,7 +115,7 @@ def _attempt(
     step, reached = Step(t0, t1, now.y, trial.slopes), Reached(status.t, status.accepted)
     saved = [
         outputs.save(so_far, accepted, batched.params, step, reached)
-        for outputs, so_far in zip(batched.outputs, now.saved, strict=True)
+        for outputs, so_far in zip(batched.outputs, now.saved, strict=False)
     ]
     choose = select if batched.problem.adaptive else unless_idle
     y, carry = choose(accepted, (trial.y, trial.carry), (now.y, now.carry))
@@ -125,6 +126,10 @@ def _attempt(
 def _is_going(now: Position, left: int) -> Bool[Array, ""]:
     """Whether more than `left` samples have yet to finish."""
     return any_in_batch(now.status.active.sum() > left if left else now.status.active)
+
+
+def _snap(stepper: Stepper) -> Time:
+    return snap_threshold(stepper.batched.solve_times.t1)
 
 
 def start(stepper: Stepper) -> Position:
@@ -151,7 +156,7 @@ def start(stepper: Stepper) -> Position:
 
 def solve(stepper: Stepper, first: Position, left: int) -> Position:
     """The solve alone, storing nothing, until only `left` samples have yet to finish."""
-    snap = snap_threshold(stepper.batched.solve_times.t1)
+    snap = _snap(stepper)
     return jax.lax.while_loop(
         lambda now: _is_going(now, left),
         lambda now: _attempt(stepper, now, snap, None, jnp.int32(0))[0],
@@ -171,33 +176,46 @@ def _entered(tape: Tape, before: Status, accepted: Bool[Array, "*grids"]) -> Tap
     return tape._replace(ends=ends, starts=starts, rates=rates)
 
 
-def forward(
-    stepper: Stepper, layout: Layout, first: Position, left: int
-) -> tuple[Position, Memory]:
-    """As `solve`, leaving behind what the backward pass needs."""
-    problem, solve_times = stepper.batched.problem, stepper.batched.solve_times
-    snap = snap_threshold(solve_times.t1)
+def _restarted(tape: Tape, now: Position) -> Tape:
+    """Return the tape with no entries, and `now` as its origin."""
+    zero, origin = jnp.int32(0), (now.status.t, now.status.rates and now.status.rates.t)
+    ends, rates = put((tape.ends, tape.rates), zero, origin)
+    return Tape(zero, zero, ends, tape.starts, rates)
+
+
+def _run_to(
+    stepper: Stepper, size: int, left: int, snap: Time, stop: Index | int, carry: PyTree
+) -> tuple[Position, Tape, PyTree]:
+    """Take steps until the tape has `stop` entries, with records unless the window is None."""
 
     def attempt(carry: tuple[Position, Tape, PyTree]) -> tuple[Position, Tape, PyTree]:
         now, tape, window = carry
         i = tape.length
-        after, accepted, window = _attempt(stepper, now, snap, window, i % layout.window)
+        after, accepted, window = _attempt(stepper, now, snap, window, i % size)
         tape = _entered(tape, now.status, accepted)
         # A step that all reject is overwritten by the next, unless there is no next.
         useful = jnp.where(any_in_batch(accepted), i + 1, i)
         length = jnp.where(_is_going(after, left), useful, i + 1)
         return after, tape._replace(length=length, useful=useful), window
 
-    def run_to(stop: Index | int, carry: tuple[Position, Tape, PyTree]) -> PyTree:
-        return jax.lax.while_loop(
-            lambda carry: _is_going(carry[0], left) & (carry[1].length < stop), attempt, carry
-        )
+    return jax.lax.while_loop(
+        lambda carry: _is_going(carry[0], left) & (carry[1].length < stop), attempt, carry
+    )
 
-    zero, origin = jnp.int32(0), (first.status.t, first.status.rates and first.status.rates.t)
-    ends, rates = put(allocate(problem.max_steps + 1, origin), zero, origin)
-    starts = allocate(problem.max_steps, solve_times.t0) if problem.jumps else None
-    tape = Tape(zero, zero, ends, starts, rates)
+
+def forward(
+    stepper: Stepper, layout: Layout, capacity: int, first: Position, left: int
+) -> tuple[Position, Memory]:
+    """As `solve`, leaving behind what the backward pass needs.
+
+    The tape has room for `capacity` steps. If its length passes that, its entries are not valid.
+    """
+    problem, zero, status = stepper.batched.problem, jnp.int32(0), first.status
+    ends, rates = allocate(capacity + 1, (status.t, status.rates and status.rates.t))
+    starts = allocate(capacity, status.t) if problem.jumps else None
+    tape = _restarted(Tape(zero, zero, ends, starts, rates), first)
     carry = (first, tape, stepper.window(layout.window))
+    run_to = functools.partial(_run_to, stepper, layout.window, left, _snap(stepper))
     if layout.window >= problem.max_steps:
         end, tape, window = run_to(NEVER, carry)
         return end, Memory(tape, window, None)
@@ -215,3 +233,26 @@ def forward(
         lambda outer: _is_going(outer[0][0], left), leg, (carry, stack)
     )
     return end, Memory(tape, window, stack)
+
+
+def retape(stepper: Stepper, memory: Memory, most: Index) -> tuple[Index, Memory]:
+    """Solve from the start for at most so many tapes' lengths, and return how many there were.
+
+    The memory then has the last of those tapes, a checkpoint at its origin, and no valid record.
+    """
+    tape, window, stack = memory
+    assert stack is not None
+    run_to, zero = functools.partial(_run_to, stepper, 1, 0, _snap(stepper)), jnp.int32(0)
+
+    def fill(carry: tuple[Index, Position, Tape, Stack]) -> tuple[Index, Position, Tape, Stack]:
+        count, now, tape, stack = carry
+        stack = stack._replace(depth=zero).push(zero, stepper.checkpoint(now.y, now.carry))
+        now, tape, _ = run_to(tape.capacity, (now, _restarted(tape, now), None))
+        return count + 1, now, tape, stack
+
+    count, _, tape, stack = jax.lax.while_loop(
+        lambda carry: _is_going(carry[1], 0) & (carry[0] < most),
+        fill,
+        (zero, start(stepper)._replace(saved=[]), tape, stack),
+    )
+    return count, Memory(tape, window, stack)

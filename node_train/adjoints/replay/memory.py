@@ -6,6 +6,9 @@ stack of *checkpoints*, which Revolve places at multiples of the window's length
 
 A batch moves in lockstep: a tape entry is a step that some sample accepted, and the others are
 entered with length zero.
+
+Where `max_steps` is generous, the tape has room for only a few times the expected steps. A solve
+that outgrows it is taken again in the backward pass, for one tape's length at a time.
 """
 
 from typing import NamedTuple
@@ -18,6 +21,17 @@ from ..trees import Time, at, put
 from .stepper import Index
 
 NEVER = jnp.iinfo(jnp.int32).max
+
+# A tape for diffrax's default `max_steps` costs less than the code that can do without it.
+_LONGEST_WHOLE_TAPE = 4096
+_SHORTEST_TAPE, _TAPE_HEADROOM = 1024, 4
+
+
+def tape_steps(max_steps: int, expected_steps: int) -> int:
+    """Return the number of steps for which a tape has room."""
+    if max_steps <= _LONGEST_WHOLE_TAPE:
+        return max_steps
+    return min(max_steps, max(_SHORTEST_TAPE, _TAPE_HEADROOM * expected_steps))
 
 
 class Layout(NamedTuple):
@@ -36,6 +50,10 @@ class Tape(NamedTuple):
     starts: Float[Array, "steps *grids"] | None
     # Those of the ends, if times are differentiated.
     rates: Float[Array, "steps+1 *grids directions"] | None
+
+    @property
+    def capacity(self) -> int:
+        return len(self.ends) - 1
 
     def step(self, i: Index) -> tuple[Time, Time]:
         if self.starts is None:

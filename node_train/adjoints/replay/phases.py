@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int, PyTree
+from jaxtyping import Array, Bool, Int, PyTree
 
 from ..batch import Vmaps
 from . import backward, forward
@@ -30,6 +30,19 @@ class Stored(NamedTuple):
     memory: Memory | None
     rows: Rows | None = None
     later: "Stored | None" = None
+
+    def has_outgrown_a_tape(self) -> Bool[Array, ""]:
+        assert self.memory is not None
+        is_outgrown = self.memory.tape.length > self.memory.tape.capacity
+        return is_outgrown | self.later.has_outgrown_a_tape() if self.later else is_outgrown
+
+    def emptied(self, where: Bool[Array, ""]) -> "Stored":
+        """Return it with no step on any tape, if `where` holds."""
+        assert self.memory is not None
+        tape = self.memory.tape
+        length, useful = (jnp.where(where, 0, count) for count in (tape.length, tape.useful))
+        memory = self.memory._replace(tape=tape._replace(length=length, useful=useful))
+        return Stored(memory, self.rows, self.later and self.later.emptied(where))
 
 
 def _take(tree: PyTree, rows: Rows, is_mapped: PyTree = True) -> PyTree:
@@ -62,6 +75,8 @@ class Phases:
     inputs: Inputs
     # For each phase, how many samples it takes at once and how it stores their steps.
     plan: Sequence[tuple[int, Layout]]
+    # The steps for which each phase's tape has room.
+    capacity: int
     stepper: Stepper
 
     @classmethod
@@ -72,6 +87,7 @@ class Phases:
         inputs: Inputs,
         whole: Layout,
         narrowing: Sequence[tuple[int, Layout]],
+        capacity: int,
     ) -> "Phases":
         """`narrowing` says by how much each phase divides the batch."""
         stepper, plan = stepper_for(vmaps, inputs), [(vmaps.samples, whole)]
@@ -80,20 +96,19 @@ class Phases:
             # Phases that a small batch makes equally wide are one, with the last one's layout.
             widths = {math.ceil(vmaps.samples / share): layout for share, layout in narrowing}
             plan = list(widths.items()) if len(widths) > 1 else plan
-        return cls(stepper_for, vmaps, inputs, plan, stepper)
+        return cls(stepper_for, vmaps, inputs, plan, capacity, stepper)
 
     def _next(self, rows: Rows) -> "Phases":
         vmaps = self.vmaps.resized(0, len(rows))
         inputs = _take(self.inputs, rows, vmaps.mapped[0])
-        return Phases(
-            self.stepper_for, vmaps, inputs, self.plan[1:], self.stepper_for(vmaps, inputs)
-        )
+        stepper = self.stepper_for(vmaps, inputs)
+        return Phases(self.stepper_for, vmaps, inputs, self.plan[1:], self.capacity, stepper)
 
     def solve(self, *, stores: bool, first: Position | None = None) -> tuple[Position, Stored]:
         first = first or forward.start(self.stepper)
         left = self.plan[1][0] if self.plan[1:] else 0
         if stores:
-            end, memory = forward.forward(self.stepper, self.plan[0][1], first, left)
+            end, memory = forward.forward(self.stepper, self.plan[0][1], self.capacity, first, left)
         else:
             end, memory = forward.solve(self.stepper, first, left), None
         if not left:
@@ -105,12 +120,27 @@ class Phases:
     def reverse(
         self, stored: Stored, end: ForwardEnd, given: Results, reached: BackwardCarry
     ) -> BackwardCarry:
+        """Go back over all phases. If one outgrew its tape, the first takes the whole solve."""
+        if self.capacity >= self.stepper.batched.problem.max_steps:
+            return self._reverse(stored, end, given, reached, None)
+        is_outgrown = stored.has_outgrown_a_tape()
+        return self._reverse(stored.emptied(is_outgrown), end, given, reached, is_outgrown)
+
+    def _reverse(
+        self,
+        stored: Stored,
+        end: ForwardEnd,
+        given: Results,
+        reached: BackwardCarry,
+        is_outgrown: Bool[Array, ""] | None,
+    ) -> BackwardCarry:
         if stored.later and (rows := stored.rows) is not None:
             own = reached.bars._replace(y=True, carry=True, params=self.vmaps.mapped[0].params)
             own = BackwardCarry(own, True, True)  # pyright: ignore[reportArgumentType]
-            later = self._next(rows).reverse(
-                stored.later, _take(end, rows), _take(given, rows), _take(reached, rows, own)
+            later = self._next(rows)._reverse(
+                stored.later, _take(end, rows), _take(given, rows), _take(reached, rows, own), None
             )
             reached = _put(reached, rows, later, own)
         assert stored.memory is not None
-        return backward.reverse(self.stepper, self.plan[0][1], stored.memory, end, given, reached)
+        layout, memory = self.plan[0][1], stored.memory
+        return backward.reverse(self.stepper, layout, memory, end, given, reached, is_outgrown)
