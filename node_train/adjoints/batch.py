@@ -6,6 +6,7 @@ also lets a solve take its samples in parts, or share them between devices.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,9 +15,11 @@ import jax
 import jax.core
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive
+from jax.interpreters import ad, mlir
 from jaxtyping import Array, PyTree
+
+from ..backend.jaxprs import register_batching, unclosed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,6 +106,15 @@ def call_with_batch(
     return out_structure.unflatten(_call.bind(*leaves, fn=function, levels=()))
 
 
+def deferred_jaxpr(equation: JaxprEqn) -> Jaxpr | None:
+    """Return what an equation will compute, if it is a call that still waits for its batch."""
+    if equation.primitive is not _call:
+        return None
+    types: list[Any] = [v.aval for v in equation.invars]
+    like = [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in types]
+    return unclosed(jax.make_jaxpr(functools.partial(_run, **equation.params))(*like))
+
+
 def _vmaps(fn: _Function, levels: tuple, varying: Sequence[int] = ()) -> Vmaps:
     return Vmaps(
         shape=tuple(size for size, _ in levels),
@@ -179,7 +191,7 @@ _call = Primitive("call_with_batch")
 _call.multiple_results = True
 _call.def_impl(_run)
 _call.def_effectful_abstract_eval(_shapes)
-batching.primitive_batchers[_call] = _add_level
+register_batching(_call, _add_level)
 ad.primitive_jvps[_call] = _differentiate
 ad.primitive_transposes[_call] = _transpose
 mlir.register_lowering(_call, mlir.lower_fun(_run, multiple_results=True))

@@ -95,7 +95,9 @@ class Call:
     @property
     def constant_step_count(self) -> Int[Array, ""]:
         """How many steps `ConstantStepSize` divides the interval into."""
-        return self.controller_state[1]
+        # Found by its dtype, so that another order of the state cannot give a wrong count.
+        (count,) = (x for x in self.controller_state if jnp.issubdtype(x.dtype, jnp.integer))
+        return count
 
     @property
     def first_event_check(self) -> tuple[PyTree, PyTree]:

@@ -118,6 +118,13 @@ class SuitableOptions:
             )
         return cls(possible, likeliest, settled)
 
+    def without(self, options: CompileOptions) -> "SuitableOptions":
+        return SuitableOptions(*(each & ~options for each in dataclasses.astuple(self)))
+
+    def preferring(self, option: CompileOptions) -> "SuitableOptions":
+        """Return these with `option` among the likeliest, if it is possible."""
+        return dataclasses.replace(self, likeliest=self.likeliest | (option & self.possible))
+
     def rivals(self, options: CompileOptions, *, thorough: bool) -> list[CompileOptions]:
         """The flags worth turning over."""
         flags = self.possible if thorough else self.possible & ~self.settled

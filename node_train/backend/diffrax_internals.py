@@ -165,9 +165,16 @@ def carried_values(state: Any) -> PyTree:
     return state.y, saved, state.dense_infos, state.solver_state, state.event_dense_info
 
 
-def step_counts(state: Any) -> tuple[Array, Array]:
-    """Attempted and accepted steps, from diffrax's final loop state."""
-    return state.num_steps, state.num_accepted_steps
+def step_counts(state: Any) -> tuple[Array, Array, Array]:
+    """Return attempted steps, accepted steps, and zero or the code of a failure, from a solve."""
+    failure = jnp.where(diffrax.is_okay(state.result), 0, state.result._value)
+    return state.num_steps, state.num_accepted_steps, failure
+
+
+def raised_message(failure: int) -> str | None:
+    """Return what a solve with `throw=True` raises for the code of its failure, if it raises."""
+    is_raised = failure and equinox._errors.EQX_ON_ERROR == "raise"  # pyright: ignore
+    return diffrax.RESULTS._index_to_message[failure] if is_raised else None  # pyright: ignore
 
 
 @contextlib.contextmanager

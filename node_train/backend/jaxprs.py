@@ -3,11 +3,12 @@
 import hashlib
 import importlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax.core
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, jaxprs_in_params
+from jax.interpreters import batching
 
 # The primitives that only call the jaxpr which they hold.
 CALLS = ("jit", "closed_call", "eval_jaxpr", "remat2", "custom_jvp_call", "custom_vjp_call")
@@ -61,6 +62,18 @@ def constants(node: Any) -> Iterator[Any]:
         for equation in node.eqns:
             yield from (v.val for v in equation.invars if isinstance(v, Literal) and v.aval.shape)  # pyright: ignore
             yield from constants(list(equation.params.values()))
+
+
+def register_batching(primitive: Primitive, rule: Callable) -> None:
+    """Give a primitive of several results `rule(operands, axes, **params)` for a mapped call."""
+
+    def batch(_: Any, operands: list, axes: list, **params: Any) -> tuple[list, list]:
+        if any(axis is not None for axis in axes):
+            return rule(operands, axes, **params)
+        results = primitive.bind(*operands, **params)
+        return results, [None] * len(results)
+
+    batching.fancy_primitive_batchers[primitive] = batch
 
 
 def import_asdex() -> Any:

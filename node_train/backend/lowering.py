@@ -8,6 +8,7 @@ import dataclasses
 import functools
 from typing import Any
 
+import jax.numpy as jnp
 from jax._src.interpreters import mlir
 from jax.extend.core.primitives import conv_general_dilated_p, while_p
 from jax.extend.mlir import ir
@@ -15,18 +16,37 @@ from jax.extend.mlir.dialects import func, stablehlo
 
 from . import convolution, kernels, wide_convolution
 from .compile_options import CompileOptions
+from .effects import CALLBACKS
 
 
-def lower(traced: Any, options: CompileOptions) -> Any:
+class LoweringError(RuntimeError):
+    """This version of JAX cannot lower a step with the compile options."""
+
+
+def lower(traced: Any, options: CompileOptions, *, keeps_callbacks: bool = True) -> Any:
+    """Lower with `options`. Unless it `keeps_callbacks`, those with effects only give zeros."""
     rules = []
+    if not keeps_callbacks and traced.jaxpr.effects:
+        lowered = {*mlir._lowerings, *mlir._platform_specific_lowerings["cpu"]}
+        rules += [(each, _without_callback) for each in lowered if each.name in CALLBACKS]
     if options & (CompileOptions.PRODUCTS | CompileOptions.CHANNELS_LAST):
         rules.append((conv_general_dilated_p, functools.partial(_convolution, options)))
     if CompileOptions.ONE_KERNEL in options:
         rules.append((while_p, _as_one_kernel))
     if not rules:
         return traced.lower()
-    parameters = mlir.LoweringParameters(override_lowering_rules=tuple(rules))  # pyright: ignore[reportArgumentType]
-    return traced.lower(_private_parameters=parameters)
+    try:
+        parameters = mlir.LoweringParameters(override_lowering_rules=tuple(rules))  # pyright: ignore[reportArgumentType]
+        return traced.lower(_private_parameters=parameters)
+    except (AttributeError, KeyError, TypeError) as error:
+        raise LoweringError(f"JAX's lowering has changed: {error!r}") from error
+
+
+def _without_callback(context: Any, *operands: Any, **_: Any) -> Any:
+    def zeros(*_: Any) -> list[Any]:
+        return [jnp.zeros(x.shape, x.dtype) for x in context.avals_out]
+
+    return mlir.lower_fun(zeros, multiple_results=True)(context, *operands)
 
 
 def _usual_rule(primitive: Any) -> Any:

@@ -6,10 +6,9 @@ from typing import Any
 
 import jax
 import jax.core
-from jax._src import config
-from jax._src.core import ShardingTypeError as ShardingTypeError
-from jax._src.mesh import empty_concrete_mesh
-from jax._src.sharding_impls import _internal_use_concrete_mesh
+
+# Modules and not names, so that a name which JAX moves fails only the steps that need it.
+from jax._src import config, core, mesh, sharding_impls
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import PyTree
@@ -34,7 +33,7 @@ mlir.register_lowering(_forget_mesh, lambda _, x: [x])
 def has_explicit_axes(arrays: Sequence[Any]) -> bool:
     """As a mesh from `jax.make_mesh` has by default."""
     meshes = [jax.typeof(x).sharding.mesh for x in arrays]
-    return any(mesh.explicit_axes for mesh in (jax.sharding.get_abstract_mesh(), *meshes))
+    return any(each.explicit_axes for each in (jax.sharding.get_abstract_mesh(), *meshes))
 
 
 @contextlib.contextmanager
@@ -42,6 +41,11 @@ def outside_mesh() -> Iterator[None]:
     """With `without_mesh`, this leaves the layout to JAX's partitioner."""
     with _without_device_mesh(), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         yield
+
+
+def is_sharding_error(error: Exception) -> bool:
+    """Return whether explicit mesh axes could be the cause of this error in tracing."""
+    return isinstance(error, TypeError | ValueError | core.ShardingTypeError)
 
 
 class CheckedVarianceError(ValueError):
@@ -63,4 +67,4 @@ def around_solve() -> contextlib.AbstractContextManager:
 
 def _without_device_mesh() -> contextlib.AbstractContextManager:
     """`jax.set_mesh(None)` may not be called while tracing."""
-    return _internal_use_concrete_mesh(empty_concrete_mesh)
+    return sharding_impls._internal_use_concrete_mesh(mesh.empty_concrete_mesh)

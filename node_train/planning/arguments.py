@@ -7,6 +7,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.core
 from jaxtyping import PyTree
 
 # A tree's structure, and its leaves with None where the arrays were.
@@ -23,7 +24,7 @@ class Static:
 
 
 def is_dynamic(leaf: Any) -> bool:
-    return eqx.is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)
+    return eqx.is_array(leaf) or type(leaf) in (jax.ShapeDtypeStruct, jax.Ref)
 
 
 def split(tree: PyTree) -> tuple[list[Any], Layout]:
@@ -37,6 +38,25 @@ def join(arrays: Sequence[Any], layout: Layout) -> PyTree:
     structure, rest = layout
     remaining = iter(arrays)
     return structure.unflatten([next(remaining) if leaf is None else leaf for leaf in rest])
+
+
+def require_concrete(arrays: Sequence[Any]) -> None:
+    if any(isinstance(x, jax.core.Tracer) for x in arrays):
+        raise ValueError(
+            "Call nt.plan, and a function under nt.jit, outside jit, grad and vmap: they "
+            "compile the step themselves. Move nt.jit to the outermost function."
+        ) from None
+
+
+def require_hashable(names: Sequence[str], layout: Layout) -> None:
+    for name, leaf in zip(_leaf_names(names, layout), layout[1], strict=True):
+        try:
+            hash(leaf)
+        except TypeError:
+            raise TypeError(
+                f"`{name}` is neither an array nor hashable, so a change in it could not be seen. "
+                f"Make {type(leaf).__name__} a frozen dataclass or a pytree, such as an eqx.Module."
+            ) from None
 
 
 def shapes_of(arrays: Sequence[Any]) -> Shapes:
@@ -58,20 +78,24 @@ def _named_leaves(names: Sequence[str], args: Sequence[PyTree]) -> list[tuple[st
     ]
 
 
-def array_names(names: Sequence[str], layout: Layout) -> list[str]:
+def _leaf_names(names: Sequence[str], layout: Layout) -> list[str]:
     structure, rest = layout
-    labelled = _named_leaves(names, structure.unflatten(range(len(rest))))
-    return [name for name, place in labelled if rest[place] is None]
+    return [name for name, _ in _named_leaves(names, structure.unflatten(range(len(rest))))]
 
 
-def changed_shapes(names: Sequence[str], args: Sequence[PyTree], planned: Shapes) -> str:
-    """The first array in `args` whose shape or dtype is not the planned one, in words."""
+def array_names(names: Sequence[str], layout: Layout) -> list[str]:
+    pairs = zip(_leaf_names(names, layout), layout[1], strict=True)
+    return [name for name, static in pairs if static is None]
+
+
+def changed_shapes(names: Sequence[str], args: Sequence[PyTree], planned: Shapes) -> str | None:
+    """Describe the first array in `args` whose shape or dtype is not the planned one, if any."""
     arrays = [(name, x) for name, x in _named_leaves(names, args) if is_dynamic(x)]
     for (name, x), (shape, dtype) in zip(arrays, planned, strict=True):
         ((new_shape, new_dtype),) = shapes_of([x])
         if (new_shape, new_dtype) != (shape, dtype):
             return f"`{name}` is {new_dtype}{list(new_shape)} and not {dtype}{list(shape)}"
-    raise AssertionError("The shapes are the planned ones.")
+    return None
 
 
 def changed_layout(names: Sequence[str], new: Layout, planned: Layout) -> str:
@@ -85,7 +109,7 @@ def changed_layout(names: Sequence[str], new: Layout, planned: Layout) -> str:
                 f"`{name}` has another tree structure or another static field than the planned "
                 "one. Plan again for it."
             )
-    labels = [name for name, _ in _named_leaves(names, new[0].unflatten(range(len(new[1]))))]
+    labels = _leaf_names(names, new)
     name, *values = next(
         row for row in zip(labels, new[1], planned[1], strict=True) if row[1] != row[2]
     )

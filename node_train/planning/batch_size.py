@@ -1,7 +1,8 @@
 """`nt.largest_batch`: the most samples with which a step fits a budget."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -9,13 +10,13 @@ import numpy as np
 from jaxtyping import PyTree
 
 from ..backend.compile_options import PLAIN, CompileOptions, SuitableOptions
-from ..backend.footprint import WORKING, Footprint
+from ..backend.footprint import WORKING, Footprint, may_run_out
 from ..backend.gpu_targets import compiling_for
 from ..strategies.allowed import AllowedStrategies, StrategyArgument
 from ..strategies.candidate import Candidate
 from .arguments import is_dynamic
 from .budget import Budget
-from .messages import refusal
+from .messages import ran_out_while_planning, refusal
 from .parts import least_part, most_samples
 from .program import Program
 from .tracing import TracedStep
@@ -35,33 +36,63 @@ def largest_batch(
     strategy: StrategyArgument = "auto",
     target: str | None = None,
 ) -> int:
-    """The longest first axis that the last of `args` can have, if `step(*args)` is to fit `budget`.
+    """Return the most samples that the batch can have, if `step(*args)` is to fit `budget`.
 
     It compiles the step a few times and never runs it. The answer is within 3% of the largest.
 
     Args:
         step: As for `nt.plan`, and so are `budget`, `strategy` and `target`.
-        args: Its arguments. The arrays of the last one are the batch.
+        args: Its arguments. The batch is the first axis of the last one that has arrays, and of as
+            many earlier ones of that length as have to change with it.
         split: Whether solves may take their samples in parts, which costs time.
 
     Raises:
         BudgetError: If not even one sample fits.
     """
-    lengths = {x.shape[0] for x in jax.tree.leaves(args[-1:]) if is_dynamic(x) and x.shape}
-    if len(lengths) != 1:
-        raise ValueError(
-            "The last argument is the batch, and its arrays must have one length of their first "
-            f"axis, not {sorted(lengths) or 'none'}. Pass other arrays in an earlier argument."
-        )
+    allowed = AllowedStrategies.of(strategy)
 
-    def program_of(samples: int) -> Program:
-        batch = with_samples(args[-1], samples, axis=0)
-        return Program(step, (*args[:-1], batch), target=target, runnable=False)
+    def program_of(places: Sequence[int], samples: int) -> Program:
+        sized = (with_samples(x, samples, axis=0) if i in places else x for i, x in enumerate(args))
+        return Program(step, tuple(sized), target=target, runnable=False)
 
     with compiling_for(target):
+        places, samples = _batch_arguments(args, program_of, allowed)
         return most_samples_within(
-            program_of, lengths.pop(), AllowedStrategies.of(strategy), budget, split
+            functools.partial(program_of, places), samples, allowed, budget, split
         )
+
+
+def _lengths(argument: PyTree) -> set[int]:
+    def is_key(x: Any) -> bool:
+        return (x.shape, x.dtype) == ((2,), np.uint32)  # As `jax.random.PRNGKey` makes it.
+
+    arrays = filter(is_dynamic, jax.tree.leaves(argument))
+    return {x.shape[0] for x in arrays if x.shape and not is_key(x)}
+
+
+def _batch_arguments(
+    args: tuple, program_of: Callable[[Sequence[int], int], Program], allowed: AllowedStrategies
+) -> tuple[list[int], int]:
+    """Return the places of the fewest last arguments that the step can take at another length."""
+    lengths = list(map(_lengths, args))
+    last = next(filter(None, reversed(lengths)), set())
+    if len(last) != 1:
+        raise ValueError(
+            "The last argument is the batch, and its arrays must have one length of their first "
+            f"axis, not {sorted(last) or 'none'}. Pass other arrays in an earlier argument."
+        )
+    (samples,), alike = last, [place for place, own in enumerate(lengths) if own == last]
+    if len(alike) == 1:
+        return alike, samples
+    for count in range(1, len(alike) + 1):
+        with contextlib.suppress(TypeError, ValueError, IndexError):
+            TracedStep.of(program_of(alike[-count:], 2 * samples).on_this_machine(), allowed)
+            return alike[-count:], samples
+    TracedStep.of(program_of((), samples).on_this_machine(), allowed)  # It may be at fault itself.
+    raise ValueError(
+        "The step cannot take its batch at another length. Put all arrays of the batch, and no "
+        "others, into the last argument."
+    )
 
 
 def with_samples(batch: PyTree, samples: int, axis: int) -> PyTree:
@@ -101,33 +132,51 @@ def most_samples_within(
     candidate = allowed.pinned or Candidate(strategy, options)
 
     @functools.cache
-    def compiled(candidate: Candidate, samples: int) -> Footprint:
+    def compiled(candidate: Candidate, samples: int) -> Footprint | None:
+        """On a GPU, compiling tunes kernels on real buffers, and so can run out of memory."""
         program = program_of(samples)
         flags = candidate.compiler_options(program.platform)
-        return program.compile(
-            program.trace(candidate.adjoint()), candidate.options, flags
-        ).footprint
+        with may_run_out():
+            traced = program.trace(candidate.adjoint())
+            return program.compile(traced, candidate.options, flags).footprint
+        return None
 
     if split and strategy.allows_parts and not allowed.pinned:
-        part = least_part(traced.solves, compiled(candidate, example).parts[WORKING])
+        whole = compiled(candidate, example)
+        part = least_part(traced.solves, whole.parts[WORKING] if whole else limit_bytes)
         candidate = candidate.with_(samples_at_once=part or most_samples(traced.solves))
-    footprint = functools.partial(compiled, candidate)
-    if found := largest_within(lambda n: footprint(n).safe_budget_bytes, example, limit_bytes):
+
+    def needed_bytes(samples: int) -> int | None:
+        footprint = compiled(candidate, samples)
+        return footprint and footprint.safe_budget_bytes
+
+    if found := largest_within(needed_bytes, example, limit_bytes):
         return found
-    raise refusal(footprint(1), limit_bytes, limit_bytes)
+    least = compiled(candidate, 1)
+    raise (
+        refusal(least, limit_bytes, limit_bytes)
+        if least
+        else ran_out_while_planning(2 * limit_bytes)
+    )
 
 
-def largest_within(needed_bytes: Callable[[int], int], start: int, limit_bytes: int) -> int:
-    """About the largest size whose need was seen to be within the limit, or 0."""
-    needs, size = {}, max(start, 1)
+def largest_within(needed_bytes: Callable[[int], int | None], start: int, limit_bytes: int) -> int:
+    """Return about the largest size whose need was seen to be within the limit, or 0.
+
+    A need of None says only that the size is too large.
+    """
+    tried, size = {}, max(start, 1)
     while True:
-        needs[size] = needed_bytes(size)
+        tried[size] = needed_bytes(size)
+        needs = {n: need for n, need in tried.items() if need is not None}
         low = max((n for n, need in needs.items() if need <= limit_bytes), default=0)
-        high = min((n for n, need in needs.items() if n > low), default=_MOST_SAMPLES + 1)
+        high = min((n for n in tried if n > low), default=_MOST_SAMPLES + 1)
         is_close = high - low <= max(_PRECISION * low, 1)
-        if is_close or (low and len(needs) >= _MOST_COMPILATIONS):
+        if is_close or (low and len(tried) >= _MOST_COMPILATIONS):
             return low
         guess = _crossing(needs, limit_bytes) if len(needs) > 1 else 4 * size if low else size / 4
+        if guess >= high and high not in needs:
+            guess = (low + high) / 2
         if low and low <= guess <= (1 + _PRECISION) * low:
             return low
         size = int(min(max(guess * (1 - _PRECISION / 3), low + 1), high - 1))

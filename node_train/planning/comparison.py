@@ -11,6 +11,7 @@ import equinox as eqx
 import jax
 from jaxtyping import PyTree
 
+from ..backend import effects
 from ..backend.default_adjoint import with_adjoint_argument
 from ..backend.footprint import may_run_out
 from ..strategies.allowed import StrategyArgument
@@ -95,6 +96,11 @@ def compare(
         donate=donate,
         progress=progress,
     )
+    if not effects.only_prints(found.executable.traced.jaxpr):
+        raise ValueError(
+            "nt.compare runs the step many times, which would repeat its side effects. Compare a "
+            "step that takes its data as arguments and returns its results."
+        )
     return compare_with(found, step, args, diffrax.RecursiveCheckpointAdjoint(), donate)
 
 

@@ -3,17 +3,30 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import numpy as np
 
-from ..backend.compile_options import PLAIN
+from ..backend.compile_options import PLAIN, CompileOptions
 from ..backend.footprint import Footprint, may_run_out
+from ..strategies import Solve
 from ..strategies.candidate import Candidate
 from ..units import format_bytes, format_seconds
+from .distance import agree
+from .parts import most_samples
 from .program import Executable, Program, Traced
+from .real_peak import with_real_peak
 from .timing import time_candidate
+from .tracing import MarkSolvesAdjoint
+
+
+class DisagreementError(RuntimeError):
+    """One strategy has given other results with these compile options than without them."""
+
+    def __init__(self, options: CompileOptions) -> None:
+        super().__init__(f'With "{options}" the step gave other results, so it goes without.')
+        self.options = options
 
 
 class CompiledCandidates:
@@ -26,10 +39,13 @@ class CompiledCandidates:
         *,
         limit_bytes: int,
         rough_bytes: int,
-        samples: int,
+        solves: Sequence[Solve],
+        returns_counts: bool = False,
         meanwhile: Callable[[Candidate], None] | None = None,
     ) -> None:
-        self._program, self._say, self._samples = program, say, samples
+        self._program, self._say, self._samples = program, say, most_samples(solves)
+        self._returns_counts = returns_counts
+        self._is_adaptive = any(solve.steps_vary for solve in solves)
         self._limit_bytes, self._rough_bytes = limit_bytes, rough_bytes
         # With ample memory the first candidate tends to win. On a GPU, compiling runs kernels.
         is_likely = limit_bytes >= rough_bytes and program.platform == "cpu"
@@ -67,15 +83,26 @@ class CompiledCandidates:
             self._say(f"compiling {candidate}")
             with self._trying(candidate, "compiling"):
                 self._executables[repr(candidate)] = self._compile(candidate)
-                found = self.executable(candidate).footprint
-                verdict = "fits" if found.needed_bytes <= self._limit_bytes else "does not fit"
-                self._say(f"  {format_bytes(found.predicted_bytes)}: {verdict}")
+                self._say(f"  {self._verdict(self.executable(candidate).footprint)}")
         return None if repr(candidate) in self.failures else self.executable(candidate).footprint
+
+    def _verdict(self, footprint: Footprint) -> str:
+        size = format_bytes(footprint.predicted_bytes)
+        if footprint.needed_bytes <= self._limit_bytes:
+            return f"{size}: fits"
+        margin = format_bytes(footprint.needed_bytes - footprint.predicted_bytes)
+        return f"{size} and a margin of {margin}: does not fit in {format_bytes(self._limit_bytes)}"
+
+    def _trace(self, candidate: Candidate) -> Traced:
+        if not self._returns_counts:
+            return self._program.trace(candidate.adjoint())
+        marked = self._program.trace(MarkSolvesAdjoint(candidate.adjoint(), ()))
+        return self._program.with_step_counts(marked)
 
     def _compile(self, candidate: Candidate) -> Executable:
         program, key = self._program, repr(candidate.with_(options=PLAIN, memory_first=False))
         if key not in self._traces:
-            self._traces[key] = program.trace(adjoint=candidate.adjoint())
+            self._traces[key] = self._trace(candidate)
         flags = candidate.compiler_options(program.platform)
         meanwhile = self._meanwhile and functools.partial(self._meanwhile, candidate)
         self._meanwhile = None
@@ -83,11 +110,11 @@ class CompiledCandidates:
 
     def check_peak(self, candidate: Candidate) -> None:
         key, program = repr(candidate), self._program
-        if key in self._measured or not program.runnable or not self.footprint(candidate):
+        if key in self._measured or not self.footprint(candidate):
             return
         with self._trying(candidate, "measuring"):
             before = self.executable(candidate)
-            after = program.with_real_peak(before, self._limit_bytes, self._rough_bytes)
+            after = with_real_peak(program, before, self._limit_bytes, self._rough_bytes)
             if after is before:
                 return
             self._executables[key], uncounted = after, after.footprint.uncounted_bytes
@@ -100,7 +127,7 @@ class CompiledCandidates:
         program, footprint = self._program, self.executable(candidate).footprint
         # Timing a step that overwrites its arguments takes a copy of them.
         has_room = footprint.needed_bytes + program.donated_bytes <= self._limit_bytes
-        if not (program.runnable and has_room):
+        if not (program.can_run(self.executable(candidate)) and has_room):
             return False
         with self._trying(candidate, "timing"):
             self.times = time_candidate(
@@ -110,7 +137,23 @@ class CompiledCandidates:
                 needs_warm_up=program.platform != "cpu",
             )
             self._say(f"  it takes {format_seconds(self.times[candidate])}")
+            self._require_agreement(candidate)
         return True
+
+    def _require_agreement(self, candidate: Candidate) -> None:
+        """Compare its results with those of the same strategy under other options, if any ran."""
+        name, program = candidate.strategy.name, self._program
+        twins = [
+            x for x in self.times if x.strategy.name == name and x.options != candidate.options
+        ]
+        if not twins or program.spans_hosts:
+            return
+        twin = min(twins, key=lambda other: len(other.options ^ candidate.options))
+        outputs = [program.outputs(self.executable(each)) for each in (candidate, twin)]
+        if not agree(*outputs, is_adaptive=self._is_adaptive):
+            options = twin.options ^ candidate.options
+            self.times = {each: s for each, s in self.times.items() if not each.options & options}
+            raise DisagreementError(options)
 
     @contextlib.contextmanager
     def _trying(self, candidate: Candidate, doing: str) -> Iterator[None]:

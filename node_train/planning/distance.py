@@ -4,8 +4,23 @@ import math
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
+
+# Rounding stays below this, in units of the square root of the coarsest dtype's epsilon.
+_ROUNDING = 3
+# Two programs may choose other adaptive steps, and then agree only to the solver's tolerance.
+_OTHER_STEPS = 0.05
+_NOISE_FLOOR = 1e-4
+
+
+def agree(found: PyTree, expected: PyTree, *, is_adaptive: bool) -> bool:
+    """Return whether the results of two programs differ by no more than rounding explains."""
+    dtypes = [x.dtype for x in jax.tree.leaves(expected) if eqx.is_inexact_array(x)]
+    epsilon = max(float(jnp.finfo(dtype).eps) for dtype in (*dtypes, np.float32))
+    tolerance = max(_ROUNDING * math.sqrt(epsilon), _OTHER_STEPS * is_adaptive)
+    return distance(found, expected, floor=_NOISE_FLOOR) <= tolerance
 
 
 def distance(found: PyTree, expected: PyTree, *, floor: float = 0.0) -> float:
@@ -18,7 +33,8 @@ def distance(found: PyTree, expected: PyTree, *, floor: float = 0.0) -> float:
     if structure != other_structure:
         return math.inf
     gaps_and_norms = list(map(_gap_and_norm, own, others))
-    least_norm = floor * max((norm for _, norm in gaps_and_norms), default=0)
+    pairs = zip(others, gaps_and_norms, strict=True)
+    least_norm = floor * max((x[1] for leaf, x in pairs if eqx.is_inexact_array(leaf)), default=0)
     with np.errstate(divide="ignore"):
         ratios = [np.divide(gap, max(norm, least_norm)) for gap, norm in gaps_and_norms if gap]
     return float(max(ratios, default=0))

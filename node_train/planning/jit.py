@@ -1,18 +1,23 @@
 """`nt.jit`."""
 
+import dataclasses
 import functools
 import types
-import warnings
+import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from ..backend.default_adjoint import planned_adjoint, with_adjoint
+import diffrax
+import jax
+
+from ..backend import lowering
+from ..backend.default_adjoint import planned_adjoint, with_adjoint, with_adjoint_argument
 from ..strategies.allowed import AllowedStrategies, StrategyArgument
-from .api import MANY_SHAPES, plan_step
-from .arguments import Layout, changed_layout, names_of, split
 from .budget import Budget, parse_budget
-from .program import Program
+from .planned_function import Entry, PlannedFunction, Settings
+from .program import Executable
 from .result import Plan
+from .step_call import StepCall, with_call
 
 
 def jit(
@@ -26,55 +31,46 @@ def jit(
     donate: Sequence[int] = (),
     progress: bool = True,
 ) -> Any:
-    """In place of `jax.jit` or `eqx.filter_jit`: compiles `step` to fit `budget` at its first call.
+    """Compile `step` to fit `budget`, in place of `jax.jit`, `eqx.filter_jit` or `nnx.jit`.
 
-    Arrays are traced and all other arguments are static. New shapes or static values are planned in
-    the same budget. The result's `plan` is the `Plan` of the latest static values, or None before
-    the first call. The settings are those of `nt.plan`.
+    Arrays are traced and other arguments are static, except that a Python number is traced once it
+    changes, if the step allows that. The step is planned again wherever `jit` would compile it
+    again, and when its solves have grown. The settings are those of `nt.plan`.
+
+    Returns:
+        A function with the attribute `plan`, which is the `Plan` of its latest call or None before
+        the first, and the method `lower`.
     """
     parse_budget(budget, lambda: 2**40)
     allowed = AllowedStrategies.of(strategy, checkpoints)
+    settings = Settings(allowed, budget, steps, tuple(donate), progress, follows_growth=True)
 
     def decorate(step: Callable[..., Any]) -> _Jitted:
         if not callable(step):
             raise TypeError(f'nt.jit takes a function, not {step!r}. Write nt.jit(budget="8GiB").')
-        return _Jitted(step, allowed, budget, steps, tuple(donate), progress)
+        return _Jitted(step, settings)
 
     return decorate if step is None else decorate(step)
 
 
 def undecorated(step: Callable[..., Any]) -> Callable[..., Any]:
     """Return the function under `nt.jit`, or `step` itself if it has no such decorator."""
-    return step.__wrapped__ if isinstance(step, _Jitted) else step  # pyright: ignore
-
-
-class _Known(NamedTuple):
-    keywords: list[str]
-    layout: Layout
-    # Those of the static values, since 1, 1.0 and True are equal.
-    types: list[type]
-    plan: Any
+    return step.__wrapped__ if isinstance(step, _Jitted) else step
 
 
 class _Jitted:
-    def __init__(
-        self,
-        step: Callable[..., Any],
-        allowed: AllowedStrategies,
-        budget: Budget,
-        steps: int | None,
-        donate: tuple[int, ...],
-        progress: bool,
-    ) -> None:
+    __wrapped__: Callable[..., Any]
+
+    def __init__(self, step: Callable[..., Any], settings: Settings) -> None:
         functools.update_wrapper(self, step, updated=())
-        self._step, self._allowed, self._budget = step, allowed, budget
-        self._steps, self._donate, self._progress = steps, donate, progress
-        # The latest first.
-        self._known: list[_Known] = []
+        self._function = PlannedFunction(step, settings)
+        self._published: weakref.WeakKeyDictionary[Entry, Plan] = weakref.WeakKeyDictionary()
 
     @property
     def plan(self) -> Plan | None:
-        return self._known[0].plan if self._known else None
+        if (entry := self._function.latest) is None:
+            return None
+        return self._published.setdefault(entry, self._function.published(entry))
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -82,35 +78,55 @@ class _Jitted:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if outer := planned_adjoint():
             # It is a part of a step that is being planned, under that step's budget.
-            return with_adjoint(self._step, outer)(*args, **kwargs)
-        keywords = sorted(kwargs)
-        args = (*args, *map(kwargs.get, keywords))
-        arrays, layout = split(args)
-        key = (keywords, layout, list(map(type, layout[1])))
-        if not self._known or self._known[0][:3] != key:
-            known = next((x for x in self._known if x[:3] == key), None)
-            known = known or _Known(*key, self._plan(args, keywords, layout))
-            self._known = [known, *(x for x in self._known if x is not known)]
-        return self._known[0].plan.step.on_arrays(arrays, args)
+            return with_adjoint(self.__wrapped__, outer)(*args, **kwargs)
+        if jax.config.jax_disable_jit:  # pyright: ignore[reportAttributeAccessIssue]
+            default = diffrax.RecursiveCheckpointAdjoint()
+            return with_adjoint_argument(self.__wrapped__, default)(*args, **kwargs)
+        return with_call(self._function.run, args, kwargs, runs=True)
 
-    def _plan(self, args: tuple, keywords: list[str], layout: Layout) -> Plan:
-        count = len(args) - len(keywords)
-        names = [*names_of(self._step, count), *keywords]
+    def lower(self, /, *args: Any, **kwargs: Any) -> "Lowered":
+        """Plan the step for these arguments, which may be `ShapeDtypeStruct`s, and lower it."""
+        return Lowered(with_call(self._function.plan_apart, args, kwargs, runs=False))
 
-        def positional(*args: Any, adjoint: Any) -> Any:
-            kwargs = dict(zip(keywords, args[count:], strict=True))
-            step = with_adjoint(self._step, adjoint)
-            return step(*args[:count], **kwargs)
 
-        if len(self._known) == MANY_SHAPES - 1 and self._known[0].layout != layout:
-            change = changed_layout(names, layout, self._known[0].layout).partition(". ")[0]
-            warnings.warn(
-                f"{change}. That makes {MANY_SHAPES} plans, because what is not an array is "
-                "compiled in. Pass changing numbers as arrays.",
-                stacklevel=3,
-            )
-        program_of = functools.partial(
-            Program, positional, donate=self._donate, names=names, defined_by=self._step
-        )
-        budget = self.plan.budget_bytes if self.plan else self._budget
-        return plan_step(program_of, args, self._allowed, budget, self._steps, None, self._progress)
+@dataclasses.dataclass(frozen=True, eq=False)
+class Lowered:
+    """The lowered program of a plan. Other attributes are those of JAX's own, `lowered`."""
+
+    plan: Plan
+
+    @functools.cached_property
+    def lowered(self) -> jax.stages.Lowered:
+        executable = self.plan.executable
+        return lowering.lower(executable.traced.lowerable, executable.options)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.lowered, name)
+
+    def compile(self, /, compiler_options: dict[str, Any] | None = None) -> "Compiled":
+        executable = self.plan.executable
+        if compiler_options:
+            compiled = self.lowered.compile(executable.flags | compiler_options)
+            executable = dataclasses.replace(executable, compiled=compiled)
+        return Compiled(executable)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Compiled:
+    """A plan's program for one kind of argument. Other attributes are those of `compiled`."""
+
+    _executable: Executable
+
+    @property
+    def compiled(self) -> jax.stages.Compiled:
+        return self._executable.compiled
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.compiled, name)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        def run(call: StepCall) -> Any:
+            self._executable.require_layout(call.layout)
+            return self._executable.on_arrays(call.arrays)
+
+        return with_call(run, args, kwargs, runs=True)

@@ -38,7 +38,13 @@ def title(plan: Mapping[str, Any]) -> str:
     """The strategy and its sizes."""
     unshown = ("strategy", "expected_steps", "phases", OPTIONS_KEY, *MEMORY_SAVERS)
     sizes = [f"{key} {value}" for key, value in plan["adjoint"].items() if key not in unshown]
-    return f"{plan['strategy']} ({', '.join(sizes)})" if sizes else plan["strategy"]
+    is_shown = sizes and not _stores_nothing(plan)
+    return f"{plan['strategy']} ({', '.join(sizes)})" if is_shown else plan["strategy"]
+
+
+def _stores_nothing(plan: Mapping[str, Any]) -> bool:
+    """Return whether the strategy has checkpoints, but no solve is differentiated."""
+    return "checkpoints" in plan["adjoint"] and plan["checkpoints"] == 0
 
 
 def buffers_in_words(groups: Sequence[Mapping[str, Any]]) -> list[str]:
@@ -71,6 +77,8 @@ def describe(plan: Mapping[str, Any]) -> str:
     taken = plan["solver_steps"] or "not measured"
     if plan["strategy"] == NO_STRATEGY.name:
         lines.append("It has no solve to plan.")
+    elif _stores_nothing(plan):
+        lines.append("No solve is differentiated, so nothing is stored.")
     else:
         lines.append(f"Solver steps: {taken} (max_steps={plan['max_steps']}).")
     if (again := plan["recomputation"]) is not None:
@@ -101,7 +109,7 @@ def _remedy(
         max_steps = max(solve.max_steps or 0 for solve in solves)
         return (
             f"The tape of step times takes {format_bytes(parts[TAPE])}, because it has room for "
-            f"max_steps={max_steps} however few steps are taken. Lower max_steps."
+            f"up to max_steps={max_steps} steps. Lower max_steps."
         )
     if largest == "optimiser_state":
         return (

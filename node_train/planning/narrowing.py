@@ -14,12 +14,22 @@ _ACTIVATIONS_IN_A_STATE = 64
 _MOST_PHASES, _GAIN_OF_A_PHASE, _LEAST_GAIN = 4, 1.05, 1.5
 
 
+def _overhead_samples(solve: Solve, platform: str) -> float:
+    """Return the number of samples whose work costs as much as starting a solver step does."""
+    record_bytes = max(storage.record_bytes for _, storage in solve.storages)
+    sample_bytes = max(record_bytes, _ACTIVATIONS_IN_A_STATE * solve.state_bytes, 1)
+    return _STEP_BYTES.get(platform, _STEP_BYTES["gpu"]) / sample_bytes
+
+
+def has_short_steps(solve: Solve, platform: str) -> bool:
+    """Return whether starting a solver step costs more than the work on its samples."""
+    return solve.samples < _overhead_samples(solve, platform)
+
+
 def narrowing_for(solve: Solve, platform: str) -> Narrowing | None:
     if not solve.attempts or solve.time_grids == 1 or solve.stays_whole:
         return None
-    record_bytes = max(storage.record_bytes for _, storage in solve.storages)
-    sample_bytes = max(record_bytes, _ACTIVATIONS_IN_A_STATE * solve.state_bytes)
-    overhead = _STEP_BYTES.get(platform, _STEP_BYTES["gpu"]) / sample_bytes
+    overhead = _overhead_samples(solve, platform)
     starts = [(2**halvings, steps) for halvings, steps in enumerate(solve.halving_steps, 1)]
 
     def phases(later: tuple[tuple[int, int], ...]) -> Narrowing:

@@ -4,22 +4,26 @@ import dataclasses
 import functools
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 from tqdm import tqdm
 
-from ..backend.compile_options import SuitableOptions
+from ..backend import effects
+from ..backend.compile_options import CompileOptions, SuitableOptions
 from ..backend.footprint import may_run_out
 from ..backend.jaxprs import fingerprint
+from ..backend.lowering import LoweringError
+from ..backend.run_time_errors import failed_check
+from ..strategies import Solve
 from ..strategies.allowed import AllowedStrategies
 from ..strategies.candidate import Candidate
 from ..strategies.fixed import NO_STRATEGY
 from ..units import format_bytes, format_seconds
 from . import cache, messages
 from .budget import Budget, BudgetError, limit_advice
-from .compiled import CompiledCandidates
-from .narrowing import narrowing_for
+from .compiled import CompiledCandidates, DisagreementError
+from .narrowing import has_short_steps, narrowing_for
 from .parts import most_samples
 from .peak import Peak
 from .program import Program
@@ -46,10 +50,16 @@ def plan_program(
     progress: bool,
     allows_segments: bool = True,
     meanwhile: Callable[[Candidate], None] | None = None,
+    returns_counts: bool = False,
+    longer: Sequence[Solve] = (),
 ) -> Plan:
-    """`calls` is how often the program will be called, if that is known.
+    """Return the fastest plan of a program that fits `budget`, or raise `BudgetError`.
 
-    `meanwhile` may be called with the likely winner while that compiles.
+    Args:
+        calls: How often the program will be called, if that is known.
+        meanwhile: May be called with the likely winner while that compiles.
+        returns_counts: Whether the program is to return its step counts, if they can matter.
+        longer: Its solves with the step counts of an earlier call, to be planned for at least.
     """
 
     def say(message: str) -> None:
@@ -61,30 +71,31 @@ def plan_program(
     step = TracedStep.of(program.on_this_machine(), allowed)
     if step.group == (NO_STRATEGY,):
         allowed = AllowedStrategies.exactly(Candidate(NO_STRATEGY))
-    if program.gpu:
+    if not step.is_differentiated:
+        # Nothing is stored, so there is no size to choose and no need to count.
+        allowed = dataclasses.replace(allowed, groups=(step.group[:1],), is_resized=False)
+        step, counts = dataclasses.replace(step, group=step.group[:1]), StepCounts(step.solves)
+    elif program.gpu:
         counts = _count_for_target(program, allowed, step, say)
     else:
         counts = _count_steps(step, limit_bytes, say)
+    if longer:
+        counts = counts._replace(solves=list(map(_longer_of, counts.solves, longer)))
     space = _space(program, allowed, step, counts, calls, allows_segments)
     compiled = CompiledCandidates(
         program,
         say,
         limit_bytes=limit_bytes,
         rough_bytes=space.rough_bytes,
-        samples=most_samples(space.solves),
+        solves=space.solves,
+        # Hosts could not agree on when to plan again without waiting for one another.
+        returns_counts=returns_counts and allowed.is_resized and not program.spans_hosts,
         meanwhile=meanwhile,
     )
-    remembers = allowed.is_timed and program.runnable and not program.spans_hosts
+    is_measured = program.runnable and not effects.has_effects(step.traced.jaxpr)
+    remembers = allowed.is_timed and is_measured and not program.spans_hosts
     key = _key(step, space, limit_bytes) if remembers else None
-    try:
-        (found, fits), notes = _recall_or_search(space, compiled, limit_bytes, key)
-    except jax.errors.JaxRuntimeError as error:
-        if not space.options.possible or program.spans_hosts:
-            raise
-        # Another XLA may not know an option, or may fail with it.
-        plain = dataclasses.replace(space, options=SuitableOptions())
-        found, fits = search(plain, compiled, limit_bytes)
-        notes = [f"XLA failed ({str(error).splitlines()[0]}), so it has no compile options."]
+    (found, fits), notes = _search_with_sound_options(program, space, compiled, limit_bytes, key)
     if not fits:
         raise _refusal(program, step, space, compiled, found, budget_bytes, free_bytes)
 
@@ -115,6 +126,35 @@ def plan_program(
             functools.partial(Peak.of, executable, step.solve_lines, program.definition_line)
         ),
     )
+
+
+def _longer_of(solve: Solve, seen: Solve) -> Solve:
+    if (seen.attempts or 0) <= (solve.attempts or 0):
+        return solve
+    return dataclasses.replace(
+        solve, attempts=seen.attempts, accepted=seen.accepted, halving_steps=()
+    )
+
+
+def _search_with_sound_options(
+    program: Program, space: Space, compiled: CompiledCandidates, limit_bytes: int, key: list | None
+) -> tuple[SearchResult, list[str]]:
+    """Search, and begin again without any compile option that fails or changes the results."""
+    try:
+        return _recall_or_search(space, compiled, limit_bytes, key)
+    except DisagreementError as error:
+        options, note = space.options.without(error.options), str(error)
+    except (jax.errors.JaxRuntimeError, LoweringError) as error:
+        if failure := failed_check(error):
+            raise failure from None
+        if not space.options.possible or program.spans_hosts:
+            raise
+        # Another XLA may not know an option, or may fail with it.
+        options, key = SuitableOptions(), None
+        note = f"XLA failed ({str(error).splitlines()[0]}), so it has no compile options."
+    space = dataclasses.replace(space, options=options)
+    result, notes = _search_with_sound_options(program, space, compiled, limit_bytes, key)
+    return result, [note, *notes]
 
 
 def _count_steps(step: TracedStep, limit_bytes: int, say: Callable[[str], None]) -> StepCounts:
@@ -160,6 +200,10 @@ def _space(
     options, costs = SuitableOptions(), Costs()
     if step.group[0].allows_compile_options:
         options = SuitableOptions.of(step.traced.jaxpr, program.platform, step.is_shared)
+    is_tried = allowed.is_timed and counts.forward_s and not effects.has_effects(step.traced.jaxpr)
+    if is_tried and all(has_short_steps(solve, program.platform) for solve in solves):
+        # These gain most from it, and a short run has no time to try a second candidate.
+        options = options.preferring(CompileOptions.COMMAND_BUFFERS)
     if on_cpu and counts.forward_s:
         costs = Costs(byte_s=program.agreed_max(fresh_byte_s()))
         # Fixed steps are counted without a call of the field, so their time says nothing.

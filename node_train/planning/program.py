@@ -1,28 +1,24 @@
 """Traces, compiles and runs a user's step on example arguments."""
 
-import contextlib
 import dataclasses
 import functools
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import equinox as eqx
 import jax
-import jax.core
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.extend.core import ClosedJaxpr, Jaxpr
 from jaxtyping import PyTree
 
 from ..adjoints.call import UnsupportedError
-from ..backend import gpu_targets, jaxprs, lowering, meshes, sources
+from ..backend import effects, gpu_targets, jaxprs, lowering, marks, meshes, sources
 from ..backend.compile_options import PLAIN, CompileOptions, xla_flags
-from ..backend.cpu_memory import CpuMemory
 from ..backend.default_adjoint import with_adjoint
 from ..backend.footprint import Footprint, margin_bytes
-from . import background
+from . import background, scratch
 from .arguments import (
     Layout,
     Shapes,
@@ -32,6 +28,7 @@ from .arguments import (
     is_dynamic,
     join,
     names_of,
+    require_concrete,
     shapes_of,
     split,
 )
@@ -40,12 +37,8 @@ from .timing import seconds
 
 _LIVE_ARRAYS = 32
 _UNKNOWN_BYTES = 2**62
-# Resident memory sometimes rises by itself, so a small excess has to show in all of these calls.
-_MEASURED_CALLS, _SURE_BYTES = 3, 2**24
 # A step that is over its budget is run to find its need only if that is less than compiling takes.
 _HARMLESS_BYTES = 2**28
-# A budget below this multiple of the compiler's figure is always checked by measuring.
-_ROOM_TO_SPARE = 4
 
 
 def default_device() -> Any:
@@ -66,41 +59,13 @@ def device_bytes(tree: PyTree) -> int:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Executable:
-    """A compiled step. It takes and returns the same pytrees as the function it came from."""
-
-    compiled: Any
-    footprint: Footprint
-    compile_s: float
-    names: list[str]
-    shapes: Shapes
-    _inputs: Layout
-    _outputs: Layout
-
-    @property
-    def array_names(self) -> list[str]:
-        return array_names(self.names, self._inputs)
-
-    def with_footprint(self, footprint: Footprint) -> "Executable":
-        return dataclasses.replace(self, footprint=footprint)
-
-    def require_layout(self, layout: Layout) -> None:
-        if layout != self._inputs:
-            raise ValueError(changed_layout(self.names, layout, self._inputs))
-
-    def on_arrays(self, arrays: Sequence[Any]) -> PyTree:
-        return join(self.compiled(*arrays)[0], self._outputs)
-
-    def __call__(self, *args: PyTree) -> PyTree:
-        arrays, layout = split(args)
-        self.require_layout(layout)
-        return self.on_arrays(arrays)
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
 class Traced:
+    """A traced step. It returns its arrays, the rest of its result, and step counts or None."""
+
     lowerable: Any
     outputs: Layout
+    # For each leaf of the result that is an argument's leaf unchanged, the place of that.
+    passed_on: Mapping[int, int]
     trace_s: float
 
     @functools.cached_property
@@ -111,9 +76,64 @@ class Traced:
     def jaxpr(self) -> Jaxpr:
         return jaxprs.unclosed(self.closed)
 
+    @property
+    def output_leaves(self) -> list[Any]:
+        """The leaves of the result, with a shape and a dtype in the place of each array."""
+        arrays = iter(self.lowerable.out_info[0])
+        return [next(arrays) if leaf is None else leaf for leaf in self.outputs[1]]
+
     @functools.cached_property
     def closed_over_bytes(self) -> int:
         return device_bytes(list({id(x): x for x in jaxprs.constants(self.closed)}.values()))
+
+    @functools.cached_property
+    def library_operations(self) -> list[scratch.Operation]:
+        return list(scratch.operations(self.jaxpr))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Executable:
+    """A compiled step. It takes and returns the same pytrees as the function it came from."""
+
+    compiled: Any
+    traced: Traced
+    options: CompileOptions
+    # All that XLA was given.
+    flags: dict[str, Any]
+    footprint: Footprint
+    compile_s: float
+    names: list[str]
+    shapes: Shapes
+    inputs: Layout
+    # Whether a call can be seen from outside, so that it must never be made for a measurement.
+    has_effects: bool
+
+    @property
+    def array_names(self) -> list[str]:
+        return array_names(self.names, self.inputs)
+
+    def with_footprint(self, footprint: Footprint) -> "Executable":
+        return dataclasses.replace(self, footprint=footprint)
+
+    def require_layout(self, layout: Layout) -> None:
+        if layout != self.inputs:
+            raise ValueError(changed_layout(self.names, layout, self.inputs))
+
+    def outputs_of(self, arrays: Sequence[Any], replaced: Mapping[int, Any]) -> PyTree:
+        """Return the step's result from its arrays, with the leaves at some places replaced."""
+        (structure, rest), remaining = self.traced.outputs, iter(arrays)
+        leaves = [next(remaining) if leaf is None else leaf for leaf in rest]
+        for place, value in replaced.items():
+            leaves[place] = value
+        return structure.unflatten(leaves)
+
+    def on_arrays(self, arrays: Sequence[Any]) -> PyTree:
+        return self.outputs_of(self.compiled(*arrays)[0], {})
+
+    def __call__(self, *args: PyTree) -> PyTree:
+        arrays, layout = split(args)
+        self.require_layout(layout)
+        return self.on_arrays(arrays)
 
 
 class Program:
@@ -141,11 +161,7 @@ class Program:
     ) -> None:
         self._fn, self._args, self._thinned = fn, args, thinned
         self._arrays, self._layout = split(args)
-        if any(isinstance(x, jax.core.Tracer) for x in self._arrays):
-            raise ValueError(
-                "Call nt.plan, and a function under nt.jit, outside jit, grad and vmap: they "
-                "compile the step themselves. Move nt.jit to the outermost function."
-            )
+        require_concrete(self._arrays)
         if not set(donate) <= set(range(len(args))):
             raise ValueError(f"donate={donate} must list positions among {len(args)} arguments.")
         owners = [i for i, arg in enumerate(args) for _ in split(arg)[0]]
@@ -174,9 +190,10 @@ class Program:
             # JAX copies them for the call, into the same memory.
             self._held["NumPy originals"] = originals
         # What a call allocates for those copies.
-        self._copied_bytes = device_bytes([x for x in self._arrays if isinstance(x, np.ndarray)])
+        self.copied_bytes = device_bytes([x for x in self._arrays if isinstance(x, np.ndarray)])
         self.device_name = self.gpu.name if self.gpu else self.device.device_kind
-        self.runnable = runnable and not self.gpu and all(map(eqx.is_array, self._arrays))
+        has_values = not any(isinstance(x, jax.ShapeDtypeStruct) for x in self._arrays)
+        self.runnable = runnable and not self.gpu and has_values
 
     def on_this_machine(self) -> "Program":
         return Program(self._fn, self._args) if self.gpu else self
@@ -227,10 +244,10 @@ class Program:
 
         try:
             return self.trace_arrays(step, self._donated)
-        except (TypeError, ValueError, meshes.ShardingTypeError) as error:
-            if isinstance(
-                error, UnsupportedError | meshes.CheckedVarianceError
-            ) or not meshes.has_explicit_axes(self._arrays):
+        except Exception as error:
+            is_other = isinstance(error, UnsupportedError | meshes.CheckedVarianceError)
+            is_explicit = not is_other and meshes.has_explicit_axes(self._arrays)
+            if not (is_explicit and meshes.is_sharding_error(error)):
                 raise
             first = error
         try:
@@ -251,14 +268,32 @@ class Program:
     def trace_arrays(self, fn: Callable, donated: tuple[int, ...] = ()) -> Traced:
         """Trace another function of the same arrays."""
 
-        def step(*arrays: Any) -> tuple[list[Any], Static]:
-            outputs, layout = split(fn(*arrays))
-            return outputs, Static(layout)
+        places = [place for place, leaf in enumerate(self._layout[1]) if leaf is None]
 
+        def step(*arrays: Any) -> tuple[list[Any], Static, None]:
+            outputs, layout = split(result := fn(*arrays))
+            given = dict(zip(map(id, arrays), places, strict=True))
+            leaves = enumerate(jax.tree.leaves(result))
+            passed_on = {n: given[id(x)] for n, x in leaves if id(x) in given}
+            return outputs, Static((layout, passed_on)), None
+
+        return self._traced(step, donated)
+
+    def with_step_counts(self, marked: Traced) -> Traced:
+        """Return the same step, which also returns the step counts of its marked solves."""
+
+        def step(*arrays: Any) -> tuple[Sequence[Any], Static, marks.Counts]:
+            outputs, counts = marks.with_step_counts(marked.closed, arrays)
+            return outputs, Static((marked.outputs, marked.passed_on)), counts
+
+        traced = self._traced(step, self._donated)
+        return dataclasses.replace(traced, trace_s=marked.trace_s + traced.trace_s)
+
+    def _traced(self, step: Callable, donated: tuple[int, ...]) -> Traced:
         jitted = jax.jit(step, donate_argnums=donated, keep_unused=True)
         started = time.perf_counter()
         traced = jitted.trace(*(self.gpu.place(self._arrays) if self.gpu else self._arrays))
-        return Traced(traced, traced.out_info[1].value, time.perf_counter() - started)
+        return Traced(traced, *traced.out_info[1].value, time.perf_counter() - started)
 
     def rough_bytes(self, traced: Traced) -> int:
         """A generous guess at a program's need, which saves compiling it where memory abounds."""
@@ -272,11 +307,17 @@ class Program:
         options: CompileOptions = PLAIN,
         flags: dict[str, Any] | None = None,
         meanwhile: Callable[[], None] | None = None,
+        *,
+        keeps_callbacks: bool = True,
     ) -> Executable:
-        """`flags` are for XLA, beyond those of `options`. `meanwhile` is called as XLA works."""
+        """Compile a trace of this program, and call `meanwhile` while XLA works.
+
+        `flags` are for XLA, beyond those of `options`.
+        """
         started = time.perf_counter()
         flags = xla_flags(options, self.platform, self.local_device_count) | (flags or {})
-        work = functools.partial(lowering.lower(traced.lowerable, options).compile, flags or None)
+        lowered = lowering.lower(traced.lowerable, options, keeps_callbacks=keeps_callbacks)
+        work = functools.partial(lowered.compile, flags or None)
         compiled = background.beside(work, meanwhile) if meanwhile else work()
         footprint = Footprint.of(
             compiled,
@@ -284,65 +325,47 @@ class Program:
             argument_bytes=device_bytes(self._arrays),
             closed_over_bytes=traced.closed_over_bytes,
         ).with_parts(self._held)
-        compile_s = time.perf_counter() - started
-        layouts = self._layout, traced.outputs
         return Executable(
-            compiled, footprint, compile_s, self._names, shapes_of(self._arrays), *layouts
+            compiled=compiled,
+            traced=traced,
+            options=options,
+            flags=flags,
+            footprint=footprint,
+            compile_s=time.perf_counter() - started,
+            names=self._names,
+            shapes=shapes_of(self._arrays),
+            inputs=self._layout,
+            has_effects=keeps_callbacks and effects.has_effects(traced.jaxpr),
         )
 
     @property
     def donated_bytes(self) -> int:
         return device_bytes([self._arrays[n] for n in self._donated])
 
-    def _arguments(self) -> list[Any]:
+    def arguments(self) -> list[Any]:
         """The example arrays for one call, with copies of those that it may overwrite."""
         arrays = [x.copy() if n in self._donated else x for n, x in enumerate(self._arrays)]
         return jax.block_until_ready(arrays)
 
     def least_s(self, executable: Executable, calls: int = 1) -> float:
         """The quickest of so many calls on the example arguments, which stay usable."""
-        times = (seconds(executable.compiled, *self._arguments()) for _ in range(calls))
+        times = (seconds(executable.compiled, *self.arguments()) for _ in range(calls))
         return self.agreed_max(min(times))
 
     def call(self, executable: Executable) -> PyTree:
         """For an executable that overwrites no argument."""
         return executable.on_arrays(self._arrays)
 
-    def may_run(self, footprint: Footprint, limit_bytes: int) -> bool:
-        """Whether it fits, or is over the limit by so little that it can be run to learn more."""
+    def outputs(self, executable: Executable) -> PyTree:
+        """Return the result of a call on the example arguments, on the host."""
+        return jax.device_get(executable.on_arrays(self.arguments()))
+
+    def can_run(self, executable: Executable) -> bool:
+        """Return whether planning may call it on the example arguments."""
+        return self.runnable and not executable.has_effects
+
+    def has_room_to_run(self, footprint: Footprint, limit_bytes: int) -> bool:
+        """Return whether it fits, or is over the limit by so little that it can be measured."""
         harmless_bytes = min(max(2 * limit_bytes, _HARMLESS_BYTES), self.free_bytes() // 4)
         allowed_bytes = max(limit_bytes, harmless_bytes) if self.platform == "cpu" else limit_bytes
-        return self.runnable and footprint.needed_bytes <= allowed_bytes
-
-    def with_real_peak(
-        self, executable: Executable, limit_bytes: int, rough_bytes: int
-    ) -> Executable:
-        """On a CPU, libraries allocate unseen by XLA. So where that may matter, it is measured."""
-        counted = dataclasses.replace(executable.footprint, uncounted_bytes=0)
-        is_ample = limit_bytes > max(
-            rough_bytes, _ROOM_TO_SPARE * executable.footprint.needed_bytes
-        )
-        if self.platform != "cpu" or is_ample or not self.may_run(counted, limit_bytes):
-            return executable
-
-        def peak_growth_bytes(*, is_measured: bool) -> int:
-            arrays = self._arguments()
-            memory = CpuMemory(counted.needed_bytes, self.local_device_count)
-            with contextlib.closing(memory):
-                memory.expect(counted)
-                if is_measured:
-                    memory.measure_from_here(0)
-                memory.run(lambda: executable.compiled(*arrays), is_warm_up=True)
-                return int(self.agreed_max(memory.peak_bytes() or 0))
-
-        background.wait()
-        peak_growth_bytes(is_measured=False)  # The first call also loads code and starts threads.
-        excess_bytes = 0
-        for _ in range(_MEASURED_CALLS):
-            excess = peak_growth_bytes(is_measured=True) - counted.fresh_bytes - self._copied_bytes
-            found = dataclasses.replace(counted, uncounted_bytes=max(excess, 0))
-            if found.safe_budget_bytes == counted.needed_bytes:
-                return executable.with_footprint(found)
-            if (excess_bytes := max(excess_bytes, excess)) > _SURE_BYTES:
-                break
-        return executable.with_footprint(dataclasses.replace(counted, uncounted_bytes=excess_bytes))
+        return footprint.needed_bytes <= allowed_bytes

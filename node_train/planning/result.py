@@ -62,7 +62,8 @@ class Plan:
     @property
     def checkpoints(self) -> int:
         """For how many solver steps something is stored."""
-        return self.candidate.strategy.stored_steps(self.candidate.as_stored(self.solves))
+        stored = self.candidate.as_stored([x for x in self.solves if x.is_differentiated])
+        return self.candidate.strategy.stored_steps(stored) if stored else 0
 
     @property
     def max_steps(self) -> int | None:
@@ -77,7 +78,8 @@ class Plan:
     @property
     def recomputation(self) -> float | None:
         """Steps taken again for each solver step, derived from the schedule."""
-        return self.candidate.recomputation(self.solves)
+        solves = [solve for solve in self.solves if solve.is_differentiated]
+        return self.candidate.recomputation(solves) if solves else None
 
     @property
     def largest_buffers(self) -> list[Buffer]:

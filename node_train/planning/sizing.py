@@ -154,7 +154,7 @@ class Sizing:
 
     def smallest_candidates(self) -> Iterator[Candidate]:
         """From the quickest on. Each may depend on the footprints of those before it."""
-        space, solves = self.space, self.space.solves
+        space = self.space
         yield (first := space.first)
         if space.allowed.pinned:
             return

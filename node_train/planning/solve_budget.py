@@ -30,6 +30,7 @@ from .messages import refusal
 from .parts import leanest
 from .planner import plan_program
 from .program import Program, default_device
+from .real_peak import with_real_peak
 from .sizing import largest_fitting
 
 Run = Callable[[diffrax.AbstractAdjoint], diffrax.Solution]
@@ -178,6 +179,7 @@ def _choose_parts(
     found: _Answer, functions: list[Function], vmaps: Vmaps, shapes: list[Any]
 ) -> tuple[int, int]:
     """Which of the functions to take, and on how many samples at a time."""
+    limit, total = found.budget_bytes, vmaps.samples
 
     @functools.cache
     def compiled(number: int, samples: int) -> Footprint:
@@ -192,9 +194,9 @@ def _choose_parts(
             return _with_gradient(forward, moving) if any(vmaps.varies) else forward(moving)
 
         program = Program(step, (shapes,))
-        return program.compile(program.trace()).footprint
+        executable = program.compile(traced := program.trace())
+        return with_real_peak(program, executable, limit, program.rough_bytes(traced)).footprint
 
-    limit, total = found.budget_bytes, vmaps.samples
     is_hopeful = total * found.predicted_bytes < 2 * limit or len(functions) == 1
     if is_hopeful and compiled(0, total).needed_bytes <= limit:
         return 0, total

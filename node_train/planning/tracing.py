@@ -13,11 +13,12 @@ from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from ..adjoints import SplitAdjoint
 from ..adjoints.call import Call, UnsupportedError
-from ..backend import diffrax_internals, sources
+from ..backend import diffrax_internals, effects, sources
 from ..backend.compile_options import CompileOptions, SuitableOptions
 from ..backend.footprint import WORKING
 from ..backend.jaxprs import equations, equations_under, has_any
 from ..backend.marks import MARK, step_counts
+from ..backend.run_time_errors import RunTimeCheckError
 from ..strategies import AbstractStrategy, Solve
 from ..strategies.allowed import DIRECT, AllowedStrategies
 from ..strategies.checkpoint import Checkpoint, DiffraxDefault
@@ -88,15 +89,17 @@ class _SolveCall(NamedTuple):
 
 
 def _solve_calls(jaxpr: Jaxpr, outer: _SolveCall) -> Iterator[tuple[_SolveCall, bool]]:
-    """Each pass of a `diffeqsolve`, and whether it is marked."""
+    """Yield each forward pass of a `diffeqsolve`, and whether it is marked."""
     for equation in jaxpr.eqns:
-        if not (inner := list(jaxprs_in_params(equation.params))):
+        is_marked = any(each.primitive is MARK for each in equations_under(equation))
+        is_backward = not is_marked and "transpose(" in str(equation.source_info.name_stack)
+        if is_backward or not (inner := list(jaxprs_in_params(equation.params))):
             continue
         frames = sources.frames_of(equation)
         users, others = sources.users_lines(frames), sources.models_lines(frames)
         call = _SolveCall((*users, *outer.users), (*others, *outer.others))
         if equation.params.get("name") == "diffeqsolve":
-            yield call, any(each.primitive is MARK for each in equations_under(equation))
+            yield call, is_marked
         else:
             yield from (found for each in inner for found in _solve_calls(each, call))
 
@@ -160,7 +163,7 @@ class TracedStep:
         calls = list(_solve_calls(traced.jaxpr, _SolveCall((), (program.definition_line,))))
         marked = {call: (call.users + call.others)[0] for call, is_marked in calls if is_marked}
         planned = list(marked.values())
-        # The backward pass of a planned solve has its lines, and no mark.
+        # What JAX hoists out of a loop has the lines of its planned solve, and no mark.
         if own := dict.fromkeys((x.users + x.others)[0] for x, _ in calls if x not in marked):
             notes.append(f"Solves that name their own adjoint are left alone: {', '.join(own)}.")
         if not (solves := _solves_in(traced.jaxpr)):
@@ -178,6 +181,10 @@ class TracedStep:
         return cls(program, group, traced, solves, planned, notes)
 
     @property
+    def is_differentiated(self) -> bool:
+        return any(solve.is_differentiated for solve in self.solves)
+
+    @property
     def is_shared(self) -> bool:
         """Whether any of the step runs on several devices."""
         shares = has_any(self.traced.jaxpr, "shard_map", "sharding_constraint", "reshard")
@@ -185,24 +192,30 @@ class TracedStep:
 
     def counted(self, limit_bytes: int) -> "StepCounts":
         """Run the solves on the example arguments, on parts of their batches if need be."""
+        if not effects.can_run_without_effects(self.traced.jaxpr):
+            return StepCounts(self.solves)
         program, counters = self.program, [self._counter(self.traced)]
         samples = most_samples(self.solves)
         while (footprint := counters[-1].footprint).needed_bytes > limit_bytes:
             working_bytes = footprint.parts[WORKING]
             room_bytes = limit_bytes - (footprint.needed_bytes - working_bytes)
             # Without room for one sample the step will be refused, and the counts only word that.
-            if room_bytes <= 0 and program.may_run(footprint, limit_bytes):
+            if room_bytes <= 0 and program.has_room_to_run(footprint, limit_bytes):
                 break
             if samples == 1 or not self.group[0].allows_parts:
                 break
             samples = max(samples * room_bytes // (2 * working_bytes + 1), 1)
             split = MarkSolvesAdjoint(SplitAdjoint(self.group[0].adjoint(), samples), self.group)
             counters.append(self._counter(program.trace(adjoint=split)))
-        if not program.may_run(footprint, limit_bytes):
+        if not program.has_room_to_run(footprint, limit_bytes):
             return StepCounts(self.solves, None, counters)
         started = time.perf_counter()
         counts = np.asarray(program.call(counters[-1]).addressable_data(0)).tolist()
         forward_s = program.agreed_max(time.perf_counter() - started)
+        # A solve that fails on the zeros which stand in for the host's data tells nothing.
+        if effects.reads_from_host(self.traced.jaxpr) and any(row[2] for row in counts):
+            return StepCounts(self.solves, None, counters)
+        self._raise_any_failure([row[2] for row in counts])
         if forward_s < _SHORT_CALL_S:
             forward_s = min(forward_s, program.least_s(counters[-1]))
         solves = [
@@ -212,15 +225,22 @@ class TracedStep:
                 accepted=accepted or None,
                 halving_steps=tuple(halvings),
             )
-            for solve, (attempts, accepted, *halvings) in zip(self.solves, counts, strict=True)
+            for solve, (attempts, accepted, _, *halvings) in zip(self.solves, counts, strict=True)
         ]
         return StepCounts(solves, forward_s, counters)
+
+    def _raise_any_failure(self, failures: list[int]) -> None:
+        for solve, failure in zip(self.solves, failures, strict=True):
+            if solve.throws and (message := diffrax_internals.raised_message(failure)):
+                lines = ", ".join(dict.fromkeys(self.solve_lines))
+                raise RunTimeCheckError(f"A solve fails on these arguments ({lines}). {message}")
 
     def _counter(self, marked: Traced) -> Executable:
         traced = self.program.trace_arrays(lambda *arrays: step_counts(marked.closed, arrays))
         program = self.program
         likeliest = SuitableOptions.of(marked.jaxpr, program.platform, self.is_shared).likeliest
-        return program.compile(traced, likeliest & CompileOptions.CHANNELS_LAST)
+        options = likeliest & CompileOptions.CHANNELS_LAST
+        return program.compile(traced, options, keeps_callbacks=False)
 
 
 class StepCounts(NamedTuple):

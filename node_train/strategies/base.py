@@ -95,7 +95,8 @@ class AbstractStrategy(abc.ABC):
         return None
 
     def tape_bytes(self, solves: Sequence[Solve]) -> int:
-        return sum(s.time_grids * s.repeats * s.storage(self.name).tape_bytes for s in solves)
+        taped = (solve for solve in solves if solve.is_differentiated)
+        return sum(s.time_grids * s.repeats * s.storage(self.name).tape_bytes for s in taped)
 
     def recomputation(self, solves: Sequence[Solve]) -> float | None:
         """Recomputed steps for each solver step, in the longest solve."""

@@ -73,6 +73,8 @@ class Solve:
     narrowing: Narrowing | None = None
     # Whether it has jumps or more than one `vmap`, with which a batch stays whole.
     stays_whole: bool = False
+    # If it is not, nothing is stored of it.
+    is_differentiated: bool = True
 
     @classmethod
     def of(cls, call: Call, storages: Mapping[str, Storage]) -> "Solve":
@@ -93,13 +95,17 @@ class Solve:
             storages=tuple(storages.items()),
             has_event=call.event is not None,
             stays_whole=getattr(call.stepsize_controller, "jump_ts", None) is not None,
+            is_differentiated=False,
         )
 
-    def timed(self) -> "Solve":
-        """The same solve, differentiated in its times too."""
+    def differentiated(self, *, in_times: bool) -> "Solve":
+        """Return the same solve under a derivative, which may be in its times too."""
+        solve = dataclasses.replace(self, is_differentiated=True)
+        if not in_times:
+            return solve
         storages = tuple((name, storage.timed()) for name, storage in self.storages)
         is_shared = self.shares_differentiated_times or self.samples > self.time_grids
-        return dataclasses.replace(self, storages=storages, shares_differentiated_times=is_shared)
+        return dataclasses.replace(solve, storages=storages, shares_differentiated_times=is_shared)
 
     def mapped(self, size: int, *, has_own_times: bool) -> "Solve":
         """The same solve under a `vmap`."""
@@ -135,7 +141,7 @@ class Solve:
     @property
     def copies(self) -> int:
         """How many times over its records are stored."""
-        return self.samples * self.repeats
+        return self.samples * self.repeats * self.is_differentiated
 
     def storage(self, strategy_name: str) -> Storage:
         return dict(self.storages)[strategy_name]

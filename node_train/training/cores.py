@@ -97,7 +97,9 @@ def _may_gain(one: RunPlan, count: int, steps: int, time_step: Callable[[], floa
     has_room = _HEADROOM * plan.predicted_bytes + count * plan.margin_bytes < plan.budget_bytes
     # A solve of one state has no samples to share out.
     are_apart = any(solve.samples >= count for solve in plan.solves)
-    if not (has_room and are_apart and one.updates_per_call == one.update.splits == 1):
+    if one.has_effects or not (
+        has_room and are_apart and one.updates_per_call == one.update.splits == 1
+    ):
         return False
     time_step()  # The first call loads the code.
     cpu_started_s = time.process_time()

@@ -20,6 +20,7 @@ from ..planning.arguments import split
 from ..planning.messages import ran_out_while_planning, refusal
 from ..planning.peak import Peak
 from ..planning.program import Executable, Program, device_bytes
+from ..planning.real_peak import with_real_peak
 from .batches import sample_count, signature, to_numpy
 from .state import TrainState
 from .update import Update
@@ -102,7 +103,7 @@ class Evaluator:
                 executable = program.compile(traced := program.trace(), options)
                 if size == 1 or executable.footprint.needed_bytes <= budget_bytes:
                     rough_bytes = program.rough_bytes(traced)
-                    executable = program.with_real_peak(executable, budget_bytes, rough_bytes)
+                    executable = with_real_peak(program, executable, budget_bytes, rough_bytes)
             needed_bytes = executable.footprint.needed_bytes if executable else 0
             if executable and needed_bytes <= budget_bytes:
                 return cls(evaluation, executable, size, update, held, options)
@@ -143,6 +144,8 @@ class Evaluator:
 
     def load_code(self, state: TrainState) -> None:
         """Run one piece, so that the library code which it needs is in memory."""
+        if self.executable.has_effects:
+            return
         piece = _piece(self.evaluation.data, 0, self.piece_samples)
         arrays, _ = split(self.update.devices.for_scoring(state, piece))
         jax.block_until_ready(self.executable.on_arrays(arrays))

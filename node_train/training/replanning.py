@@ -12,6 +12,7 @@ from jaxtyping import PyTree
 from ..backend.compile_options import PLAIN
 from ..planning import BudgetError
 from ..planning.budget import Budget
+from ..planning.growth import has_grown, recomputes_more
 from ..planning.program import Program, device_bytes
 from ..runs.migrations import ANY_SHAPE
 from ..strategies.allowed import AllowedStrategies
@@ -20,8 +21,6 @@ from .run_plan import WAITING_BATCHES, Request, RunPlan, plan_run
 from .setup import TrainingSetup
 from .state import TrainState
 
-# Plan again when solves are this much longer than planned for, and that costs recomputation.
-_GROWTH = 2.0
 _NEAR_MAX_STEPS = 0.8
 _MAX_STEPS_FACTOR = 4
 
@@ -157,6 +156,6 @@ def is_near_max_steps(current: RunPlan, attempted: int) -> bool:
 
 
 def has_outgrown(request: Request, current: RunPlan, attempted: int, accepted: int) -> bool:
-    if not (request.allowed.is_resized and attempted > _GROWTH * current.planned_steps > 0):
+    if not (request.allowed.is_resized and has_grown(current.planned_steps, attempted)):
         return False
-    return (current.cost(attempted, accepted)[1] or 0) > (current.plan.recomputation or 0) + 0.25
+    return recomputes_more(current.plan, current.cost(attempted, accepted)[1])

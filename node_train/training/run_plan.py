@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from ..backend import effects
 from ..backend.compile_options import PLAIN, CompileOptions
 from ..backend.footprint import Footprint, may_run_out
 from ..planning import BudgetError, Plan
@@ -82,6 +83,11 @@ class RunPlan:
         scoring = [evaluator.executable for evaluator in self.evaluators.values()]
         present = filter(None, [self.plan.executable, self.forward, *scoring])
         return [each.footprint.times(self.update.devices.cores) for each in present]
+
+    @property
+    def has_effects(self) -> bool:
+        """Whether a call can be seen from outside, and so is made only to train."""
+        return self.plan.executable.has_effects
 
     @property
     def recipe(self) -> dict[str, Any]:
@@ -300,6 +306,7 @@ def _is_bound_by_dispatch(
         not (request.may_share_calls and is_long)
         or request.target
         or found.donates
+        or found.has_effects
         or found.update.devices.hosts > 1
     ):
         return False
@@ -369,7 +376,8 @@ def _plan_update(
             program = Program(update.forward, (state, inputs), held=held)
             with only_informative():
                 traced = program.trace(adjoint=candidate.adjoint())
-                forwards[key] = program.compile(traced, candidate.options)
+                if not effects.has_effects(traced.jaxpr):
+                    forwards[key] = program.compile(traced, candidate.options)
         found = forwards.get(key)
         return found if found and found.footprint.needed_bytes <= request.budget_bytes else None
 

@@ -15,9 +15,9 @@ from ..backend.cpu_memory import CpuMemory
 from ..backend.footprint import may_run_out
 from ..backend.gpu_memory import GpuMemory
 from ..planning import BudgetError
-from ..planning.api import MANY_SHAPES, MANY_SHAPES_ADVICE
 from ..planning.budget import Budget
 from ..planning.program import device_bytes
+from ..planning.table import MANY_PLANS, MANY_SHAPES_ADVICE, PlanTable
 from ..planning.timing import seconds
 from ..runs.migrations import ANY_SHAPE
 from ..runs.recorder import Recorder
@@ -49,13 +49,13 @@ class Outcome(NamedTuple):
 class Runner:
     """Nothing else may keep the first `progress`, or the device would hold two states."""
 
-    memory: CpuMemory | GpuMemory
+    # The plans in force, by `Inputs.signature`, since nothing else about a call ever changes.
+    _plans: PlanTable[str, RunPlan]
 
     def __init__(self, setup: TrainingSetup, recorder: Recorder, progress: Progress) -> None:
         self.setup, self._recorder, self.progress = setup, recorder, progress
         self.compile_s, self._backup = 0.0, HostBackup()
-        # Each by `Inputs.signature`: the plans in force, and how often they have been called.
-        self._plans: dict[str, RunPlan] = {}
+        # How often each plan has been called.
         self._calls: dict[str, int] = {}
         self._warned_of_max_steps: int | None = None
 
@@ -87,7 +87,7 @@ class Runner:
         )
         # Those that each have the budget.
         local = devices.local[:: devices.cores]
-        self.memory = (
+        self._plans = PlanTable(
             GpuMemory(local) if devices.has_own_memory else CpuMemory(self.budget_bytes, len(local))
         )
         del state
@@ -103,6 +103,10 @@ class Runner:
         if best and devices.has_own_memory:
             best = on_host(best._replace(frozen=devices.local_copy(state.frozen)))
         self.progress = Progress(state, best, self.progress.counters)
+
+    @property
+    def memory(self) -> CpuMemory | GpuMemory:
+        return self._plans.memory
 
     @property
     def step(self) -> int:
@@ -199,10 +203,14 @@ class Runner:
             after, rows, faults = self.run_plan.plan.step(state, inputs)
             return after, np.asarray(rows), faults, time.perf_counter() - started
 
-        if self._calls[self._shape] == 0:
-            if not self.setup.devices.has_own_memory:
-                # The first call also loads code and starts threads, which no budget covers.
+        # On a CPU the first call also loads code and starts threads, which no budget covers. So it
+        # is made twice, or goes unmeasured if it has effects.
+        is_on_cpu = not self.setup.devices.has_own_memory
+        unmeasured_calls = int(is_on_cpu and self.run_plan.has_effects)
+        if self._calls[self._shape] == unmeasured_calls:
+            if is_on_cpu and not unmeasured_calls:
                 self.memory.run(timed, is_warm_up=True)
+            if is_on_cpu:
                 self._load_scoring_code(state)
             self.memory.measure_from_here(self.setup.devices.cores * device_bytes((state, inputs)))
         self._calls[self._shape] += 1
@@ -268,11 +276,11 @@ class Runner:
     def _plan_new_shape(self, state: TrainState, inputs: Inputs) -> None:
         request = replanning.for_new_shape(self._request, self.run_plan, inputs)
         is_new, found = inputs.signature not in self._calls, self._plan(state, inputs, request)
-        self._plans = {k: x for k, x in self._plans.items() if replanning.still_fits(x, request)}
+        self._plans.keep_only(lambda each: replanning.still_fits(each, request))
         self._adopt(inputs.signature, found, request, None)
         message = f"A batch holds {inputs.signature}, so that is planned in the same budget."
         self._recorder.event(self.step, "new_shape", message)
-        if is_new and len(self._calls) == MANY_SHAPES:
+        if is_new and len(self._calls) == MANY_PLANS:
             self._warn(f"Batches keep changing shape. {MANY_SHAPES_ADVICE}")
 
     def _shrink(self, inputs: Inputs) -> None:
@@ -330,7 +338,7 @@ class Runner:
             self._calls[self._shape] = 0  # So that measuring starts again.
             return False
         if request is not self._request:
-            self._plans = {}
+            self._plans.clear()
         self._adopt(inputs.signature, found, request, f"{reason} Planned again.")
         return True
 
@@ -341,10 +349,10 @@ class Runner:
             return replanning.plan_shape(self.setup, state, inputs, request, self.run_plan)
 
     def _adopt(self, shape: str, found: RunPlan, request: Request, reason: str | None) -> None:
-        self._shape, self._plans[shape], self._calls[shape] = shape, found, 0
+        self._shape, self._calls[shape] = shape, 0
+        self._plans.adopt(shape, found)
         self._request = replanning.after_planning(request, shape, found)
         self.compile_s += found.compile_s
-        self.memory.expect(*(x for each in self._plans.values() for x in each.footprints))
         record = dataclasses.replace(found.record(), budget_bytes=self.budget_bytes)
         self._recorder.plan(self.step, record, reason)
         self._recorder.say(str(found.plan))

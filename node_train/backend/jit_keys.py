@@ -1,0 +1,24 @@
+"""All that `jax.jit` looks at, beside static arguments, before it reuses a compiled program."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+from jax._src import config
+
+
+def jit_key(arrays: Sequence[Any]) -> Hashable:
+    """Return a value that is equal for two calls only if `jit` would run one program for both.
+
+    It holds JAX's own key of its settings, and each array's type and committed sharding.
+    """
+    return config.trace_context(), tuple(map(_of_array, arrays))
+
+
+def _of_array(x: Any) -> tuple:
+    # This is asked at every call, and `typeof` is slower than an array's own attributes.
+    if getattr(x, "committed", None) is False and type(x) is not jax.Ref:
+        return x.shape, x.dtype, x.weak_type, None
+    aval = jax.typeof(x)
+    is_ref = isinstance(x, jax.Ref)
+    return aval.shape, aval if is_ref else aval.dtype, aval.weak_type, getattr(x, "sharding", None)
