@@ -9,6 +9,7 @@ import jax
 
 from ..backend import gpu_targets
 from ..backend.cpu_memory import process_peak_bytes
+from ..backend.footprint import may_run_out
 from ..planning import BudgetError
 from ..runs.folder import claimed, write_json
 from ..training.dry_run import DryRun, dry_run
@@ -45,7 +46,13 @@ def run(config: Config) -> None:
             _largest_batches(config, dry)
             raise
         record = dataclasses.replace(dry.run_plan.record(), host_peak_bytes=process_peak_bytes())
-        content, device = record.to_json() | _largest_batches(config, dry), jax.local_devices()[0]
+        content, device = record.to_json(), jax.local_devices()[0]
+        # What follows asks far more of the device than the plan did, and may fail.
+        if folder:
+            write_json(folder / "plan.json", content)
+            if device.platform == "gpu":
+                (folder / "target.txt").write_text(gpu_targets.capture(device))
+        content |= _largest_batches(config, dry)
         if config["time"]:
             content["step_s"] = {device.device_kind: dry.step_s()}
             if device.platform != "cpu":
@@ -56,18 +63,18 @@ def run(config: Config) -> None:
                 print(f"A step takes {format_seconds(seconds)} on {name}.")
         if folder:
             write_json(folder / "plan.json", content)
-            if device.platform == "gpu":
-                (folder / "target.txt").write_text(gpu_targets.capture(device))
 
 
 def _largest_batches(config: Config, dry: DryRun) -> dict[str, int]:
     # Several devices would take only multiples of their count.
     if not config.get("largest_batch") or (config["devices"] or 1) > 1 or not dry.inputs.samples:
         return {}
-    try:
+    with contextlib.suppress(BudgetError), may_run_out() as attempt:
         whole = dry.largest_batch(split=False)
         most = max(whole, dry.largest_batch(split=True))
-    except BudgetError:
-        return {}
-    print(f"The largest batch_size that fits is {most:,}, or {whole:,} without solving in parts.")
-    return {"largest_batch": most, "largest_unsplit_batch": whole}
+        unsplit = f"{whole:,} without solving in parts"
+        print(f"The largest batch_size that fits is {most:,}, or {unsplit}.")
+        return {"largest_batch": most, "largest_unsplit_batch": whole}
+    if attempt.ran_out:
+        print("The device ran out of memory in the search for the largest batch.", file=sys.stderr)
+    return {}
