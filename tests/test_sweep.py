@@ -50,6 +50,30 @@ def test_a_sweep_measures_each_plan_once_explains_failures_and_continues(
         main([*sweep, "seed=1"])
 
 
+def test_only_ample_budgets_share_the_timing_of_one_plan(tmp_path, monkeypatch):
+    plan = {"version": 1, "adjoint": "stages", "strategy": "stages", "checkpoints": 2, "splits": 1}
+    plan |= {"predicted_bytes": 2**20, "margin_bytes": 2**20, "recomputation": 0}
+    timed = []
+
+    def job(verb, config, **_):
+        (folder := tmp_path / config["run_dir"]).mkdir(parents=True, exist_ok=True)
+        if verb == "plan":
+            size = int(config["budget"].removesuffix("MiB")) * 2**20
+            (folder / "plan.json").write_text(json.dumps(plan | {"budget_bytes": size}))
+            return jobs.Outcome()
+        timed.append(config["budget"] // 2**20)
+        (folder / "config.json").write_text(json.dumps({"version": 1} | config))
+        return jobs.Outcome("stopped")
+
+    monkeypatch.setattr(jobs, "in_fresh_process", job)
+    runs = []
+    for budgets in ("[900MiB,500MiB]", "[900MiB,500MiB,4MiB,3MiB]"):
+        with pytest.raises(SystemExit, match="stopped"):
+            main(["sweep", *QUICK, f"budgets={budgets}", "baseline=false", f"run_dir={tmp_path}/s"])
+        runs.append(len(list(tmp_path.glob("s/runs/*"))))
+    assert runs == [1, 3] and timed[-2:] == [4, 3]
+
+
 def test_with_no_budgets_each_model_gets_a_range_from_its_minimum(tmp_path, monkeypatch):
     def planner(verb, config, **_):
         least = 2**20 * (8 if "potential" in config["model"]["_target_"] else 4)

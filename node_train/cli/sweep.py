@@ -24,6 +24,9 @@ from . import jobs
 from .experiment import Config, checked_options, may_use_least_squares
 
 _RANGE_POINTS = 5
+# In a tighter budget than so many times a plan's need, a CPU may give memory back between steps.
+# That takes time, so only budgets above it share the measurement of one plan.
+_AMPLE = 65
 # Three steps are warm-up, and a spread takes two more.
 _FEWEST_STEPS = 5
 # The keys that say which rows there are. A sweep may be continued with others.
@@ -118,6 +121,11 @@ class _Sweep:
         pinned = {"strategy": plan["adjoint"], "splits": plan["splits"]}
         pinned |= {} if size == self._config["batch_size"] else {"batch_size": size}
         config, folder = self._job("runs", model, pinned)
+        if (folder / "config.json").exists():
+            budgets = {read_json(folder / "config.json")["budget"], plan["budget_bytes"]}
+            is_ample = min(budgets) > _AMPLE * plan["predicted_bytes"] + plan["margin_bytes"]
+            if len(budgets) > 1 and not is_ample:
+                config, folder = self._job("runs", model, pinned | {"budget": plan["budget_bytes"]})
         summary = folder / "summary.json"
         if summary.exists() and read_json(summary)["status"] == "finished":
             return folder, None
