@@ -109,6 +109,16 @@ def test_other_code_is_refused_wherever_it_is_named(described, tmp_path, write_m
         nt.load(tmp_path, trust=["mine"])
 
 
+def test_a_float64_model_is_never_rounded(tmp_path):
+    model = {"weight": np.array([1 + 1e-12])}
+    snapshots.write_model(tmp_path, model, 1)
+    for like in (None, model):
+        with pytest.raises(ValueError, match="jax_enable_x64"):
+            nt.load(tmp_path, like=like)
+    with jax.enable_x64(True):
+        assert nt.load(tmp_path)["weight"].item() == 1 + 1e-12
+
+
 def test_a_file_cannot_give_a_class_a_method(tmp_path):
     fields = {"predict": {"function": "jax.nn:relu"}}
     store_description(tmp_path, {"module": "equinox.nn:Identity", "fields": fields})

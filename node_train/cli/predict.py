@@ -10,7 +10,7 @@ import pandas as pd
 
 from ..report.cells import as_text
 from ..runs import load
-from ..runs.folder import read_json
+from ..runs.snapshots import needs_float64, read_model
 from ..tasks.task import Predictor
 
 
@@ -18,8 +18,7 @@ def run(config: dict[str, Any]) -> None:
     if config["run_dir"] is None or config["output"] is None:
         raise ValueError("Name the trained run and the file to write: run_dir=DIR output=FILE.")
     run_dir = Path(str(config["run_dir"])).expanduser()
-    if (stored := run_dir / "config.json").exists():
-        jax.config.update("jax_enable_x64", bool(read_json(stored).get("float64")))
+    jax.config.update("jax_enable_x64", needs_float64(read_model(run_dir)[0]))
     # Predicting takes little, so it should not claim most of a GPU.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     data = {key: value for key, value in config["data"].items() if value is not None}

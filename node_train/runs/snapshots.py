@@ -6,7 +6,6 @@ import json
 import os
 import re
 import tempfile
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -160,6 +159,11 @@ def read_model(run_dir: Path) -> tuple[Tensors, dict[str, Any]]:
     return read(path)
 
 
+def needs_float64(tensors: Tensors) -> bool:
+    """Return whether JAX has to be in its 64-bit mode to hold the tensors as they are."""
+    return any(x.dtype == np.float64 for x in tensors.values())
+
+
 def load(run_dir: str | os.PathLike, *, like: PyTree = None, trust: Sequence[str] = ()) -> PyTree:
     """The model that a run trained: the best on validation, or else the latest.
 
@@ -172,20 +176,20 @@ def load(run_dir: str | os.PathLike, *, like: PyTree = None, trust: Sequence[str
             which stands for all that it defines. It is imported, and the model may call it.
 
     Raises:
-        ValueError: If the model names other code, or code that has changed since training.
+        ValueError: If the model names other code, or code that has changed since training, or
+            if it is float64 and JAX is not in its 64-bit mode.
     """
     trust = [trust] if isinstance(trust, str) else list(trust)
     if not all(isinstance(entry, str) and entry for entry in trust):
         raise ValueError(f'trust must list names, such as ["my_module"], not {trust!r}.')
     tensors, metadata = read_model(Path(run_dir))
+    if needs_float64(tensors) and not jax.config.jax_enable_x64:  # pyright: ignore
+        raise ValueError(
+            f"The model in {run_dir} is float64, and JAX would round it to float32. Call "
+            'jax.config.update("jax_enable_x64", True) first.'
+        )
     if like is not None:
         return fill(like, tensors)
-    if not jax.config.jax_enable_x64 and any(x.dtype == np.float64 for x in tensors.values()):  # pyright: ignore
-        warnings.warn(
-            'This float64 model is rounded to float32. Call jax.config.update("jax_enable_x64", '
-            "True) first to keep its precision.",
-            stacklevel=2,
-        )
     arrays = {name: jnp.asarray(x) for name, x in tensors.items()}
     arrays |= {name: jax.random.wrap_key_data(arrays[name]) for name in metadata["random_keys"]}
     try:
