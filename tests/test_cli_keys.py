@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -13,6 +14,7 @@ from helpers import QUICK, events, flat
 import node_train as nt
 from node_train.cli import experiment, main
 from node_train.cli.overrides import quoted
+from node_train.training.dry_run import DryRun
 
 RUN = ["train", *QUICK, "strategy=stages", "steps=2"]
 
@@ -134,6 +136,32 @@ def test_plans_and_sweeps_of_a_series_build_what_gradients_would_train(method, m
     experiment.build_for_training(config)
     experiment.build_task(config | {"task": config["task"] | {"method": method}})
     assert built[0] == built[1]
+
+
+@pytest.mark.parametrize("method", ["auto", "least_squares"])
+def test_devices_do_not_change_how_a_series_is_fitted(method):
+    config = {"strategy": "auto", "task": {"_target_": experiment.SERIES, "method": method}}
+    assert experiment.series_method(config | {"devices": 2, "state_axis": -1}) == method
+    assert (
+        experiment.series_method(config | {"task": config["task"] | {"method": "auto"}, "ema": 0.9})
+        == "gradient"
+    )
+
+
+@pytest.mark.wide
+def test_a_plan_is_written_although_the_search_for_the_largest_batch_fails(monkeypatch, capsys):
+    errors = [jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory"), KeyError("other")]
+
+    def fail(self, *, split):
+        raise errors.pop(0)
+
+    monkeypatch.setattr(DryRun, "largest_batch", fail)
+    main(["plan", *QUICK, "strategy=stages", "run_dir=full"])
+    assert "ran out of memory in the search" in capsys.readouterr().err
+    with pytest.raises(KeyError):
+        main(["plan", *QUICK, "strategy=stages", "run_dir=broken"])
+    for folder in ("full", "broken"):
+        assert json.loads(Path(folder, "plan.json").read_text())["strategy"] == "stages"
 
 
 SERIES = f"experiment=series data.path={Path(__file__).parent}/stored/commands-1/series.csv"

@@ -88,6 +88,27 @@ def test_a_networks_density_integrates_to_one():
     ).sum() * 0.09 == pytest.approx(1, abs=0.01)
 
 
+def table_of(rows, folder):
+    np.savetxt(folder / "rows.csv", rows, "%.17g", ",", header="a,b", comments="")
+    return {"path": folder / "rows.csv"}
+
+
+def test_rows_far_from_zero_have_the_density_of_the_same_rows_near_it(tmp_path):
+    rows, offset = np.random.default_rng(0).normal(0, 0.1, (60, 2)), np.array([4e6, -5e8])
+    near, far = (build(data=table_of(x, tmp_path)) for x in (rows, rows + offset))
+    expected = near.model.log_prob(rows[:3])
+    np.testing.assert_allclose(far.model.log_prob(rows[:3] + offset), expected, atol=1e-3)
+    drawn = far.model.sample(3, key=KEY) - offset
+    np.testing.assert_allclose(drawn, near.model.sample(3, key=KEY), atol=1e-5)
+    centred = [far.test.data.astype(np.float32) - far.model.mean, near.test.data - near.model.mean]
+    np.testing.assert_allclose(*centred, atol=1e-5)
+
+
+def test_a_constant_column_is_refused_whatever_its_mean_rounds_to(tmp_path):
+    with pytest.raises(ValueError, match=r"\['b'\] never vary"):
+        build(data=table_of(np.column_stack([np.arange(60), np.full(60, 0.1)]), tmp_path))
+
+
 def test_the_hamilton_jacobi_penalty_needs_a_potential():
     with pytest.raises(ValueError, match="needs a potential"):
         build(nt.zoo.mlp_field, hamilton_jacobi=1.0)

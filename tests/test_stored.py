@@ -95,7 +95,9 @@ def test_a_released_run_resumes_with_its_command(run, name):
     np.testing.assert_allclose(losses(name), losses(STORED / run), rtol=1e-3)
     np.testing.assert_allclose(prediction(run), RUNS[run]["prediction"], rtol=2e-3, atol=1e-4)
     assert events(name, "changed") == []
-    assert "The data changed" not in Path(name, "events.jsonl").read_text()
+    # Simulated data, which only earlier releases' runs have, are rounded otherwise on each CPU.
+    if run.startswith("commands-3"):
+        assert "The data changed" not in Path(name, "events.jsonl").read_text()
 
 
 @pytest.mark.parametrize("run", mostly_for_a_release(BY_LEAST_SQUARES, "known_interrupted"))

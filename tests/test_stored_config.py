@@ -53,6 +53,13 @@ def test_a_series_without_a_method_was_trained_by_gradients(config_of):
     assert config_of(*SERIES, stored=first)["task"]["method"] == "gradient"
 
 
+def test_a_series_that_devices_had_sent_to_gradients_stays_with_them(config_of):
+    first = config_of(*SERIES, "devices=2")
+    assert config_of(stored=first)["task"]["method"] == "auto"
+    del first["revision"]
+    assert config_of(stored=first)["task"]["method"] == "gradient"
+
+
 @pytest.mark.parametrize(
     ("group", "value"),
     [

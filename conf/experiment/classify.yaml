@@ -6,6 +6,7 @@ defaults:
 data:
   path: null
   axes: null
+  any_scale: null # true accepts a held-out part that seems to be in other units
 
 task:
   _target_: node_train.tasks.classification.build

@@ -7,12 +7,14 @@ defaults:
 data:
   path: null
   axes: null
+  any_scale: null # true accepts a held-out part that seems to be in other units
 
 task:
   _target_: node_train.tasks.series_classification.build
   data: ${data}
   drop: 0.0
   noise: 0.1
+  restraint: 0.02
   validation: 0.1
   test: 0.2
 
@@ -22,4 +24,4 @@ validate_every: 250
 optimizer:
   learning_rate: 5e-3
 solver:
-  dt: 2.0 # in rows
+  dt: 1.0 # in rows. Whatever it is, a step ends on each row.

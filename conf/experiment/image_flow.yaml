@@ -7,6 +7,7 @@ defaults:
 data:
   path: null
   axes: null
+  any_scale: null # true accepts a held-out part that seems to be in other units
   levels: 256
   random_shape: null # such as [3,32,32]: random pixels in place of a file, to size a run
 

@@ -17,6 +17,7 @@ data:
   names: null
   missing: null
   sheet: null
+  any_scale: null # true accepts a separate record that seems to be in other units
   training: {rows: null, series: null}
   validation: {rows: null, series: null, path: null, observed: null, inputs: null}
   test: {rows: null, series: null, path: null, observed: null, inputs: null}

@@ -18,8 +18,10 @@ from jaxtyping import PyTree
 from ..checks import require_count
 from ..planning.budget import parse_budget
 from ..runs.changes import FILE_CHECKSUMS, flattened
+from ..runs.migrations import REVISION
 from ..strategies.allowed import pinned_from_json
 from ..tasks import Task
+from ..tasks.samples import takes
 from ..tasks.sizes import built
 from ..tasks.task import Fitter
 from ..training import FitOptions
@@ -35,15 +37,13 @@ _FINAL_SHARE = 0.02
 # Beyond this, the count of a layer's weights can overflow before its size is known.
 _LARGEST_SIZE = 10**7
 SERIES = "node_train.tasks.series.build"
-# The keys that least squares has no counterpart of, with their defaults.
+# The keys that least squares has no counterpart of, with their defaults. Those that only say where
+# a run computes are not among them, as they must not change its result.
 _OF_GRADIENTS = {"strategy": "auto"} | dict.fromkeys(
     [
         "checkpoints",
         "splits",
         "updates_per_call",
-        "devices",
-        "state_axis",
-        "hosts.coordinator",
         "init_from",
         "freeze",
         "patience",
@@ -146,7 +146,14 @@ def build_for_training(config: Config) -> Task | Fitter:
     # JAX takes its pool from a GPU at the first operation there, and least squares needs none.
     with jax.default_device(jax.local_devices(backend="cpu")[0]):
         task = _built(config)
-    return _on_host(config, task) if isinstance(task, Task) else task
+    if isinstance(task, Task):
+        return _on_host(config, task)
+    if jax.process_count() > 1:
+        raise ValueError(
+            "This series is fitted by least squares, which runs on one host. Leave hosts unset, "
+            "or set task.method=gradient."
+        )
+    return task
 
 
 def may_use_least_squares(config: Config) -> bool:
@@ -192,7 +199,10 @@ def _sizes(config: Config) -> dict[str, int]:
 def _built(config: Config) -> Any:
     solver = {"solver": {"_target_": "node_train.tasks.Integrator", **config["solver"]}}
     with waiting("reading the data and building the model", is_shown=config["progress"]):
-        return _builder(config, "task")(
+        builder = _builder(config, "task")
+        if _is_built_in(config) and takes(builder, "revision"):
+            builder = functools.partial(builder, revision=config.get("revision", REVISION))
+        return builder(
             field=_field_builder(config),
             integrator=_builder(solver, "solver")(),
             batch_size=config["batch_size"],

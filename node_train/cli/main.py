@@ -15,6 +15,7 @@ from hydra.errors import ConfigCompositionException, HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
+from ..runs.migrations import REVISION
 from . import jobs, overrides
 from .errors import short_errors
 from .experiment import Config
@@ -137,6 +138,7 @@ def _dispatch(verb: str, composed: DictConfig) -> float | None:
     settled: Config = {}
     if verb in _PLANNING_VERBS:
         settled["run_dir"] = _run_dir(composed, is_one_of_many, needed=verb != "plan")
+        settled["revision"] = REVISION
     if verb == "train" and os.environ.get("SLURM_RESTART_COUNT", "0") != "0":
         settled["resume"] = True
     if verb == "train":

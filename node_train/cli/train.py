@@ -17,8 +17,8 @@ from .experiment import Config
 from .start import start_jax
 
 _LEAST_SQUARES = (
-    "Fitting by least squares, with fixed Runge-Kutta steps. The optimizer, batch_size and the "
-    "solver's tolerances apply only to task.method=gradient."
+    "Fitting by least squares, with fixed Runge-Kutta steps. The optimizer, batch_size, devices "
+    "and the solver's tolerances apply only to task.method=gradient."
 )
 
 

@@ -1,9 +1,10 @@
 """Arrays from NPZ files, with nothing unpickled."""
 
+import contextlib
 import math
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -42,22 +43,33 @@ def check_numbers(path: str | Path, name: str, array: np.ndarray, *, missing: bo
         )
 
 
+def stored_names(path: str | Path) -> list[str]:
+    """Return the names of the arrays in an NPZ file."""
+    with _opened(files.existing(path, files.MAX_NPZ_BYTES)) as archive:
+        return [n.removesuffix(".npy") for n in archive.namelist() if n.endswith(".npy")]
+
+
 def load(
     path: str | Path, names: Sequence[str], optional: Sequence[str] = ()
 ) -> dict[str, np.ndarray]:
-    path = files.existing(path, files.MAX_NPZ_BYTES)
+    path, stored = files.existing(path, files.MAX_NPZ_BYTES), stored_names(path)
+    for name in names:
+        if name not in stored:
+            raise ValueError(
+                f"{path} has no array {name!r}. It has: {', '.join(stored) or 'none'}."
+            )
+    wanted = [name for name in (*names, *optional) if name in stored]
+    with _opened(path) as archive:
+        size = sum(_declared_bytes(path, archive, name) for name in wanted)
+        files.check_size(path, size, files.MAX_NPZ_BYTES)
+        return {name: _read(path, archive, name) for name in wanted}
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
     try:
         with zipfile.ZipFile(path) as archive:
-            stored = [n.removesuffix(".npy") for n in archive.namelist() if n.endswith(".npy")]
-            for name in names:
-                if name not in stored:
-                    raise ValueError(
-                        f"{path} has no array {name!r}. It has: {', '.join(stored) or 'none'}."
-                    )
-            wanted = [name for name in (*names, *optional) if name in stored]
-            size = sum(_declared_bytes(path, archive, name) for name in wanted)
-            files.check_size(path, size, files.MAX_NPZ_BYTES)
-            return {name: _read(path, archive, name) for name in wanted}
+            yield archive
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
         raise _damaged(path, error) from None
 

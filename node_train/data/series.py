@@ -13,6 +13,7 @@ from jaxtyping import Float, Int
 
 from . import files, mat, npz
 from .clock import first_step_back
+from .likeness import may_have_time_last
 from .records import SeriesData, Source
 from .table import open_table
 from .times import read_times, with_joined_times
@@ -32,14 +33,27 @@ class _Rows(NamedTuple):
     written_time: Callable[[int], object]
 
 
-def read_series(source: Source) -> SeriesData:
+def read_series(source: Source, *, doubts_axes: bool = False) -> SeriesData:
+    """Read the file. With `doubts_axes`, refuse arrays that seem to have their times last."""
     with files.room_to_read(Path(source.path)):
         load = {".npz": npz.load, ".mat": mat.load}.get(Path(source.path).suffix.lower())
-        rows = (
-            _from_arrays(source, load(source.path, source.columns)) if load else _from_table(source)
-        )
+        arrays = load(source.path, source.columns) if load else None
+        rows = _from_table(source) if arrays is None else _from_arrays(source, dict(arrays))
+        # An array of times settles which axis is theirs.
+        if arrays and doubts_axes and not source.time:
+            _check_axes(source, arrays)
         _warn_of_totals(source, rows)
         return _one_row_for_each_time(source, _in_order(source, rows), rows)
+
+
+def _check_axes(source: Source, arrays: dict[str, np.ndarray]) -> None:
+    for name, array in arrays.items():
+        if array.ndim == 3 and may_have_time_last(array):
+            raise ValueError(
+                f"{source.path}, array {name!r}: its shape {array.shape} looks like [series, "
+                f"channels, times]. If it is, save {name}.transpose(0, 2, 1). If each series does "
+                f"have {array.shape[1]} times, save them as an array, and name it with data.time."
+            )
 
 
 def _in_order(source: Source, rows: _Rows) -> SeriesData:

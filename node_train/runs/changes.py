@@ -10,7 +10,15 @@ from jaxtyping import PyTree
 
 # In a config, the checksum of each data file by its key.
 FILE_CHECKSUMS = "file_checksums"
-_UNREMARKABLE = ("version", "resume", "run_dir", "progress", "experiment", FILE_CHECKSUMS)
+_UNREMARKABLE = (
+    "version",
+    "resume",
+    "run_dir",
+    "progress",
+    "experiment",
+    "revision",
+    FILE_CHECKSUMS,
+)
 
 
 def flattened(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -17,6 +17,11 @@ MOVED = {
     f"{_SERIES}.squares.fitted:Fitted": f"{_SERIES}.least_squares.fitted:Fitted",
     f"{_SERIES}.squares.system:System": f"{_SERIES}.least_squares.system:System",
 }
+# Of the built-in tasks. A config stores it, so that a resumed run builds the model that it began.
+# Revision 1 pooled the moments of a classifier's channels, gave no model an origin, let a CDE step
+# over rows and see only increments, read only the arrays x, y, x_test and y_test, and took a
+# file's axes and scales on trust.
+REVISION = 2
 # In a snapshot, the key of a plan for whichever shape the batches have.
 ANY_SHAPE = "any"
 _OLD_LEAST_SQUARES = "levenberg_marquardt"
@@ -30,11 +35,21 @@ def plan(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def config(stored: dict[str, Any]) -> dict[str, Any]:
-    """A series without a method was trained by gradients, with the hidden states that it gave."""
+    """Return a run's or a sweep's config with the keys that say what its release did."""
     task = stored.get("task") or {}
-    if task.get("_target_") != f"{_SERIES}.build" or task.get("method"):
-        return stored
-    return stored | {"task": task | {"method": "gradient", "hidden": task.get("hidden") or 0}}
+    if task.get("_target_") == f"{_SERIES}.build":
+        stored = stored | {"task": task | _series_method(stored)}
+    return {"revision": 1} | stored if "_target_" in task else stored
+
+
+def _series_method(stored: dict[str, Any]) -> dict[str, Any]:
+    """Return the keys for a series that was trained by gradients, and would not be today."""
+    task, hosts = stored["task"], stored.get("hosts") or {}
+    if not task.get("method"):
+        return {"method": "gradient", "hidden": task.get("hidden") or 0}
+    is_shared = any((stored.get("devices"), stored.get("state_axis"), hosts.get("coordinator")))
+    was_switched = "revision" not in stored and task["method"] == "auto" and is_shared
+    return {"method": "gradient"} if was_switched else {}
 
 
 def snapshot_metadata(stored: dict[str, Any]) -> dict[str, Any]:

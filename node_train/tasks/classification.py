@@ -15,9 +15,12 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from ..checks import require_count
 from ..data.labelled import Labelled, Samples, read_labelled
+from ..data.spread import moments
 from ..integrator import Integrator
+from ..runs.migrations import REVISION
+from .origin import at_origin, from_origin
 from .pictures import draw_guesses
-from .samples import Guesses, class_scores, moments, takes, three_parts
+from .samples import Guesses, channel_scales, class_scores, moved_parts, takes, three_parts
 from .sizes import built
 from .task import Task, shuffled
 
@@ -31,17 +34,21 @@ class Classifier(eqx.Module):
     readout: eqx.nn.Linear
     integrator: Integrator
     pool: bool
-    mean: float
-    std: float
+    # One number for all channels, or one for each. The mean is counted from `origin`, if any.
+    mean: float | tuple[float, ...]
+    std: float | tuple[float, ...]
     labels: tuple[Any, ...]
+    origin: tuple[float, ...] = ()
 
     def solve(
         self, x: Float[Array, "channels *space"], adjoint: Any = None
     ) -> tuple[Float[Array, " classes"], diffrax.Solution]:
-        x = jnp.asarray(x, float)
+        dims = self.lift.num_spatial_dims
+        x = from_origin(x, self.origin, 0)
         # A sample with one channel may come without that axis, as in its file.
-        x = x[None] if x.ndim == self.lift.num_spatial_dims else x
-        lifted = self.lift((x - self.mean) / self.std)
+        x = x[None] if x.ndim == dims else x
+        mean, std = (_along_channels(each, dims) for each in (self.mean, self.std))
+        lifted = self.lift(((x - mean) / std).astype(self.lift.weight.dtype))
         solution = self.integrator.end(self.field or _still, lifted, 0.0, 1.0, adjoint=adjoint)
         features = solution.ys[0].reshape(len(lifted), -1)  # pyright: ignore[reportOptionalSubscript]
         return self.readout(
@@ -54,6 +61,10 @@ class Classifier(eqx.Module):
         return jnp.where(diffrax.is_okay(solution.result), logits, jnp.nan)
 
 
+def _along_channels(values: float | tuple[float, ...], dims: int) -> Any:
+    return np.reshape(values, (-1, *[1] * dims)) if isinstance(values, tuple) else values
+
+
 def _still(t: Any, y: Array, args: Any) -> Array:
     return jnp.zeros_like(y)
 
@@ -63,12 +74,12 @@ def no_field(channels: int, *, key: PRNGKeyArray, **settings: Any) -> None:
 
 
 def _loss(model: Classifier, batch: Any, *, adjoint: Any) -> tuple[Array, diffrax.Solution]:
-    logits, solution = jax.vmap(model.solve, (0, None))(batch.x, adjoint)
+    logits, solution = jax.vmap(at_origin(model).solve, (0, None))(batch.x, adjoint)
     return optax.softmax_cross_entropy_with_integer_labels(logits, batch.y), solution
 
 
 def _measure(model: Classifier, batch: Any) -> dict[str, Array]:
-    return class_scores(jax.vmap(model)(batch.x), batch.y)
+    return class_scores(jax.vmap(at_origin(model))(batch.x), batch.y)
 
 
 def _shifted(x: np.ndarray, most: int, rng: np.random.Generator) -> np.ndarray:
@@ -95,6 +106,7 @@ def build(
     shift: float = 0.0,
     validation: float = 0.1,
     test: float = 0.2,
+    revision: int = REVISION,
 ) -> Task:
     """Classify the NPZ file that `data` names, or without `data` scikit-learn's digits."""
     require_count("task.stride", stride)
@@ -105,8 +117,10 @@ def build(
             "A classifier needs a model on signals or images, whose builder takes dims=. Use "
             "model=conv_field or model=conv_potential, or another experiment."
         )
-    samples = _digits() if data is None else read_labelled(**data)
+    samples = _digits() if data is None else read_labelled(**data, is_strict=revision > 1)
     (train, checked, held_out), labels = three_parts(samples, validation, test), samples.labels
+    origin, mean, std = channel_scales(train.x) if revision > 1 else ((), *_pooled_scales(train.x))
+    train, checked, held_out = moved_parts((train, checked, held_out), origin)
 
     keys, dims = jr.split(jr.key(seed), 3), train.x.ndim - 2
 
@@ -122,23 +136,27 @@ def build(
     net = field(channels, key=keys[1], dims=dims)
     sizes = {"task.channels": channels, "task.kernel": kernel}
     lift, readout = built("The first and the last layer", ends, sizes)
-    mean, std = moments(train.x)
     model = Classifier(
         lift=lift,
         field=net,
         readout=readout,
         integrator=integrator,
         pool=pool,
-        mean=mean.item(),
-        std=std.item() or 1.0,
+        mean=mean[0] if len(mean) == 1 else mean,
+        std=std[0] if len(std) == 1 else std,
         labels=labels,
+        origin=origin,
     )
     clean, guesses = shuffled(train, batch_size, seed), Guesses()
     most_places = round(shift * min(train.x.shape[2:]))
 
     def batches(step: int) -> Labelled:
         (x, y), rng = clean(step), np.random.default_rng([seed, step, 1])
-        x = x + noise * model.std * rng.normal(size=x.shape) if noise else x.astype(float)
+        x = (
+            x + noise * _along_channels(model.std, dims) * rng.normal(size=x.shape)
+            if noise
+            else x.astype(float)
+        )
         return Labelled(_shifted(x, most_places, rng) if most_places else x, y)
 
     def present(model: Classifier, run_dir: Path) -> None:
@@ -146,6 +164,11 @@ def build(
 
     validated = checked and Guesses().evaluation(_measure, checked)
     return Task(model, _loss, batches, validated, guesses.evaluation(_measure, held_out), present)
+
+
+def _pooled_scales(x: np.ndarray) -> tuple[tuple[float], tuple[float]]:
+    found = moments(x)
+    return (found.mean.item(),), (found.std.item() or 1.0,)
 
 
 def _digits() -> Samples:

@@ -14,11 +14,14 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from .. import flows
 from ..data import read_table
+from ..data.spread import moments
 from ..flows.traces import Traced
 from ..integrator import Integrator
+from ..runs.migrations import REVISION
 from ..solvers import sparse_divergence
 from ..training import Evaluation, Output
 from . import toys
+from .origin import from_origin, moved, origin_of
 from .task import Task, shuffled, split
 
 _DIVERGENCES = ("exact", "hutchinson", "sparse")
@@ -32,8 +35,9 @@ class Flow(eqx.Module):
     field: Callable
     integrator: Integrator
     columns: tuple[str, ...]
-    mean: tuple[float, ...]
+    mean: tuple[float, ...]  # from `origin`, if there is one
     std: tuple[float, ...]
+    origin: tuple[float, ...] = ()
 
     def standard(self, **settings: Any) -> flows.Flow:
         """The density of standardised rows."""
@@ -46,19 +50,20 @@ class Flow(eqx.Module):
 
     def log_prob(self, x: Float[ArrayLike, "*rows size"]) -> Float[Array, "*rows"]:
         """Of one row, or of each in a batch."""
-        rows = jnp.asarray(x, float)
-        if rows.shape[-1:] != (len(self.columns),):
+        shape = jnp.asarray(x, float).shape
+        if shape[-1:] != (len(self.columns),):
             raise ValueError(
                 f"This flow is a density over {list(self.columns)}, so the last axis must have "
-                f"{len(self.columns)} values, but the shape is {rows.shape}."
+                f"{len(self.columns)} values, but the shape is {shape}."
             )
-        rows, log_slope = self.standardised(rows)
+        rows, log_slope = self.standardised(from_origin(x, self.origin, -1))
         return self.standard().log_prob(rows, probes=0) + log_slope
 
-    def sample(self, count: int, *, key: PRNGKeyArray) -> Float[Array, "count size"]:
-        return self.standard().sample(count, key=key) * jnp.array([self.std]) + jnp.array(
-            [self.mean]
-        )
+    def sample(self, count: int, *, key: PRNGKeyArray) -> Float[ArrayLike, "count size"]:
+        """Draw rows. With an `origin` they are NumPy's float64, which can hold their digits."""
+        rows = self.standard().sample(count, key=key)
+        rows = rows * jnp.array([self.std]) + jnp.array([self.mean])
+        return np.asarray(rows) + np.array([self.origin]) if self.origin else rows
 
 
 def _gaussian_nll(train: np.ndarray, test: np.ndarray) -> float:
@@ -85,6 +90,7 @@ def build(
     hamilton_jacobi: float = 0.0,
     validation: float = 0.1,
     test: float = 0.2,
+    revision: int = REVISION,
 ) -> Task:
     """Fit the table at `data["path"]`, or else the toy that `data["toy"]` names."""
     if divergence not in _DIVERGENCES:
@@ -100,13 +106,16 @@ def build(
         columns, rows = ("x", "y"), toys.sample(toy)
     train, held_out = split(rows, test)
     train, checked = split(train, validation) if validation else (train, None)
-    if constant := [name for name, std in zip(columns, train.std(0), strict=True) if std == 0]:
+    found = moments(train, 0)
+    if constant := [name for name, flag in zip(columns, found.is_constant, strict=True) if flag]:
         raise ValueError(f"{constant} never vary, so they have no density. Choose data.columns.")
+    origin = origin_of(train, found) if revision > 1 else ()
+    train, held_out = moved(train, origin, 1), moved(held_out, origin, 1)
+    checked = None if checked is None else moved(checked, origin, 1)
 
     net = field(len(columns), key=jr.key(seed))
-    model = Flow(
-        net, integrator, columns, tuple(train.mean(0).tolist()), tuple(train.std(0).tolist())
-    )
+    mean, std = tuple(moved(found.mean, origin, 0).tolist()), tuple(found.std.tolist())
+    model = Flow(net, integrator, columns, mean, std, origin)
     penalties = {"kinetic": kinetic, "jacobian": jacobian, "hamilton_jacobi": hamilton_jacobi}
     model.standard(**penalties)  # It refuses those that do not suit.
     sparse = sparse_divergence(net, jnp.zeros(len(columns))) if divergence == "sparse" else None

@@ -16,13 +16,22 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from ..checks import require_count
-from ..data.labelled import IMAGES, Labelled, Samples, channels_first, read_labelled
+from ..data.labelled import (
+    IMAGES,
+    Labelled,
+    Samples,
+    channels_first,
+    read_labelled,
+    require_one_scale,
+)
+from ..data.spread import pieces
 from ..flows import Flow
 from ..integrator import Integrator
+from ..runs.migrations import REVISION
 from ..training import Evaluation, Output
 from .pictures import MOST_PANELS, draw_samples
 from .pixels import PixelMap
-from .samples import pieces, takes, three_parts
+from .samples import takes, three_parts
 from .sizes import require_room
 from .task import Task, shuffled
 
@@ -136,10 +145,12 @@ def _measure(model: ImageFlow, batch: Labelled, *, key: PRNGKeyArray) -> dict[st
 
 def _read(
     conditional: bool,
+    revision: int,
     path: Any = None,
     axes: str | None = None,
     levels: int = 256,
     random_shape: list[int] | None = None,
+    any_scale: bool | None = None,
 ) -> tuple[Samples, int]:
     require_count("data.levels", levels, least=2)
     if levels > _MOST_LEVELS:
@@ -151,10 +162,11 @@ def _read(
         x = np.random.default_rng(0).integers(levels, size=shape, dtype=np.int32)
         y = np.arange(len(x)) % 2 if conditional else None
         return Samples(Labelled(x, y), None, (0, 1) * conditional, "nchw"), levels
-    samples = read_labelled(path, axes, layouts=IMAGES, has_labels=conditional)
-    for name, part in {"x": samples.train, "x_test": samples.test}.items():
-        if part is None:
-            continue
+    # Pixels that are no whole numbers come first, as that says more than another scale does.
+    samples = read_labelled(
+        path, axes, any_scale=True, layouts=IMAGES, has_labels=conditional, is_strict=revision > 1
+    )
+    for name, part in samples.by_name.items():
         low, high = part.x.min(), part.x.max()
         if low < 0 or high >= levels or any((piece % 1).any() for piece in pieces(part.x)):
             raise ValueError(
@@ -162,6 +174,8 @@ def _read(
                 f"are {part.x.dtype} from {low} to {high}. Set data.levels, or undo any scaling, "
                 "as with numpy.round(255 * x)."
             )
+    if revision > 1 and not any_scale:
+        require_one_scale(path, samples)
     return samples, levels
 
 
@@ -179,6 +193,7 @@ def build(
     tolerance: float = 1e-4,
     validation: float = 0.05,
     test: float = 0.1,
+    revision: int = REVISION,
 ) -> Task:
     """Fit the images x in the NPZ file that `data` names, given their labels y if `conditional`."""
     require_count("task.block", block)
@@ -189,7 +204,7 @@ def build(
             "An image flow needs a model whose builder takes dims=, and for labels classes=. Use "
             "model=conv_field, model=conv_potential or model=unet_field."
         )
-    samples, levels = _read(conditional, **data)
+    samples, levels = _read(conditional, revision, **data)
     train, checked, held_out = three_parts(samples, validation, test)
     channels, *sides = train.x.shape[1:]
     block = math.gcd(block, *sides)

@@ -1,45 +1,48 @@
-"""What the tasks on a file of samples share: its three parts, its moments, and class scores."""
+"""What the tasks on a file of samples share: its three parts, their units, and class scores."""
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Shaped
 
 from ..data.labelled import Labelled, Samples
+from ..data.spread import moments
 from ..training import Evaluation
+from .origin import moved, origin_of
 from .task import split
-
-# So many numbers are converted to floats at a time, as all would take 8 times their size.
-_PIECE_SIZE = 2**22
 
 
 def three_parts(
     samples: Samples, validation: float, test: float
 ) -> tuple[Labelled, Labelled | None, Labelled]:
-    """For training, validation and the test. The file's own test part goes before `test`."""
-    train, held_out = samples.train, samples.test
+    """Return the parts for training, validation and the test. The file's own go before a share."""
+    train, checked, held_out = samples.train, samples.validation, samples.test
     if held_out is None:
         train, held_out = split(train, test)
-    train, checked = split(train, validation) if validation else (train, None)
+    if checked is None and validation:
+        train, checked = split(train, validation)
     return train, checked, held_out
 
 
-def pieces(x: np.ndarray) -> Iterator[np.ndarray]:
-    rows = max(_PIECE_SIZE // x[0].size, 1)
-    return (x[start : start + rows].astype(float) for start in range(0, len(x), rows))
+def channel_scales(
+    x: Shaped[np.ndarray, "samples channels *space"],
+) -> tuple[tuple[float, ...], ...]:
+    """Return the origin of `x`, each channel's mean from there, and what to divide it by."""
+    found = moments(x, (0, *range(2, x.ndim)))
+    origin = origin_of(x, found)
+    # A constant has no spread, so its own size has to do.
+    std = np.where(found.is_constant, np.maximum(np.abs(found.mean), 1), found.std)
+    return origin, tuple(moved(found.mean, origin, 0).tolist()), tuple(std.tolist())
 
 
-def moments(x: np.ndarray, axis: Any = None) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and the standard deviation of what is not NaN. `axis` includes the samples'."""
-    count = np.maximum(sum(np.sum(~np.isnan(piece), axis, keepdims=True) for piece in pieces(x)), 1)
-    mean = sum(np.nansum(piece, axis, keepdims=True) for piece in pieces(x)) / count
-    squares = sum(np.nansum((piece - mean) ** 2, axis, keepdims=True) for piece in pieces(x))
-    return np.ravel(mean), np.ravel(np.sqrt(squares / count))
+def moved_parts(parts: Sequence[Any], origin: tuple[float, ...]) -> list[Any]:
+    """Return the parts with the origin taken off each channel. A part may be None."""
+    return [part and Labelled(moved(part.x, origin, 1), part.y) for part in parts]
 
 
 def takes(builder: Callable, keyword: str) -> bool:

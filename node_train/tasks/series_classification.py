@@ -1,5 +1,7 @@
 """Classifies series of unequal length, with gaps, by a neural CDE."""
 
+import dataclasses
+import logging
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -15,13 +17,22 @@ import optax
 from jaxtyping import Array, ArrayLike, Float
 
 from ..data.labelled import SERIES, Labelled, read_labelled
+from ..data.spread import moments, pieces
 from ..integrator import Integrator
+from ..runs.migrations import REVISION
+from .levels import Levels, features_of, fitted_levels
+from .origin import at_origin, from_origin
 from .pictures import draw_guesses
-from .samples import Guesses, class_scores, moments, takes, three_parts
+from .samples import Guesses, channel_scales, class_scores, moved_parts, takes, three_parts
 from .task import Task, shuffled
 
 # Over a series of median length, time moves about as far as a standardised channel does.
 _TIME_SPAN = 8.0
+# The most that the squares of a typical path's increments add up to. The state of a CDE wanders
+# about as far as the root of that sum, and noise in a long series would drown what it has read.
+_ROUGHEST = 8.0
+# The CDE's share of the logits starts this small, so that it need not first unlearn its noise.
+_FIRST_SHARE = 0.1
 
 
 @final
@@ -54,41 +65,79 @@ def _filled(values: Float[Array, " times"]) -> Float[Array, " times"]:
     return start + (rows - before) / jnp.maximum(after - before, 1) * (end - start)
 
 
+def _spanned(series: Float[Array, "times channels"]) -> Float[Array, "times channels"]:
+    """Return the series with its gaps filled, and NaN before its first row and after its last."""
+    is_seen = ~jnp.isnan(series).all(1)
+    is_inside = (is_seen.cumsum() > 0) & (is_seen[::-1].cumsum()[::-1] > 0)
+    return jnp.where(is_inside[:, None], jax.vmap(_filled, 1, 1)(series), jnp.nan)
+
+
 @final
 class SeriesClassifier(eqx.Module):
-    """The CDE runs from the first row with a value to the last, so padding changes nothing."""
+    """The CDE runs from the first row with a value to the last, so padding changes nothing.
+
+    A CDE is driven by increments, and is slow to learn from them at what level a series lies. So
+    `levels` adds the logits of a linear model on each channel's mean and spread.
+    """
 
     cde: Any
     integrator: Integrator
-    mean: tuple[float, ...]
+    mean: tuple[float, ...]  # from `origin`, if there is one
     std: tuple[float, ...]
     time_per_row: float
     labels: tuple[int, ...]
+    origin: tuple[float, ...] = ()
+    levels: Levels | None = None
+    # What the standardised values are multiplied by to make the path.
+    gain: float = 1.0
+    stops_on_rows: bool = False
 
     def solve(
         self, x: Float[ArrayLike, "times channels"], adjoint: Any = None
     ) -> tuple[Float[Array, " classes"], diffrax.Solution]:
-        series = jnp.asarray(x, float)
-        series = series[:, None] if series.ndim == len(self.mean) == 1 else series
-        if series.shape[1:] != (len(self.mean),) or not len(series):
+        """Return one series' logits and the CDE's solution."""
+        of_levels, of_path, solution = self.shares(x, adjoint)
+        return of_levels + of_path, solution
+
+    def shares(
+        self, x: Float[ArrayLike, "times channels"], adjoint: Any = None
+    ) -> tuple[Float[Array, " classes"], Float[Array, " classes"], diffrax.Solution]:
+        """Return what the linear model and the CDE each add to the logits, and the solution."""
+        shape, channels = jnp.asarray(x, float).shape, len(self.mean)
+        if not (shape[1:] == (channels,) or len(shape) == channels == 1) or not shape[0]:
             raise ValueError(
-                f"This model takes one series of shape (times, {len(self.mean)}), but got "
-                f"{series.shape}. For a batch, use jax.vmap."
+                f"This model takes one series of shape (times, {channels}), but got {shape}. For "
+                "a batch, use jax.vmap."
             )
+        series = from_origin(x, self.origin, -1).reshape(-1, channels)
         series = (series - jnp.array([self.mean])) / jnp.array([self.std])
         series = jnp.pad(series, ((0, 1), (0, 0)), constant_values=jnp.nan)
         rows, is_seen = jnp.arange(len(series), dtype=float), ~jnp.isnan(series).all(1)
         first, last = rows[is_seen.argmax()], jnp.max(jnp.where(is_seen, rows, 0))
-        values = jax.vmap(_filled, 1, 1)(series)
+        values = self.gain * jax.vmap(_filled, 1, 1)(series)
         path = _Polyline(jnp.column_stack([rows * self.time_per_row, values]))
         term = diffrax.ControlTerm(lambda t, z, cde: cde.matrix(z), path)
-        options: dict[str, Any] = {"args": self.cde, "adjoint": adjoint}
-        if self.integrator.dt:
-            options["max_steps"] = math.ceil(len(series) / self.integrator.dt) + 1
+        options = {"args": self.cde, "adjoint": adjoint} | self._steps(rows)
         solution: Any = self.integrator.end(
             term, self.cde.initial(values[0]), first, last, **options
         )
-        return jnp.where(is_seen.any(), self.cde.readout(solution.ys[0]), jnp.nan), solution
+        of_path = jnp.where(is_seen.any(), self.cde.readout(solution.ys[0]), jnp.nan)
+        of_levels = (
+            jnp.zeros_like(of_path) if self.levels is None else self.levels(_spanned(series))
+        )
+        return of_levels, of_path, solution
+
+    def _steps(self, rows: Float[Array, " times"]) -> dict[str, Any]:
+        """Return the options that end a step on each row, as a step sees only its own two ends."""
+        own = self.integrator
+        if own.dt:
+            dt = 1 / max(math.ceil(1 / own.dt - 1e-6), 1) if self.stops_on_rows else own.dt
+            return {"dt": dt, "max_steps": math.ceil(len(rows) / dt) + 1}
+        if not self.stops_on_rows:
+            return {}
+        adaptive = diffrax.PIDController(own.rtol, own.atol)
+        controller = diffrax.ClipStepSizeController(adaptive, step_ts=rows)
+        return {"stepsize_controller": controller, "max_steps": own.max_steps + len(rows)}
 
     def __call__(self, x: Float[ArrayLike, "times channels"]) -> Float[Array, " classes"]:
         """One series' logits, in the order of `labels`; NaN if it is empty or its solve failed."""
@@ -96,13 +145,31 @@ class SeriesClassifier(eqx.Module):
         return jnp.where(diffrax.is_okay(solution.result), logits, jnp.nan)
 
 
-def _loss(model: SeriesClassifier, batch: Any, *, adjoint: Any) -> tuple[Array, diffrax.Solution]:
-    logits, solution = jax.vmap(model.solve, (0, None))(batch.x.mT, adjoint)
-    return optax.softmax_cross_entropy_with_integer_labels(logits, batch.y), solution
-
-
 def _measure(model: SeriesClassifier, batch: Any) -> dict[str, Array]:
-    return class_scores(jax.vmap(model)(batch.x.mT), batch.y)
+    return class_scores(jax.vmap(at_origin(model))(batch.x.mT), batch.y)
+
+
+def _started_from_levels(model: SeriesClassifier, train: Labelled) -> SeriesClassifier:
+    """Return the model as the best linear one on levels, to which its CDE adds little yet."""
+    mean, std = np.array(model.mean), np.array(model.std)
+
+    @jax.jit
+    @jax.vmap
+    def described(series: Float[Array, "times channels"]) -> tuple[Array, Array]:
+        series = _spanned(series)
+        return features_of(series), jnp.nansum(jnp.diff(series, axis=0) ** 2)
+
+    # On the host, as these series are no part of the budget.
+    with jax.default_device(jax.local_devices(backend="cpu")[0]):
+        found = [described((piece.mT - mean) / std) for piece in pieces(train.x)]
+    features, roughness = (np.concatenate(each, dtype=float) for each in zip(*found, strict=True))
+    levels = fitted_levels(features, np.asarray(train.y), len(model.labels))
+    quiet = jax.tree.map(
+        lambda x: _FIRST_SHARE * x if eqx.is_inexact_array(x) else x, model.cde.readout
+    )
+    cde = eqx.tree_at(lambda cde: cde.readout, model.cde, quiet)
+    gain = math.sqrt(_ROUGHEST / max(np.median(roughness), _ROUGHEST))
+    return dataclasses.replace(model, cde=cde, levels=levels, gain=gain, stops_on_rows=True)
 
 
 def dropped(x: np.ndarray, share: float, rng: np.random.Generator) -> np.ndarray:
@@ -116,6 +183,12 @@ def dropped(x: np.ndarray, share: float, rng: np.random.Generator) -> np.ndarray
     return np.where(goes[:, None], np.float32(np.nan), x)
 
 
+def _first_scales(x: np.ndarray) -> tuple[tuple[float, ...], ...]:
+    """Return what `channel_scales` does, as a run of revision 1 has stored it."""
+    mean, std, _ = moments(x, (0, 2))
+    return (), tuple(mean.tolist()), tuple(np.where(std > 0, std, 1).tolist())
+
+
 def build(
     *,
     field: Callable,
@@ -125,17 +198,21 @@ def build(
     data: dict[str, Any],
     drop: float = 0.0,
     noise: float = 0.1,
+    restraint: float = 0.02,
     validation: float = 0.1,
     test: float = 0.2,
+    revision: int = REVISION,
 ) -> Task:
     """Classify the series x in the NPZ file that `data` names, in which NaN marks a gap."""
     if not (isinstance(drop, int | float) and 0 <= drop < 1):
         raise ValueError(f"task.drop is a share from 0 to below 1, such as 0.3, not {drop!r}.")
+    if not (isinstance(restraint, int | float) and 0 <= restraint < math.inf):
+        raise ValueError(f"task.restraint must be a number from 0, not {restraint!r}.")
     if not takes(field, "outputs"):
         raise ValueError("This experiment needs a controlled model. Use model=neural_cde.")
-    samples = read_labelled(**data, layouts=SERIES, has_gaps=True)
-    for name, part in {"x": samples.train, "x_test": samples.test}.items():
-        if part and (empty := np.flatnonzero(np.isnan(part.x).all((1, 2)))).size:
+    samples = read_labelled(**data, layouts=SERIES, has_gaps=True, is_strict=revision > 1)
+    for name, part in samples.by_name.items():
+        if (empty := np.flatnonzero(np.isnan(part.x).all((1, 2)))).size:
             raise ValueError(
                 f"{data['path']}, array {name!r}: series {empty[0]} is all NaN. Remove it."
             )
@@ -146,27 +223,45 @@ def build(
         for part in three_parts(samples, validation, test)
     )
     assert train and held_out
-    (mean, std), is_seen = moments(train.x, (0, 2)), ~np.isnan(train.x).all(1)
-    std = np.where(std > 0, std, 1)
+    origin, mean, std = channel_scales(train.x) if revision > 1 else _first_scales(train.x)
+    train, checked, held_out = moved_parts((train, checked, held_out), origin)
+    is_seen = ~np.isnan(train.x).all(1)
     lengths = is_seen.shape[1] - is_seen.argmax(1) - is_seen[:, ::-1].argmax(1)
     model = SeriesClassifier(
         cde=field(len(mean), key=jr.key(seed), outputs=len(samples.labels)),
         integrator=integrator,
-        mean=tuple(mean.tolist()),
-        std=tuple(std.tolist()),
+        mean=mean,
+        std=std,
         time_per_row=_TIME_SPAN / float(np.median(lengths)),
         labels=samples.labels,
+        origin=origin,
     )
+    if revision > 1:
+        model = _started_from_levels(model, train)
+    elif (integrator.dt or math.inf) > 1:
+        logging.getLogger(__name__).warning(
+            "Warning: this run began with a model that steps over rows, and goes on with it. "
+            "Train in a new run_dir for one that reads every row."
+        )
+    weight = restraint * (revision > 1)
+    centre, unit = np.array(mean)[:, None], np.array(std)[:, None]
     clean, guesses = shuffled(train, batch_size, seed), Guesses()
 
     def batches(step: int) -> Labelled:
         # Each channel gets another gain and offset. Noise on each row would make the path rough.
         (x, y), rng = clean(step), np.random.default_rng([seed, step, 1])
         gain, offset = noise * rng.normal(size=(2, *x.shape[:2], 1))
-        return Labelled(x + gain * (x - mean[:, None]) + offset * std[:, None], y)
+        return Labelled(x + gain * (x - centre) + offset * unit, y)
+
+    def loss(model: SeriesClassifier, batch: Any, *, adjoint: Any) -> tuple[Array, Any]:
+        shares = jax.vmap(at_origin(model).shares, (0, None))
+        of_levels, of_path, solution = shares(batch.x.mT, adjoint)
+        losses = optax.softmax_cross_entropy_with_integer_labels(of_levels + of_path, batch.y)
+        # Unchecked, the CDE learns a small training set by heart, and spoils what the levels show.
+        return losses + weight * jnp.sum(of_path**2, 1), solution
 
     def present(model: SeriesClassifier, run_dir: Path) -> None:
         draw_guesses(held_out, guesses.classes, model.labels, run_dir / "paths.png")
 
     validated = checked and Guesses().evaluation(_measure, checked)
-    return Task(model, _loss, batches, validated, guesses.evaluation(_measure, held_out), present)
+    return Task(model, loss, batches, validated, guesses.evaluation(_measure, held_out), present)

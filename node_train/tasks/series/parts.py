@@ -9,11 +9,13 @@ import pandas as pd
 from jaxtyping import Bool
 
 from ...data import SeriesData, Source, read_series
+from ...data.likeness import other_range
 from ...data.table import column_names
 
 # With fewer series, holding out whole ones would cost too much of the data.
 WHOLE_SERIES_FROM = 5
 PARTS = ("training", "validation", "test")
+_OF_PARTS = (*PARTS, "any_scale")
 SELECTORS = {"rows", "series"}
 
 
@@ -25,13 +27,13 @@ def read_parts(
 
 
 def source_of(data: Mapping[str, Any]) -> Source:
-    return Source.from_keys({key: value for key, value in data.items() if key not in PARTS})
+    return Source.from_keys({key: value for key, value in data.items() if key not in _OF_PARTS})
 
 
 def whole_parts(
-    data: Mapping[str, Any], validation: float, test: float, hold: bool
+    data: Mapping[str, Any], validation: float, test: float, hold: bool, is_strict: bool = True
 ) -> dict[str, SeriesData]:
-    """Every row of each part."""
+    """Return every row of each part. Without `is_strict`, axes and scales are taken on trust."""
     source, named = source_of(data), {part: _keys_of(data, part) for part in PARTS}
     shares = {
         "validation": 0 if named["validation"] else validation,
@@ -42,12 +44,14 @@ def whole_parts(
             f"task.validation={validation} and task.test={test} must be shares of the data that "
             "add up to less than 1."
         )
-    records = read_series(source)
+    records = read_series(source, doubts_axes=is_strict)
     whole, parts = fill_inputs(records, hold), {}
     taken = np.zeros(len(records.times), bool)
     for part in ("test", "validation", "training"):
         if named[part].keys() - SELECTORS:
             parts[part] = _separate(source, records, part, named[part], hold)
+            if is_strict and not data.get("any_scale"):
+                _check_scale(records, parts[part], part)
         elif named[part]:
             rows = chosen(records, named[part], f"data.{part}")
             if (rows & taken).any():
@@ -115,6 +119,19 @@ def _separate(
     found = fill_inputs(read_series(other), hold)
     check_like(found, records.observed_names, records.input_names, records.dated)
     return found.stretches(chosen(found, keys, f"data.{part}"))
+
+
+def _check_scale(records: SeriesData, other: SeriesData, part: str) -> None:
+    """Refuse a separate record that seems to be in other units."""
+    names = *other.observed_names, *other.input_names
+    columns = (np.hstack([each.observed, each.inputs]).T for each in (records, other))
+    for name, known, column in zip(names, *columns, strict=True):
+        if difference := other_range(known, column):
+            raise ValueError(
+                f"Column {name!r} of data.{part} is on another scale than in training: "
+                f"{difference}. Give both in the same units. If they are, set "
+                "data.any_scale=true."
+            )
 
 
 def usable_parts(

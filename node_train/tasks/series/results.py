@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...data import SeriesData
+from ...data.spread import moments
 from ...data.table import column_names
 from ...runs.folder import plain, write_json
 from ...zoo.known import KnownField
@@ -129,10 +130,9 @@ def judge(
     is_linear = isinstance(model.field, CorrectedLinearField) and model.field.net is None
     faults = verdict.faults(scores, isinstance(model.field, KnownField), is_linear)
     # A spread of logarithms is no unit for an error in the user's units.
-    spreads = np.nanstd(parts["training"].observed, axis=0)
-    metrics = verdict.metrics(
-        scores, dict(zip(model.observed, np.where(spreads > 0, spreads, 1), strict=True))
-    )
+    trained = moments(parts["training"].observed, 0)
+    spreads = np.where(trained.is_constant, 1, trained.std)
+    metrics = verdict.metrics(scores, dict(zip(model.observed, spreads, strict=True)))
     return FitReport(
         model, chosen, scores, uncertainty, [*warnings, *doubts, *faults], panels, metrics
     )

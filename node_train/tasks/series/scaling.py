@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from ...data import SeriesData
+from ...data.spread import is_constant
 
 # Scaled: the observed columns, and then the hidden states.
 State = Float[Array, " state"]
@@ -68,7 +69,7 @@ def _moments(
     values: Float[np.ndarray, "rows columns"],
 ) -> tuple[tuple[float, ...], tuple[float, ...]]:
     centre, spread = np.nanmean(values, axis=0), np.nanstd(values, axis=0)
-    constant = spread <= 1e-12 * np.abs(centre)
+    constant = is_constant(values, 0) | (spread <= 1e-12 * np.abs(centre))
     spread = np.where(constant, np.where(centre == 0, 1, np.abs(centre)), spread)
     return tuple(centre.tolist()), tuple(spread.tolist())
 

@@ -12,6 +12,7 @@ from jaxtyping import PRNGKeyArray
 
 from ...data import SeriesData
 from ...integrator import Integrator
+from ...runs.migrations import REVISION
 from ...zoo.known import KnownField
 from ...zoo.structured import CorrectedLinearField, corrected_linear_field
 from ..sizes import require_room
@@ -46,6 +47,7 @@ def build(
     test: float = 0.15,
     method: str = "auto",
     refit: bool | None = True,
+    revision: int = REVISION,
 ) -> Task | Fitter:
     """The task of fitting the series that `data` names. docs/fitting.md explains each setting."""
     _check_choice("method", method, "auto", "least_squares", "gradient")
@@ -58,7 +60,7 @@ def build(
     if window and warmup:
         _check_count("window", window, warmup + 1)
     hold = interpolation in (None, "hold")
-    whole = whole_parts(data, validation, test, hold)
+    whole = whole_parts(data, validation, test, hold, is_strict=revision > 1)
     training = usable_parts(whole, data, from_first_row=True)["training"]
     field_key = jax.random.split(jax.random.key(seed))[0]
     observed, inputs = len(training.observed_names), len(training.input_names)
@@ -72,7 +74,7 @@ def build(
 
     both = None
     if refit and "validation" in parts and not names_part(data, "validation"):
-        joined = whole_parts(data, 0, test, hold)
+        joined = whole_parts(data, 0, test, hold, is_strict=False)
         both = usable_parts(joined, data, starts_at_first_row(made, training))["training"]
 
     is_black_box = getattr(field, "func", field) is corrected_linear_field

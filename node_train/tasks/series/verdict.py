@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from ...data import SeriesData
+from ...data.spread import is_constant
 
 Values = Float[np.ndarray, "rows observed"]
 # To count as better, an error has to be below this share of the baseline's.
@@ -52,7 +53,8 @@ def _errors(predicted: np.ndarray, measured: np.ndarray) -> tuple[float, float]:
     """RMSE and R². A free run that failed gives NaN, and so does R² of a constant column."""
     with np.errstate(all="ignore"):
         square = np.mean((predicted - measured) ** 2)
-        return float(np.sqrt(square)), float(1 - square / (measured.var() or np.nan))
+        variance = np.nan if is_constant(measured).all() else measured.var()
+        return float(np.sqrt(square)), float(1 - square / variance)
 
 
 def faults(scores: Sequence[Score], has_equations: bool, is_linear: bool) -> Iterator[str]:
