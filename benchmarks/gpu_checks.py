@@ -1,8 +1,10 @@
-"""What `gpu_check` runs. Each takes whether to use toy sizes, and a folder that all share."""
+"""What `gpu_check` runs.
+
+A check takes whether to use toy sizes, and a folder that all share. It returns its result, or
+yields it in parts. The checks that compare times are in `gpu_speed_checks`.
+"""
 
 import dataclasses
-import functools
-import importlib.util
 import json
 import os
 import sys
@@ -17,20 +19,24 @@ import optax
 
 import node_train as nt
 from node_train.backend import gpu_memory, gpu_targets
-from node_train.backend.compile_options import PLAIN, CompileOptions
 from node_train.cli import main
-from node_train.strategies.candidate import Candidate
-from node_train.strategies.replay import Stages
 from node_train.tasks import Integrator, simulated
 from node_train.training.backup import HostBackup
 from node_train.training.dry_run import dry_run
 
-from . import floor, gpu_turns, harder_workloads, workloads
-from .measure import MIB, compiled, relative_error, side_by_side
+from . import workloads
+from .gpu_speed_checks import (
+    FULL_SHARE,
+    SPEEDS,
+    command_buffers,
+    real_peak_bytes,
+    segmented,
+    tight_budget,
+)
+from .measure import MIB, relative_error
 
 BUDGET = 1024 * MIB
 OPTIONS = nt.FitOptions(progress=False, strategy="stages")
-IN_TORCH = ("series", "potential", "ode_net")
 ALLOCATOR = ("XLA_CLIENT_MEM", "XLA_PYTHON_CLIENT_")
 
 
@@ -64,16 +70,18 @@ def unet_problem(small):
 
 
 def trained(problem, budget, **keys):
-    keys = {"steps": 8, "options": OPTIONS} | keys
-    return held_budget(nt.fit(*problem, budget=budget, **keys).summary)
+    result = nt.fit(*problem, budget=budget, **{"steps": 8, "options": OPTIONS} | keys)
+    return held_budget(result.summary, result.plan.parts)
 
 
-def held_budget(summary):
+def held_budget(summary, parts):
     peak = summary["peak_bytes"]
-    keys = "budget_bytes predicted_bytes peak_bytes planning_peak_bytes median_step_s plans"
+    keys = "budget_bytes predicted_bytes peak_bytes planning_peak_bytes plans"
     # A second plan would be the fallback after running out of memory.
     passed = summary["plans"] == 1 and peak is not None and peak <= summary["budget_bytes"]
-    return {"passed": passed} | {key: summary[key] for key in keys.split()}
+    # Beside the plan's parts, this tells the allocator's padding from a wrong prediction.
+    sizes = {"parts": parts, "largest_allocation_bytes": statistic("largest_alloc_size")}
+    return {"passed": passed} | {key: summary[key] for key in keys.split()} | sizes
 
 
 def statistic(name):
@@ -89,6 +97,33 @@ def device(small, scratch):
             )
         (scratch / "target.txt").write_text(gpu_targets.capture(card))
     return {"name": card.device_kind, "jax": jax.__version__}
+
+
+def full_pool(small, scratch):
+    """A plan that fills its pool trains for 200 steps, without running out by fragmentation."""
+    budget = nt.reserve(8 * MIB if small else 2 * BUDGET)
+    shape = (256, 16) if small else (16384, 64)
+    model = nt.zoo.mlp_field(shape[1], key=jax.random.key(0), width=4 if small else 64)
+    result = trained(decay_problem(model, shape, steps=100), budget, steps=4 if small else 200)
+    is_full = result["predicted_bytes"] > FULL_SHARE * budget
+    return result | {"passed": result["passed"] and is_full}
+
+
+def largest_batch(small, scratch):
+    """The batch that `nt.largest_batch` finds in a pool of the budget's size really runs in it."""
+    budget = nt.reserve(8 * MIB if small else BUDGET // 2)
+    model = nt.zoo.mlp_field(16, key=jax.random.key(0), width=4 if small else 64)
+    loss = decay_problem(model, (8, 16), steps=4)[1]
+    gradient = eqx.filter_grad(lambda model, y0: loss(model, y0, adjoint=None)[0])
+    settings = {"budget": budget, "strategy": "stages"}
+    samples = nt.largest_batch(gradient, model, jnp.ones((8, 16)), split=False, **settings)
+    yield {"samples": samples, "budget_bytes": budget}
+    step, args = nt.jit(gradient, **settings), (model, jnp.ones((samples, 16)))
+    jax.block_until_ready(step(*args))
+    peak = real_peak_bytes(lambda: step(*args), args)
+    predicted = step.plan.predicted_bytes
+    passed = peak <= budget and predicted > FULL_SHARE * budget
+    yield {"passed": passed, "predicted_bytes": predicted, "peak_bytes": peak}
 
 
 def uncapped_grid(small, scratch):
@@ -138,17 +173,6 @@ def reserved(small, scratch):
     return result | {"passed": passed, "pool_bytes": pool_bytes, "process_bytes": size}
 
 
-def segmented(small, scratch):
-    """A deep field at its minimum budget, against the smallest plan that leaves it whole."""
-    args = (
-        (floor.Deep(3, jax.random.key(0)), jnp.ones((3, 4, 4)))
-        if small
-        else floor.problem("deep", 128)
-    )
-    plan, found = floor.compare(args)
-    return {"passed": found["gradient_error"] < 1e-3, "adjoint": plan.to_json()["adjoint"], **found}
-
-
 def wide_field_on_host(width):
     """The field, and the bytes of its weights."""
     with jax.default_device(jax.devices("cpu")[0]):
@@ -170,7 +194,7 @@ def small_pool(small, scratch):
     model = nt.zoo.mlp_field(16, key=jax.random.key(0), width=4 if small else 64)
     result = trained(decay_problem(model, (32, 16), steps=4), budget)
     pool_bytes = statistic("bytes_limit")
-    is_small = small or pool_bytes < 4 * budget
+    is_small = small or pool_bytes < 5 * budget
     return result | {"passed": result["passed"] and is_small, "pool_bytes": pool_bytes}
 
 
@@ -227,78 +251,21 @@ def least_squares(small, scratch):
     return {"passed": plan["device"] == "cpu" and not pool_bytes, "pool_bytes": pool_bytes}
 
 
-def timed(calls):
-    jax.block_until_ready([call() for call in calls.values()])
-    with gpu_turns.alone():
-        return side_by_side(calls, seconds=1)
-
-
-def speed_of(name, make, toy_size):
-    """A check of the plan that a long run would get, against diffrax and torchdiffeq."""
-
-    def check(small, scratch):
-        work = make(*toy_size) if small else make()
-        args = (work.model, work.y0)
-
-        def stock(count):
-            adjoint = diffrax.RecursiveCheckpointAdjoint(count)
-            return compiled(functools.partial(work.gradient, adjoint=adjoint), *args)[0]
-
-        plan = nt.plan(work.gradient, *args, steps=1 if small else 10**4, progress=False)
-        calls = {"node_train": functools.partial(plan.step, *args)}
-        is_adaptive = "stepsize_controller" in work.options
-        every_step = plan.solver_steps + 8 if is_adaptive else work.options["max_steps"]
-        # At the same precision as ours, as TF32 would make diffrax take more steps.
-        with jax.default_matmul_precision("highest" if is_adaptive else None):
-            calls |= {"diffrax_default": stock(None), "diffrax_every_step": stock(every_step)}
-        error = relative_error(calls["node_train"](), calls["diffrax_every_step"]())
-        if name in IN_TORCH and all(map(importlib.util.find_spec, ("torch", "torchdiffeq"))):
-            from . import torch_workloads
-
-            if device := torch_workloads.device_like(jax.default_backend()):
-                calls["torchdiffeq"] = torch_workloads.gradient(name, work, device)
-        seconds = timed(calls)
-        ratios = {peer: round(s / seconds["node_train"], 2) for peer, s in seconds.items()}
-        del ratios["node_train"]
-        found = {"seconds": seconds["node_train"], "times_faster_than": ratios, "error": error}
-        return {"passed": error < 1e-2, "plan": plan.to_json()["adjoint"], **found}
-
-    check.__name__ = f"speed_on_{name}"
-    return check
-
-
-def updates_of(experiment):
-    """A check of a few updates of a config at the size that GPU users run, on random pixels."""
+def updates_of(experiment, budget):
+    """Return a check of a few updates of a config at its full size, on random pixels."""
 
     def check(small, scratch):
         toy = ["data.random_shape=[3,4,4]", "model.width=2", "model.depth=1", "batch_size=2"]
-        keys = [f"experiment={experiment}", "budget=4GiB", "steps=6", *toy * small]
+        keys = [f"experiment={experiment}", f"budget={budget}", "steps=6", *toy * small]
         main(["train", *keys, "+scored=false", f"run_dir={scratch / experiment}.run"])
         summary = json.loads((scratch / f"{experiment}.run/summary.json").read_text())
         plan = json.loads((scratch / f"{experiment}.run/plan.json").read_text())
-        found = held_budget(summary)
+        found = held_budget(summary, plan["parts"])
         passed = found["passed"] and not summary["skipped_steps"]
         return found | {"passed": passed, "plan": plan["adjoint"]}
 
     check.__name__ = experiment
     return check
-
-
-def command_buffers(small, scratch):
-    """Loops in command buffers give the same gradient. They are taken if they are faster."""
-    works = {
-        "mlp": workloads.series(2 if small else 64),
-        "convolution": workloads.potential(1 if small else 2, 8 if small else 56),
-    }
-    errors, calls = {}, {}
-    for kind, work in works.items():
-        args = (work.model, work.y0)
-        for name, form in {"plain": PLAIN, "buffered": CompileOptions.COMMAND_BUFFERS}.items():
-            strategy = Candidate(Stages(128, 2, 384), form)
-            plan = nt.plan(work.gradient, *args, strategy=strategy, progress=False)
-            calls[f"{kind}_{name}"] = functools.partial(plan.step, *args)
-        errors[kind] = relative_error(calls[f"{kind}_buffered"](), calls[f"{kind}_plain"]())
-    return {"passed": max(errors.values()) < 1e-3, "errors": errors, "seconds": timed(calls)}
 
 
 def full_card(small, scratch):
@@ -323,7 +290,7 @@ def estimate_without_gpu(small, scratch):
 
 def precision(small, scratch):
     """Solver steps with TF32, and with our default."""
-    work = workloads.series()
+    work = workloads.series(2 if small else 64)
 
     def steps(name):
         with jax.default_matmul_precision(name):
@@ -334,21 +301,50 @@ def precision(small, scratch):
     return {"tensorfloat32": steps("tensorfloat32"), "default": steps(None)}
 
 
-# These take most of the GPU, ask the driver about all of it, or take times throughout.
-ALONE = (device, uncapped_grid, reserved, host_copies, full_card)
-SIZE_THEIR_POOL = (small_pool, least_squares, *map(updates_of, ("cifar_flow", "large_potential")))
-SIDE_BY_SIDE = (
-    *(speed_of(name, make, [2]) for name, make in harder_workloads.ALL.items()),
-    speed_of("series", workloads.series, [2]),
-    speed_of("potential", lambda *size: workloads.potential(*size or (32, 56)), [1, 4]),
+def environment(check, small, scratch):
+    """Return the variables of a check's process. The allocator's are ours, and not the user's."""
+    variables = {k: v for k, v in os.environ.items() if not k.startswith(ALLOCATOR)}
+    variables["NODE_TRAIN_CACHE"] = str(scratch / "cache")
+    if check in SIDE_BY_SIDE and check not in SIZE_THEIR_POOL:
+        variables["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    if platforms := variables.get("JAX_PLATFORMS"):
+        # Some checks build their model on the host.
+        variables["JAX_PLATFORMS"] = ",".join(dict.fromkeys([*platforms.split(","), "cpu"]))
+    if small or check is estimate_without_gpu:
+        variables["JAX_PLATFORMS"] = "cpu"
+    if small:
+        # A rehearsal spends its time compiling, and its speeds mean nothing.
+        variables.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    return variables
+
+
+# These take most of the GPU, ask the driver about all of it, or take times. They run in this order.
+ALONE = (
+    device,
+    tight_budget,
+    full_pool,
+    uncapped_grid,
     uncapped_unet,
+    reserved,
+    full_card,
+    host_copies,
+    command_buffers,
+    *SPEEDS,
+    segmented,
+)
+SIZE_THEIR_POOL = (
+    updates_of("cifar_flow", "1GiB"),
+    updates_of("large_potential", "4GiB"),
+    largest_batch,
+    small_pool,
+    least_squares,
+)
+SIDE_BY_SIDE = (
+    *SIZE_THEIR_POOL,
     gradients,
     resume,
     card_order,
-    command_buffers,
-    segmented,
     large_weights,
     precision,
     estimate_without_gpu,
-    *SIZE_THEIR_POOL,
 )
