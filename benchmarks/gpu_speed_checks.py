@@ -189,8 +189,12 @@ def segmented(small, scratch):
     return {"passed": found["gradient_error"] < 1e-3, **described(plan), **found}
 
 
+TOY_SIZES = {"ode_net": [2, 4]}
 SPEEDS = (
     speed_of("series", workloads.series, [2]),
     speed_of("potential", lambda *size: workloads.potential(*size or (32, 56)), [1, 4]),
-    *(speed_of(name, make, [2]) for name, make in harder_workloads.ALL.items()),
+    *(
+        speed_of(name, make, TOY_SIZES.get(name, [2]))
+        for name, make in harder_workloads.ALL.items()
+    ),
 )

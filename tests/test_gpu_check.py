@@ -6,6 +6,7 @@ import sys
 import pytest
 from helpers import ROOT
 
+from benchmarks import gpu_speed_checks, workloads
 from benchmarks.gpu_checks import ALONE, SIDE_BY_SIDE
 
 
@@ -47,6 +48,16 @@ def test_without_a_device_no_other_check_starts(stubs, tmp_path):
     done, results = stubs()
     assert done.returncode == 1 and "JAX sees no GPU" in done.stdout and results is None
     assert [log.name for log in (tmp_path / "results.logs").iterdir()] == ["device.txt"]
+
+
+@pytest.mark.parametrize(("budget", "expected"), [(10**6, 60), (1500, 39), (1109, None)])
+def test_diffrax_gets_the_most_checkpoints_that_fit(budget, expected, monkeypatch):
+    def compiled(gradient, *args):
+        count = gradient.keywords["adjoint"].checkpoints
+        return count, 1000 + 10 * count + 105 * (count < 60), 0.0
+
+    monkeypatch.setattr(gpu_speed_checks, "compiled", compiled)
+    assert gpu_speed_checks.most_that_fit(workloads.grid(2), 60, budget) == (expected, expected)
 
 
 @pytest.mark.release
