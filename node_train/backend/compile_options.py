@@ -22,6 +22,7 @@ class CompileOptions(enum.Flag):
     OWN_REDUCTIONS = enum.auto()
     COMMAND_BUFFERS = enum.auto()
     CHANNELS_LAST = enum.auto()
+    DIRECT_CONVOLUTIONS = enum.auto()
 
     def to_json(self) -> list[str]:
         return [str(flag.name).lower() for flag in self]
@@ -41,13 +42,14 @@ _WORDS = {
     CompileOptions.OWN_REDUCTIONS: "plain loops for sums",
     CompileOptions.COMMAND_BUFFERS: "loops in command buffers",
     CompileOptions.CHANNELS_LAST: "channels last",
+    CompileOptions.DIRECT_CONVOLUTIONS: "convolutions without scratch space",
 }
 # XLA's usual schedulers start each segment's recomputation early, which undoes the saving.
 MEMORY_FIRST: dict[str, dict[str, Any]] = {
     "cpu": {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"},
     "gpu": {"xla_gpu_enable_latency_hiding_scheduler": False},
 }
-_LIBRARY = "xla_cpu_experimental_ynn_fusion_type"
+_LIBRARY, _PASSES = "xla_cpu_experimental_ynn_fusion_type", "xla_disable_hlo_passes"
 # From so many channels on both sides, a product is faster than XLA's own convolution again.
 _MANY_CHANNELS = 64
 # YNNPACK is faster at reductions of so many elements, by less than it is slower at shorter ones.
@@ -67,8 +69,10 @@ _FLAGS: dict[CompileOptions, dict[str, Any]] = {
     # A kernel can call no library, and hold no other kernel.
     CompileOptions.ONE_KERNEL: {
         _LIBRARY: "",
-        "xla_disable_hlo_passes": "small-while-loop-hoisting",
+        _PASSES: "small-while-loop-hoisting",
     },
+    # With channels first, XLA sums over the taps in place and makes no copy of the input's patches.
+    CompileOptions.DIRECT_CONVOLUTIONS: {_PASSES: "convolution-canonicalization"},
     # One operation of a kind that is not listed keeps its loop, and all around it, on the host.
     CompileOptions.COMMAND_BUFFERS: {
         "xla_gpu_enable_command_buffer": f"{_IN_COMMAND_BUFFERS_BY_DEFAULT},WHILE,CONVOLUTION"
@@ -77,9 +81,10 @@ _FLAGS: dict[CompileOptions, dict[str, Any]] = {
 
 
 def xla_flags(options: CompileOptions, platform: str, devices: int) -> dict[str, Any]:
-    flags = functools.reduce(
-        operator.or_, (_FLAGS[option] for option in _FLAGS if option in options), {}
-    )
+    chosen = [_FLAGS[option] for option in _FLAGS if option in options]
+    flags = functools.reduce(operator.or_, chosen, {})
+    if passes := [each[_PASSES] for each in chosen if _PASSES in each]:
+        flags[_PASSES] = ",".join(passes)
     # When virtual devices keep every core busy, the tasks of YNNPACK's kernels pile up in XLA's
     # thread pool, with memory that the compiler does not count.
     return flags | {_LIBRARY: ""} if platform == "cpu" and devices > 1 else flags
@@ -101,7 +106,8 @@ class SuitableOptions:
         convolutions = [e for e in equations(jaxpr) if e.primitive.name == "conv_general_dilated"]
         if convolutions:
             last = CompileOptions.CHANNELS_LAST
-            possible, likeliest = possible | last, likeliest | last
+            possible |= last | CompileOptions.DIRECT_CONVOLUTIONS
+            likeliest |= last
         if convolutions := list(filter(_is_rewritable, convolutions)):
             possible |= CompileOptions.PRODUCTS
             narrow = _share_of_work(convolutions, convolution.FEW_CHANNELS)
@@ -128,7 +134,10 @@ class SuitableOptions:
     def rivals(self, options: CompileOptions, *, thorough: bool) -> list[CompileOptions]:
         """The flags worth turning over."""
         flags = self.possible if thorough else self.possible & ~self.settled
-        flags &= ~CompileOptions.CHANNELS_LAST  # It is given up only for want of room.
+        # These change only for want of room.
+        flags &= ~(CompileOptions.CHANNELS_LAST | CompileOptions.DIRECT_CONVOLUTIONS)
+        if CompileOptions.DIRECT_CONVOLUTIONS in options:
+            flags &= ~CompileOptions.PRODUCTS
         # A kernel calls no library in any case.
         return list(
             flags & ~CompileOptions.OWN_REDUCTIONS

@@ -69,6 +69,19 @@ def convolve(lhs: Array, rhs: Array, **params: Any) -> Array:
     return out.transpose(np.argsort(numbers.out_spec))
 
 
+def channels_first(axes: int) -> jax.lax.ConvDimensionNumbers:
+    return jax.lax.ConvDimensionNumbers(*[tuple(range(axes))] * 3)
+
+
+def with_channels_first(lhs: Array, rhs: Array, **params: Any) -> Array:
+    """Return `conv_general_dilated_p.bind(lhs, rhs, **params)`, computed with channels first."""
+    numbers = params["dimension_numbers"]
+    lhs, rhs = lhs.transpose(numbers.lhs_spec), rhs.transpose(numbers.rhs_spec)
+    params |= {"dimension_numbers": channels_first(lhs.ndim)}
+    out = jax.lax.conv_general_dilated_p.bind(lhs, rhs, **params)
+    return out.transpose(np.argsort(numbers.out_spec))
+
+
 class _Geometry:
     def __init__(self, space: Sizes, taps: Sizes, params: dict[str, Any]) -> None:
         self.strides, self.dilation = params["window_strides"], params["rhs_dilation"]

@@ -77,6 +77,11 @@ class Footprint:
         """A budget that it still fits if its peak is measured again, and comes out higher."""
         return self._needed_bytes(2 * _MEASUREMENT_SLACK_BYTES + self.uncounted_bytes // 10)
 
+    @property
+    def has_unforeseen_scratch(self) -> bool:
+        """Whether a measurement has raised the need above the estimate."""
+        return self.needed_bytes > dataclasses.replace(self, uncounted_bytes=0).needed_bytes
+
     def _needed_bytes(self, slack_bytes: int) -> int:
         predicted, uncounted = self.predicted_bytes, self.uncounted_bytes
         estimated = margin_bytes(predicted, self.platform, self.scratch_bytes)

@@ -18,6 +18,10 @@ from . import convolution, kernels, wide_convolution
 from .compile_options import CompileOptions
 from .effects import CALLBACKS
 
+_OF_CONVOLUTIONS = (
+    CompileOptions.PRODUCTS | CompileOptions.CHANNELS_LAST | CompileOptions.DIRECT_CONVOLUTIONS
+)
+
 
 class LoweringError(RuntimeError):
     """This version of JAX cannot lower a step with the compile options."""
@@ -29,7 +33,7 @@ def lower(traced: Any, options: CompileOptions, *, keeps_callbacks: bool = True)
     if not keeps_callbacks and traced.jaxpr.effects:
         lowered = {*mlir._lowerings, *mlir._platform_specific_lowerings["cpu"]}
         rules += [(each, _without_callback) for each in lowered if each.name in CALLBACKS]
-    if options & (CompileOptions.PRODUCTS | CompileOptions.CHANNELS_LAST):
+    if options & _OF_CONVOLUTIONS:
         rules.append((conv_general_dilated_p, functools.partial(_convolution, options)))
     if CompileOptions.ONE_KERNEL in options:
         rules.append((while_p, _as_one_kernel))
@@ -63,6 +67,9 @@ def _convolution(options: CompileOptions, context: Any, *operands: Any, **params
 
 
 def _rewrite_for(options: CompileOptions, shapes: list[Any], params: dict[str, Any]) -> Any:
+    if CompileOptions.DIRECT_CONVOLUTIONS in options and params.get("out_sharding") is None:
+        is_first = params["dimension_numbers"] == convolution.channels_first(shapes[0].ndim)
+        return None if is_first else convolution.with_channels_first
     as_product = CompileOptions.PRODUCTS in options and convolution.can_rewrite(*shapes, **params)
     if CompileOptions.CHANNELS_LAST not in options or params.get("out_sharding") is not None:
         return convolution.convolve if as_product else None

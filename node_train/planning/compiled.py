@@ -1,5 +1,6 @@
 """Compiles, times and measures a step's candidates for the search."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -29,6 +30,11 @@ class DisagreementError(RuntimeError):
         self.options = options
 
 
+def _kind(candidate: Candidate) -> CompileOptions:
+    """Return the compile options that decide which scratch space a candidate takes."""
+    return candidate.options & CompileOptions.DIRECT_CONVOLUTIONS
+
+
 class CompiledCandidates:
     """The `Measure` of a real device. Its keys are reprs, as not every adjoint can be hashed."""
 
@@ -53,8 +59,8 @@ class CompiledCandidates:
         self._traces: dict[str, Traced] = {}
         self._executables: dict[str, Executable] = {}
         self._measured: set[str] = set()
-        # What the compiler was found not to count, by the samples that were solved at once.
-        self._uncounted_bytes: dict[int, int] = {}
+        # What the compiler was found not to count, by `_kind` and the samples solved at once.
+        self._uncounted_bytes: dict[CompileOptions, dict[int, int]] = collections.defaultdict(dict)
         self.times: dict[Candidate, float] = {}
         # Why each candidate that has failed is out of the search.
         self.failures: dict[str, str] = {}
@@ -71,9 +77,10 @@ class CompiledCandidates:
     def executable(self, candidate: Candidate) -> Executable:
         """Of a candidate that has a footprint. Unless measured, it is taken to be like the rest."""
         executable = self._executables[repr(candidate)]
-        if not self._uncounted_bytes or repr(candidate) in self._measured:
+        known = self._uncounted_bytes[_kind(candidate)]
+        if not known or repr(candidate) in self._measured:
             return executable
-        samples, sizes = zip(*sorted(self._uncounted_bytes.items()), strict=True)
+        samples, sizes = zip(*sorted(known.items()), strict=True)
         guess = int(np.interp(candidate.samples_at_once or self._samples, samples, sizes))
         footprint = dataclasses.replace(executable.footprint, uncounted_bytes=guess)
         return executable.with_footprint(footprint)
@@ -119,7 +126,8 @@ class CompiledCandidates:
                 return
             self._executables[key], uncounted = after, after.footprint.uncounted_bytes
             self._measured.add(key)
-            self._uncounted_bytes[candidate.samples_at_once or self._samples] = uncounted
+            samples = candidate.samples_at_once or self._samples
+            self._uncounted_bytes[_kind(candidate)][samples] = uncounted
             if after.footprint.needed_bytes > before.footprint.needed_bytes:
                 self._say(f"  a call takes {format_bytes(uncounted)} more than the compiler counts")
 

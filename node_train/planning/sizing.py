@@ -163,6 +163,11 @@ class Sizing:
         yield from filter(None, [self._in_least_parts(first)])
         # So does a convolution with its channels last, if fewer.
         yield (first := first.with_(options=first.options & ~CompileOptions.CHANNELS_LAST))
+        # XLA's own convolution copies the input's patches too, which only a run can show.
+        direct, found = CompileOptions.DIRECT_CONVOLUTIONS, self.measure.footprint(first)
+        if direct in space.options.possible and found and found.has_unforeseen_scratch:
+            yield (other := first.with_(options=first.options | direct))
+            first = min(first, other, key=self.needed_bytes)
         # Those between a group's first and last are never the smallest.
         yield (last := first.with_(strategy=space.strategies[-1]))
         least = min(first, last, key=self.needed_bytes)
