@@ -13,7 +13,6 @@ import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import jax.random as jr
 import numpy as np
 import optax
 from jax.flatten_util import ravel_pytree
@@ -75,9 +74,9 @@ class Step:
             save=save,
             layout=one_of(LAYOUTS),
             dtype=one_of(["float32"] * 6 + ["float64"]),
-            room=one_of([None, None, 100, 1000]),
+            room=one_of([None, None, None, None, 100, 1000]),
             strategy=one_of(["auto"] * 6 + ["activations", "checkpoint"]),
-            calls=one_of([1, 1, 1, 10**6]),
+            calls=one_of([1] * 7 + [10**6]),
             channels=one_of([2, 6, 8]),
             dims=one_of([1, 2, 2]),
             has_channels_last=one_of([False, False, True]),
@@ -92,22 +91,25 @@ class Step:
         return (self.channels, *[6] * self.dims) if self.field in CONVOLUTIONS else (3,)
 
     def arrays(self):
-        """The model and the batch."""
-        keys, size = jr.split(jr.key(self.seed), 5), self.shape[0]
+        """The model and the batch. They are made with NumPy, which compiles nothing."""
+        rng, size = np.random.default_rng(self.seed), self.shape[0]
+        members = (2,) if self.layout == "ensemble" else ()
+        net = eqx.filter_eval_shape(eqx.nn.MLP, size, size, 8, 1, jnp.tanh, key=jax.random.key(0))
+        taps = (size, size // (2 if self.field == "grouped" else 1), *[3] * self.dims)
 
-        def model(key):
-            groups = 2 if self.field == "grouped" else 1
-            kernel = jr.normal(key, (size, size // groups, *[3] * self.dims)) / size
-            net = eqx.nn.MLP(size, size, 8, 1, jnp.tanh, key=key)
-            return {"net": net, "kernel": kernel, "rate": 0.5 + 0.1 * jr.uniform(key)}
+        def drawn(x):
+            return rng.uniform(-0.5, 0.5, (*members, *x.shape)) if hasattr(x, "shape") else x
 
-        is_many = self.layout == "ensemble"
-        weights = eqx.filter_vmap(model)(jr.split(keys[0])) if is_many else model(keys[0])
-        starts = jr.normal(keys[1], (SAMPLES, *self.shape)) * (self.field not in SINGULAR)
+        model = {
+            "net": jax.tree.map(drawn, net),
+            "kernel": rng.normal(size=(*members, *taps)) / size,
+            "rate": np.asarray(rng.uniform(0.5, 0.6, members)),
+        }
+        starts = rng.normal(size=(SAMPLES, *self.shape)) * (self.field not in SINGULAR)
         # The samples differ in pace, and so in their numbers of steps.
-        paces = jnp.geomspace(0.5, 3, SAMPLES)
-        shares = jnp.sort(jr.uniform(keys[2], (SAMPLES, 3), minval=0.1, maxval=0.95))
-        return cast((weights, (starts, paces, shares)), self.dtype)
+        paces = np.geomspace(0.5, 3, SAMPLES)
+        shares = np.sort(rng.uniform(0.1, 0.95, (SAMPLES, 3)))
+        return cast((model, (starts, paces, shares)), self.dtype)
 
     def _convolve(self, kernel, y):
         shift, axis, others = 1 + self.seed % 2, self.seed // 2 % self.dims, self.dims
@@ -232,12 +234,17 @@ OPTIMISER = optax.sgd(0.01, momentum=0.9)
 
 
 def cast(tree, dtype):
-    return jax.tree.map(lambda x: x.astype(dtype) if eqx.is_inexact_array(x) else x, tree)
+    def one(x):
+        return jax.device_put(np.asarray(x, dtype)) if eqx.is_inexact_array(x) else x
+
+    return jax.tree.map(one, tree)
 
 
 def value_and_gradient(update, args):
     _, optimiser_state, value = update(*args)
-    return float(value), np.asarray(ravel_pytree(optimiser_state)[0], float)
+    return float(value), np.concatenate(
+        [np.ravel(x) for x in jax.tree.leaves(jax.device_get(optimiser_state))]
+    ).astype(float)
 
 
 def planned(step, args):
@@ -304,7 +311,8 @@ def main(seeds):
             except (AssertionError, RuntimeError, TypeError, ValueError) as error:
                 result = {"passed": False, "error": f"{type(error).__name__}: {error}"[:600]}
         print(json.dumps(result | {"step": dataclasses.asdict(step)}), flush=True)
-        jax.clear_caches()
+        if seed % 10 == 0:
+            jax.clear_caches()
 
 
 if __name__ == "__main__":

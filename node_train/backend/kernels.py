@@ -9,6 +9,8 @@ from .jaxprs import CALLS, equations
 
 # Beyond this many elements, an operation's own time hides its dispatch.
 _MOST_ELEMENTS = 2048
+# XLA takes far longer than in proportion to compile a kernel with more products than this.
+_MOST_PRODUCTS = 48
 _LOOPS = ("while", "scan")
 # These hand on arrays of any size without computing them.
 _PASSING = """
@@ -43,7 +45,9 @@ def _inside(loop_params: Mapping[str, Any]) -> list[JaxprEqn]:
 
 
 def suits(loop_params: Mapping[str, Any]) -> bool:
-    return all(map(_is_small_and_plain, _inside(loop_params)))
+    inside = _inside(loop_params)
+    products = sum(equation.primitive.name == "dot_general" for equation in inside)
+    return products <= _MOST_PRODUCTS and all(map(_is_small_and_plain, inside))
 
 
 def _suited_operations(jaxpr: Jaxpr) -> int:
