@@ -7,14 +7,13 @@ import os
 import statistics
 import tempfile
 
-import diffrax
 import jax
 import jax.numpy as jnp
 
 import node_train as nt
 
 from . import harder_workloads
-from .measure import MIB, compiled, print_table, relative_error, side_by_side, step_alone
+from .measure import MIB, against_counts, compiled, print_table, side_by_side, step_alone
 
 BUDGET, SIDE = 256 * MIB, 1024
 
@@ -32,28 +31,27 @@ def measure(name, work, counts):
     # A checkpoint for every step recomputes nothing.
     enough = limit if limit < 2 * steps else steps + 1
 
-    def stock(count):
-        adjoint = diffrax.RecursiveCheckpointAdjoint(count)
-        return compiled(functools.partial(work.gradient, adjoint=adjoint), *args)[0]
-
-    peers = {count: stock(count) for count in [enough, *counts * (enough > 4)]}
-    calls = {"ours": functools.partial(step_alone, plan, *args), **peers}
+    compared = against_counts(plan, work.gradient, args, [enough, *counts * (enough > 4)])
+    best = min(compared.values(), key=lambda found: found.stock_s / found.planned_s)
+    seconds = {}
     if name == "ode_net":
+        calls = {"ours": functools.partial(step_alone, plan, *args)}
         calls["product"] = compiled(lambda x: x @ x, jnp.ones((SIDE, SIDE)))[0]
         if importlib.util.find_spec("torchdiffeq"):
             from . import torch_workloads
 
             calls["torchdiffeq"] = torch_workloads.gradient(name, work)
-    seconds = side_by_side(calls, seconds=4)
+        seconds = side_by_side(calls, seconds=4)
     notes = [str(plan.candidate)]
     if "product" in seconds:
         rate = 2 * SIDE**3 / seconds["product"]
         share = ode_net_operations(work) / seconds["ours"] / rate
         notes.append(f"{share:.0%} of the product's {rate / 1e9:.0f} GFLOP/s")
     if "torchdiffeq" in seconds:
-        notes.append(f"torchdiffeq takes {seconds['torchdiffeq'] * 1e3:.0f} ms")
-    error = relative_error(calls["ours"](), peers[enough]())
-    return seconds["ours"], min(seconds[count] for count in peers), error, "; ".join(notes)
+        notes.append(
+            f"torchdiffeq takes {seconds['torchdiffeq'] / seconds['ours']:.2f} times as long"
+        )
+    return best.planned_s, best.stock_s, compared[enough].difference, "; ".join(notes)
 
 
 def main():

@@ -1,5 +1,6 @@
 """Other ways to compile a step give the answer of JAX's own."""
 
+import functools
 import importlib.util
 import re
 import time
@@ -14,12 +15,15 @@ import pytest
 from helpers import decay_loss, decay_model, events, flat, relative_error, train
 
 import node_train as nt
-from node_train.backend import compile_options, lowering
+from node_train.backend import compile_options, convolution, lowering
 from node_train.backend.compile_options import PLAIN, CompileOptions, SuitableOptions
-from node_train.planning import cache, program, timing
+from node_train.planning import cache, planner, program, timing
 from node_train.planning.program import Program
+from node_train.planning.tracing import StepCounts, TracedStep
+from node_train.strategies.allowed import AllowedStrategies
 from node_train.strategies.candidate import Candidate
 
+PRODUCTS = CompileOptions.PRODUCTS
 has_kernels = pytest.mark.skipif(
     not compile_options._NEEDS_KERNELS, reason="this jax makes its own kernels"
 )
@@ -145,6 +149,7 @@ def test_what_products_cannot_do_exactly_or_in_few_copies_is_left_alone(dtype, t
         (lambda x: jnp.fft.fft(x).real, False),
         (lambda x: x.at[jnp.array([1, 1])].add(1.0), False),
         (lambda x: jnp.linalg.solve(2 * jnp.eye(len(x)), x), False),
+        (lambda x: functools.reduce(lambda x, _: jnp.eye(4) @ x, range(99), x), False),
         (lambda x: eqx.error_if(x, x[0] > 99, "large"), False),
     ],
 )
@@ -184,6 +189,25 @@ def test_timing_decides_the_options_and_the_gradient_is_stock_diffraxs(products_
     assert "checkpoint (" not in str(found)
     expected = eqx.filter_jit(convolved)(*ARGS, adjoint=diffrax.RecursiveCheckpointAdjoint())
     assert relative_error(found.step(*ARGS), expected) < 1e-5
+
+
+@pytest.mark.wide
+def test_an_option_that_changes_the_results_is_dropped_however_fast_it_is(monkeypatch):
+    right = convolution.convolve
+    monkeypatch.setattr(convolution, "convolve", lambda *xs, **keys: 1.1 * right(*xs, **keys))
+    monkeypatch.setattr(Program, "least_s", lambda _, x, n=1: 2.0 - (PRODUCTS in x.options))
+    monkeypatch.setattr(nt.strategies.replay.Activations, "candidates", lambda *_: iter(()))
+    found = nt.plan(convolved, *ARGS, steps=10**4, progress=False)
+    assert 'With "convolutions as matrix products" the step gave other results' in str(found)
+    expected = eqx.filter_jit(convolved)(*ARGS, adjoint=diffrax.RecursiveCheckpointAdjoint())
+    assert relative_error(found.step(*ARGS), expected) < 1e-5
+
+
+def test_a_step_is_planned_without_options_if_jax_cannot_lower_with_them(monkeypatch):
+    monkeypatch.setattr(lowering, "_usual_rule", lambda primitive: {}[primitive])
+    monkeypatch.setattr(lowering, "_rewrite_for", lambda *_: None)
+    found = nt.plan(convolved, *ARGS, strategy="stages", progress=False)
+    assert found.candidate.options == PLAIN and "no compile options" in str(found)
 
 
 @pytest.mark.release
@@ -230,10 +254,15 @@ def test_on_fixed_steps_a_slow_field_is_worth_storing_the_activations_of(monkeyp
     assert "activations (" in str(nt.plan(step, field, jnp.ones((64, 2)), progress=False))
 
 
-def test_on_a_card_command_buffers_are_timed_and_not_presumed():
+def test_on_a_gpu_only_short_steps_start_with_command_buffers():
     found = SuitableOptions.of(jax.make_jaxpr(jnp.sin)(1.0).jaxpr, "gpu", False)
     assert found.likeliest == PLAIN
     assert found.rivals(PLAIN, thorough=False) == [CompileOptions.COMMAND_BUFFERS]
+    step = TracedStep.of(Program(convolved, ARGS), auto := AllowedStrategies.of("auto"))
+    step.program.platform, (solve,) = "gpu", step.solves
+    for samples, first in (1, CompileOptions.COMMAND_BUFFERS), (4096, PLAIN):
+        counts = StepCounts([solve.mapped(samples, has_own_times=False)], forward_s=1.0)
+        assert planner._space(step.program, auto, step, counts, 10, True).first.options == first
 
 
 @pytest.mark.wide

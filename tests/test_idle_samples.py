@@ -56,6 +56,23 @@ def test_a_fall_from_rest_has_the_gradient_of_its_closed_form(solver, adjoint):
     np.testing.assert_allclose(found, exact, rtol=2e-2)
 
 
+@pytest.mark.wide_cases("half")
+@pytest.mark.parametrize(("solver", "adjoint"), [("heun", "activations"), ("half", "stages")])
+def test_nothing_is_read_before_it_is_written(solver, adjoint, monkeypatch):
+    """On a GPU `lax.empty` holds whatever was there, and on a CPU zeros."""
+
+    def spoilt(shape, dtype):
+        return jnp.full(shape, np.nan if jnp.issubdtype(dtype, jnp.inexact) else 99, dtype)
+
+    monkeypatch.setattr(jax.lax, "empty", spoilt)
+    # No earlier trace has this layout.
+    adjoint = ReplayAdjoint(adjoint, 5, 3, 11)
+    solved = jax.vmap(lambda *xs: speed(*xs, SOLVERS[solver], adjoint)[0, 0], (None, 0))
+    found = jax.jit(jax.grad(lambda drag: solved(drag, MASSES).sum()))(DRAG)
+    exact = jax.grad(lambda drag: exact_speed(drag, MASSES).sum())(DRAG)
+    np.testing.assert_allclose(found, exact, rtol=2e-2)
+
+
 @pytest.mark.wide
 @pytest.mark.parametrize("solver", ["heun", "half"])
 def test_a_vmap_around_the_gradient_has_idle_samples_too(solver):

@@ -131,13 +131,82 @@ def test_keywords_static_values_shapes_and_methods_work_as_under_filter_jit():
     assert not traces
 
 
-def test_a_number_that_keeps_changing_is_warned_of_and_a_tracer_is_refused():
-    step = nt.jit(lambda x, count: x + count, progress=False)
-    with pytest.warns(UserWarning, match="`count` is 4.*as arrays"):
+def test_a_static_number_that_keeps_changing_is_warned_of_and_a_tracer_is_refused():
+    step = nt.jit(lambda x, count: x + len(range(count)), progress=False)
+    with pytest.warns(UserWarning, match="`count` is 4.*as an array"):
         assert [int(step(jnp.array(1), n)) for n in range(5)] == [1, 2, 3, 4, 5]
     with pytest.raises(ValueError, match=r"Move nt\.jit to the outermost"):
         jax.jit(step)(1, 2)
     assert nt.jit(lambda x: step(x, 9), progress=False)(jnp.array(1)) == 10
+
+
+def test_equinox_is_as_it_was_outside_a_planned_step():
+    def wrong_tree(x):
+        return eqx.filter_closure_convert(lambda tree: tree["a"], {"a": x})({"b": x})
+
+    nt.jit(lambda x: x, progress=False)(Y0)
+    spec = jax.sharding.PartitionSpec("i")
+    on_mesh = {
+        "mesh": jax.sharding.Mesh(jax.devices(), ("i",)),
+        "in_specs": spec,
+        "out_specs": spec,
+    }
+    with pytest.raises(ValueError, match="Closure-converted"):
+        jax.shard_map(wrong_tree, check_vma=False, **on_mesh)(Y0)
+
+
+def until(rate, end, **options):
+    term = diffrax.ODETerm(lambda t, y, _: -rate * y)
+    return diffrax.diffeqsolve(term, diffrax.Euler(), 0, end, 1 / 64, Y0, **options).ys.mean()
+
+
+def test_the_plan_follows_solves_that_grow_and_is_that_of_the_latest_call():
+    step, rate = nt.jit(jax.grad(until), steps=1, progress=False), jnp.array(0.125)
+    step(rate, jnp.array(1 / 16))
+    first = step.plan
+    assert first.solver_steps == 4 and first is step.plan
+    for _ in range(2):
+        found = float(step(rate, jnp.array(8.0)))
+        assert found == pytest.approx(-0.75 * 8 * (1 - 2**-9) ** 511, rel=1e-4)
+    assert (step.plan.solver_steps, step.plan.recomputation) == (512, 0)
+    assert any(x.source.startswith(__file__) for x in step.plan.largest_buffers)
+
+
+def test_a_step_with_no_gradient_compiles_once_and_stores_nothing():
+    step = nt.jit(until, budget="4MiB", progress=False)
+    assert float(step(jnp.array(0.0), 1.0)) == pytest.approx(0.75)
+    plan = step.plan
+    assert (plan.compilations, plan.checkpoints, plan.parts["checkpoints"]) == (1, 0, 0)
+    assert "nothing is stored" in str(plan) and "window" not in str(plan)
+    with pytest.raises(eqx.EquinoxRuntimeError, match=r"^The maximum number of solver steps"):
+        nt.jit(until, progress=False)(jnp.array(0.0), 1.0, max_steps=2)
+
+
+def test_an_example_that_fails_says_so_before_any_candidate_is_compiled(capsys):
+    with pytest.raises(eqx.EquinoxRuntimeError, match=r"test_jit\.py.*maximum number of solver"):
+        nt.jit(jax.grad(until))(jnp.array(1.0), 1.0, max_steps=2)
+    assert "plan: compiling" not in capsys.readouterr().err
+
+
+def test_lower_takes_shapes_alone_and_gives_a_program_that_runs():
+    step = nt.jit(slope, budget="64MiB", steps=1, progress=False)
+    lowered = step.lower(jax.ShapeDtypeStruct((), np.float32), y0=jax.eval_shape(lambda: Y0))
+    compiled = lowered.compile()
+    assert "stablehlo.while" in lowered.as_text() and step.plan is None
+    assert compiled.compiled.memory_analysis().argument_size_in_bytes == 4 + Y0.nbytes
+    assert float(compiled(jnp.float32(0.5), y0=Y0)) == pytest.approx(exact_slope(0.5, Y0), rel=1e-5)
+
+
+@pytest.mark.wide
+def test_a_solve_in_equinoxs_loop_is_not_listed_as_left_alone():
+    def loss(rate):
+        again = lambda y: 1 + library_decay(rate, y)  # noqa: E731
+        return eqx.internal.while_loop(
+            lambda y: y < 2, again, 1.0, max_steps=4, kind="checkpointed"
+        )
+
+    plan = nt.plan(jax.grad(loss), jnp.array(0.5), steps=1, progress=False)
+    assert plan.solver_steps == 10 and "left alone" not in str(plan)
 
 
 def test_fit_takes_a_loss_with_no_adjoint_and_no_solution(tmp_path):

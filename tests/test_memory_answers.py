@@ -17,6 +17,7 @@ from helpers import KEY, decay_model
 import node_train as nt
 from node_train.planning.batch_size import largest_within
 from node_train.planning.peak import Peak
+from node_train.planning.program import Program
 from node_train.planning.tracing import TracedStep
 from node_train.training.dry_run import dry_run
 
@@ -114,6 +115,25 @@ def test_the_largest_batch_is_planned_and_a_little_more_is_not(split):
     assert plan(found).predicted_bytes < budget
     with pytest.raises(nt.BudgetError):
         plan(int(1.15 * found))
+
+
+def test_a_batch_may_be_several_arguments_before_a_key():
+    def step(weights, starts, ends, key):
+        return weights * (jnp.tanh(starts) - ends)[:, :3].sum(0) + jax.random.normal(key, (3,))
+
+    args = jnp.ones(3), jnp.ones((3, 256)), jnp.ones((3, 256)), jax.random.PRNGKey(0)
+    assert nt.largest_batch(step, *args, budget=23 * MIB) == pytest.approx(10**4, rel=0.05)
+
+
+def test_a_batch_whose_compilation_runs_out_of_memory_is_too_large(monkeypatch):
+    def compile_(self, traced, *rest):
+        if traced.output_leaves[0].shape[0] > 1000:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: while autotuning")
+        return usual(self, traced, *rest)
+
+    usual = Program.compile
+    monkeypatch.setattr(Program, "compile", compile_)
+    assert 500 < nt.largest_batch(jnp.sin, jnp.ones((400, 256)), budget=23 * MIB) <= 1000
 
 
 def test_the_largest_batch_needs_a_batch_and_room_for_one_sample():

@@ -10,6 +10,8 @@ import jax.random as jr
 import numpy as np
 import optax
 import pytest
+from flax import linen, nnx
+from flax.training.train_state import TrainState
 from helpers import KEY, flat
 
 import node_train as nt
@@ -118,12 +120,69 @@ def trained(decorator, model, loss, batches):
     return flat(model)
 
 
-@pytest.mark.release
+OTHERS = neural_cde, latent_ode, normalising_flow, neural_sde
+
+
+@pytest.mark.wide
 @pytest.mark.parametrize(
-    "example", [neural_ode, neural_cde, latent_ode, normalising_flow, neural_sde]
+    "example", [neural_ode, *(pytest.param(x, marks=pytest.mark.release) for x in OTHERS)]
 )
 def test_a_loop_trains_as_it_does_under_filter_jit(example):
     model, *problem = example()
     ours = trained(functools.partial(nt.jit, budget="64MiB", steps=3), model, *problem)
     stock = trained(eqx.filter_jit, model, *problem)
     assert np.linalg.norm(ours - stock) < 0.01 * np.linalg.norm(stock - flat(model))
+
+
+def moved(field, y0):
+    term = diffrax.ODETerm(lambda t, y, _: jnp.tanh(field(y)))
+    return diffrax.diffeqsolve(term, diffrax.Euler(), 0, 1, 0.25, y0, max_steps=4).ys[0]
+
+
+@pytest.mark.wide
+def test_a_linen_loop_trains_as_under_jit_and_is_planned_twice():
+    net, traces = linen.Dense(2), []
+    first = TrainState.create(apply_fn=net.apply, params=net.init(KEY, YS), tx=optax.adam(0.1))
+
+    def step(state, y0):
+        traces.append(0)
+        loss = lambda params: moved(functools.partial(state.apply_fn, params), y0).var()  # noqa: E731
+        return state.apply_gradients(grads=jax.grad(loss)(state.params))
+
+    def train(step):
+        state = step(step(first, YS), YS)
+        traces.clear()
+        state = step(step(state, YS), YS)
+        assert state.step == 4 and not traces
+        return flat(state.params)
+
+    ours = train(nt.jit(step, steps=4, progress=False))
+    np.testing.assert_allclose(ours, train(jax.jit(step)), atol=1e-5)
+
+
+@pytest.mark.wide
+def test_an_nnx_loop_trains_as_under_its_own_jit():
+    class Model(nnx.Module):
+        def __init__(self, rngs):
+            self.norm, self.layer = nnx.BatchNorm(2, rngs=rngs), nnx.Linear(2, 2, rngs=rngs)
+            self.dropout, self.tied = nnx.Dropout(0.3, rngs=rngs), self.layer
+
+        def __call__(self, x):
+            graph, weights = nnx.split(self.layer)
+            x = self.tied(self.dropout(self.norm(x)))
+            return moved(lambda y: nnx.merge(graph, weights)(y), x)
+
+    def step(model, y0, *, optimiser):
+        value, grads = nnx.value_and_grad(lambda model: model(y0).var())(model)
+        optimiser.update(model, grads)
+        return value, model
+
+    def train(step):
+        model = Model(nnx.Rngs(0))
+        optimiser = nnx.Optimizer(model, optax.sgd(0.1, momentum=0.5), wrt=nnx.Param)
+        values, models = zip(*(step(model, YS, optimiser=optimiser) for _ in range(3)), strict=True)
+        assert models[-1] is model and model.tied is model.layer and optimiser.step[...] == 3
+        return flat((values, nnx.state(model, (nnx.Param, nnx.BatchStat))))
+
+    ours = train(nt.jit(step, steps=3, progress=False))
+    np.testing.assert_allclose(ours, train(nnx.jit(step)), atol=1e-5)

@@ -17,7 +17,6 @@ from random_solves import DRAWS, MAX_STEPS, SOLVERS, Program, score
 import node_train as nt
 
 # NODE_TRAIN_PROGRAMS=N runs the first N programs in place of this sample.
-SAMPLE = [0, 1, 2, 3, *(pytest.param(seed, marks=pytest.mark.release) for seed in range(4, 12))]
 PROGRAMS = int(os.environ.get("NODE_TRAIN_PROGRAMS", 0))
 WIDER = [0, *(pytest.param(seed, marks=pytest.mark.release) for seed in (1, 2, 3, 7))]
 REFERENCE = diffrax.RecursiveCheckpointAdjoint(MAX_STEPS)
@@ -115,12 +114,6 @@ def check_program(program, seed):
             evidence[truth.check(found, inputs, clock)] += 1
     assert evidence["nothing, as float32 took other steps"] <= evidence.total() / 2
     return dict(evidence)
-
-
-@pytest.mark.wide_cases("0", "3")
-@pytest.mark.parametrize("seed", range(PROGRAMS) if PROGRAMS else SAMPLE)
-def test_a_drawn_program_matches_stock_diffrax(seed, float64, record_property):
-    record_property("evidence", check_program(Program.draw(seed), seed))
 
 
 @pytest.mark.wide

@@ -90,6 +90,53 @@ def test_the_least_budget_covers_scratch_space_that_no_estimate_knows():
     assert predicted + 4 * 2**20 < peak <= budget < 1.5 * peak
 
 
+UNSEEN = """
+import json, sys, diffrax, jax, jax.numpy as jnp, node_train as nt
+from benchmarks.measure import peak_growth_bytes
+
+def end(rate, y0, field=lambda y: y, **options):
+    options |= {"dt": 1.0, "solver": diffrax.Euler(), "saveat": diffrax.SaveAt(t1=True)}
+    return nt.solve(lambda t, y, _: rate * field(y), y0, [0, 1], throw=False, **options).ys[0]
+
+def smooth(y):
+    return jnp.fft.irfft(jnp.fft.rfft(y)[:9], len(y))
+
+def in_a_branch(rate, y0, is_due):
+    return jax.grad(lambda r: end(r, y0[:2]).sum())(rate), jax.lax.cond(is_due, smooth, abs, y0)[0]
+
+def least(plan):
+    try:
+        return plan(1)
+    except nt.BudgetError as error:
+        return plan(error.minimum_bytes)
+
+rate, y0, keys = jnp.array(0.5), jnp.ones(200_003), {"strategy": "stages", "progress": False}
+if sys.argv[1] == "branch":
+    plan = least(lambda n: nt.plan(in_a_branch, rate, y0, jnp.array(False), budget=n, **keys))
+    budget, call = plan.budget_bytes, lambda: plan.step(rate, y0, jnp.array(True))
+elif sys.argv[1] == "one solve":
+    def gradient(budget):
+        loss = lambda rate, y0: end(rate, y0, smooth, budget=budget).sum()
+        return budget, jax.jit(jax.grad(loss)).lower(rate, y0).compile()
+    budget, compiled = least(gradient)
+    call = lambda: compiled(rate, y0)
+else:
+    def loss(kernel, audio):
+        return jax.lax.conv(end(kernel[0, 0, 0], audio), kernel, (3,), "SAME").var()
+    args, budget = (jnp.ones((6, 6, 201)), jnp.ones((8, 6, 9000))), 96 * 2**20
+    plan = nt.plan(jax.grad(loss), *args, budget=budget, **keys)
+    call = lambda: plan.step(*args)
+print(json.dumps([peak_growth_bytes(call), budget]))
+"""
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("where", ["branch", "one solve", "strided convolution"])
+def test_the_budget_covers_scratch_space_that_planning_does_not_see_in_a_run(where):
+    peak, budget = in_fresh_process(UNSEEN, where)
+    assert 2**22 < peak <= budget
+
+
 FIT = """
 import json, sys
 sys.path.append("tests")

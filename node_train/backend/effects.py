@@ -6,7 +6,7 @@ from jax.extend.core import Jaxpr
 
 from .jaxprs import equations, equations_under
 
-# JAX keeps these classes private, so they are known by name. tests/test_effects.py checks them.
+# JAX keeps these classes private, so they are known by name. tests/test_jit_calls.py uses them.
 _UNSEEN = {"ReadEffect", "InternalMutableArrayEffect", "NamedAxisEffect"}
 _PRINTING = {"DebugEffect", "OrderedDebugEffect"}
 # `lowering` can leave out the callbacks, and `marks` can write to copies of the `Ref`s.

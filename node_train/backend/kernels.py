@@ -10,7 +10,7 @@ from .jaxprs import CALLS, equations
 # Beyond this many elements, an operation's own time hides its dispatch.
 _MOST_ELEMENTS = 2048
 # XLA takes far longer than in proportion to compile a kernel with more products than this.
-_MOST_PRODUCTS = 48
+_MOST_PRODUCTS = 96
 _LOOPS = ("while", "scan")
 # These hand on arrays of any size without computing them.
 _PASSING = """

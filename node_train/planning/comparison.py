@@ -127,7 +127,7 @@ def compare_with(
         )
         return jax.block_until_ready(list(rebuilt))
 
-    stock, stock_bytes, failure = _stock(with_adjoint_argument(step, adjoint), args)
+    stock, stock_bytes, failure = _stock(found, with_adjoint_argument(step, adjoint), args)
     steps, difference = {"planned": run_planned}, None
     if stock:
         with may_run_out() as attempt:
@@ -141,19 +141,22 @@ def compare_with(
     return Comparison(found, *planned, stock_bytes, difference, failure)
 
 
-def _stock(step: Callable, args: tuple) -> tuple[Callable | None, int | None, str | None]:
+def _stock(
+    found: Plan, step: Callable, args: tuple
+) -> tuple[Callable | None, int | None, str | None]:
     """Return the step under `eqx.filter_jit`, its bytes, and the reason if it cannot be run."""
     program = Program(step, args)
     with may_run_out():
         try:
-            traced = program.trace_as_written()
-            size = program.compile(traced).footprint.predicted_bytes
+            lowered = eqx.filter_jit(step).lower(*args)  # pyright: ignore[reportFunctionMemberAccess]
         except (TypeError, ValueError, NotImplementedError) as error:
             first_line = str(error).strip().partition("\n")[0]
             return None, None, f"Stock diffrax cannot trace the step: {first_line}"
+        stock = lowered.compile()
+        size = program.footprint(stock.compiled, found.executable.traced).predicted_bytes
         if size > program.free_bytes():
             return None, size, "Stock diffrax does not fit the device."
-        return eqx.filter_jit(step), size, None
+        return stock, size, None
     return None, None, "Stock diffrax ran out of memory."
 
 

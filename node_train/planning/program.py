@@ -261,10 +261,6 @@ class Program:
                 f"step fails: {error}"
             ) from error
 
-    def trace_as_written(self) -> Traced:
-        """Trace the function as `jax.jit` would, with no adjoint of ours and no donation."""
-        return self.trace_arrays(lambda *arrays: self._fn(*join(arrays, self._layout)))
-
     def trace_arrays(self, fn: Callable, donated: tuple[int, ...] = ()) -> Traced:
         """Trace another function of the same arrays."""
 
@@ -319,24 +315,27 @@ class Program:
         lowered = lowering.lower(traced.lowerable, options, keeps_callbacks=keeps_callbacks)
         work = functools.partial(lowered.compile, flags or None)
         compiled = background.beside(work, meanwhile) if meanwhile else work()
-        footprint = Footprint.of(
-            compiled,
-            self.platform,
-            argument_bytes=device_bytes(self._arrays),
-            closed_over_bytes=traced.closed_over_bytes,
-        ).with_parts(self._held)
         return Executable(
             compiled=compiled,
             traced=traced,
             options=options,
             flags=flags,
-            footprint=footprint,
+            footprint=self.footprint(compiled, traced),
             compile_s=time.perf_counter() - started,
             names=self._names,
             shapes=shapes_of(self._arrays),
             inputs=self._layout,
             has_effects=keeps_callbacks and effects.has_effects(traced.jaxpr),
         )
+
+    def footprint(self, compiled: Any, traced: Traced) -> Footprint:
+        """Return the bytes of a program on these arguments that closes over what `traced` does."""
+        return Footprint.of(
+            compiled,
+            self.platform,
+            argument_bytes=device_bytes(self._arrays),
+            closed_over_bytes=traced.closed_over_bytes,
+        ).with_parts(self._held)
 
     @property
     def donated_bytes(self) -> int:

@@ -17,6 +17,7 @@ from ..backend import diffrax_internals, effects, sources
 from ..backend.compile_options import CompileOptions, SuitableOptions
 from ..backend.footprint import WORKING
 from ..backend.jaxprs import equations, equations_under, has_any
+from ..backend.lowering import LoweringError
 from ..backend.marks import MARK, step_counts
 from ..backend.run_time_errors import RunTimeCheckError
 from ..strategies import AbstractStrategy, Solve
@@ -240,7 +241,10 @@ class TracedStep:
         program = self.program
         likeliest = SuitableOptions.of(marked.jaxpr, program.platform, self.is_shared).likeliest
         options = likeliest & CompileOptions.CHANNELS_LAST
-        return program.compile(traced, options, keeps_callbacks=False)
+        try:
+            return program.compile(traced, options, keeps_callbacks=False)
+        except LoweringError:
+            return program.compile(traced, keeps_callbacks=False)
 
 
 class StepCounts(NamedTuple):
