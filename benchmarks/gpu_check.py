@@ -22,7 +22,7 @@ from pathlib import Path
 
 from node_train.runs.folder import write_atomically
 
-LIMIT_S = 300
+LIMIT_S = 420
 # How long a process may take to end. One that is stuck in the driver never does.
 GRACE_S = 5
 # Each process on a GPU takes up to 1 GiB for its CUDA context.

@@ -189,7 +189,8 @@ def segmented(small, scratch):
     return {"passed": found["gradient_error"] < 1e-3, **described(plan), **found}
 
 
-TOY_SIZES = {"ode_net": [2, 4]}
+# With under 64 channels, the norms cancel the biases, whose gradient is then all rounding.
+TOY_SIZES = {"ode_net": [1, 64]}
 SPEEDS = (
     speed_of("series", workloads.series, [2]),
     speed_of("potential", lambda *size: workloads.potential(*size or (32, 56)), [1, 4]),
