@@ -14,7 +14,7 @@ task:
   data: ${data}
   drop: 0.0
   noise: 0.1
-  restraint: 0.02
+  restraint: 5.0
   validation: 0.1
   test: 0.2
 

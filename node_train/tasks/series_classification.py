@@ -33,6 +33,8 @@ _TIME_SPAN = 8.0
 _ROUGHEST = 8.0
 # The CDE's share of the logits starts this small, so that it need not first unlearn its noise.
 _FIRST_SHARE = 0.1
+# Fewer series are restrained no harder, or the CDE could not outweigh a poor linear model.
+_FEW_SERIES = 250
 
 
 @final
@@ -198,7 +200,7 @@ def build(
     data: dict[str, Any],
     drop: float = 0.0,
     noise: float = 0.1,
-    restraint: float = 0.02,
+    restraint: float = 5.0,
     validation: float = 0.1,
     test: float = 0.2,
     revision: int = REVISION,
@@ -243,7 +245,8 @@ def build(
             "Warning: this run began with a model that steps over rows, and goes on with it. "
             "Train in a new run_dir for one that reads every row."
         )
-    weight = restraint * (revision > 1)
+    # Like any prior, it counts for less against more data.
+    weight = restraint / max(len(train.x), _FEW_SERIES) * (revision > 1)
     centre, unit = np.array(mean)[:, None], np.array(std)[:, None]
     clean, guesses = shuffled(train, batch_size, seed), Guesses()
 
