@@ -165,7 +165,7 @@ def read_labelled(
     return found
 
 
-def require_one_scale(path: str | Path, samples: Samples) -> None:
+def require_one_scale(path: str | Path | None, samples: Samples) -> None:
     """Refuse a file whose held-out parts seem to be in other units than its training part."""
     first, *others = samples.by_name
     for name in others:
