@@ -157,7 +157,9 @@ def test_equinox_is_as_it_was_outside_a_planned_step():
 
 def until(rate, end, **options):
     term = diffrax.ODETerm(lambda t, y, _: -rate * y)
-    return diffrax.diffeqsolve(term, diffrax.Euler(), 0, end, 1 / 64, Y0, **options).ys.mean()
+    return diffrax.diffeqsolve(
+        term, diffrax.Euler(), 0, end, 1 / 64, Y0.repeat(32), **options
+    ).ys.mean()
 
 
 def test_the_plan_follows_solves_that_grow_and_is_that_of_the_latest_call():

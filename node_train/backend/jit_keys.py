@@ -17,8 +17,9 @@ def jit_key(arrays: Sequence[Any]) -> Hashable:
 
 def _of_array(x: Any) -> tuple:
     # This is asked at every call, and `typeof` is slower than an array's own attributes.
-    if getattr(x, "committed", None) is False and type(x) is not jax.Ref:
-        return x.shape, x.dtype, x.weak_type, None
+    if isinstance(x, jax.Array):
+        is_weak = getattr(x, "weak_type", False)  # An array of random keys has no such attribute.
+        return x.shape, x.dtype, is_weak, x.sharding if x.committed else None
     aval = jax.typeof(x)
-    is_ref = isinstance(x, jax.Ref)
-    return aval.shape, aval if is_ref else aval.dtype, aval.weak_type, getattr(x, "sharding", None)
+    kind = aval if isinstance(x, jax.Ref) else aval.dtype
+    return aval.shape, kind, aval.weak_type, getattr(x, "sharding", None)

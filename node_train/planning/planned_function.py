@@ -280,13 +280,15 @@ class PlannedFunction:
         if len(set(shapes)) == MANY_PLANS and shapes.count(new.shapes) == 1:
             change = changed_shapes(new.names, call.args, shapes[0])
             warnings.warn(f"{change}. {MANY_SHAPES_ADVICE}", stacklevel=7)
-        layouts = [x.plan.executable.inputs for x in self.table.values()]
+        entries = [x for x in self.table.values() if x.keywords == call.keywords]
+        layouts = [x.plan.executable.inputs for x in entries]
         distinct = [x for n, x in enumerate(layouts) if x not in layouts[:n]]
+        distinct = [x for x in distinct if len(x[0].children()) == len(new.names)]
         if len(distinct) == MANY_PLANS and not earlier:
             change = changed_layout(new.names, call.layout, distinct[-2]).partition(". ")[0]
             warnings.warn(
-                f"{change}. That makes {MANY_PLANS} plans, because the step needs that value to be "
-                "static. Pass one that keeps changing as an array.",
+                f"{change}. That makes {MANY_PLANS} plans, because that value has to be static. "
+                "Pass one that keeps changing as an array.",
                 stacklevel=7,
             )
 

@@ -141,7 +141,11 @@ def _search_with_sound_options(
 ) -> tuple[SearchResult, list[str]]:
     """Search, and begin again without any compile option that fails or changes the results."""
     try:
-        return _recall_or_search(space, compiled, limit_bytes, key)
+        result, notes = _recall_or_search(space, compiled, limit_bytes, key)
+        is_untried = result.fits and result.candidate not in compiled.times
+        if is_untried and CompileOptions.COMMAND_BUFFERS in result.candidate.options:
+            compiled.time(result.candidate)  # Only a run shows whether its loops can be captured.
+        return result, notes
     except DisagreementError as error:
         options, note = space.options.without(error.options), str(error)
     except (jax.errors.JaxRuntimeError, LoweringError) as error:
