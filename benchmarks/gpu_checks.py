@@ -18,7 +18,8 @@ import numpy as np
 import optax
 
 import node_train as nt
-from node_train.backend import gpu_memory, gpu_targets
+from node_train.backend.gpu import memory as gpu_memory
+from node_train.backend.gpu import targets as gpu_targets
 from node_train.cli import main
 from node_train.tasks import Integrator, simulated
 from node_train.training.backup import HostBackup

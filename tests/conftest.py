@@ -6,7 +6,7 @@ import tempfile
 import jax
 import pytest
 
-from node_train.backend.gpu_targets import expect_no_gpu_without_driver
+from node_train.backend.gpu.targets import expect_no_gpu_without_driver
 
 # Tests spend their time compiling, which these flags make faster. An XLA that does not know a flag
 # aborts, hence the version.

@@ -15,8 +15,9 @@ import pytest
 from helpers import decay_loss, decay_model, events, flat, relative_error, train
 
 import node_train as nt
-from node_train.backend import compile_options, convolution, lowering
+from node_train.backend import compile_options, lowering
 from node_train.backend.compile_options import PLAIN, CompileOptions, SuitableOptions
+from node_train.backend.cpu import convolution
 from node_train.planning import cache, planner, program, timing
 from node_train.planning.program import Program
 from node_train.planning.tracing import StepCounts, TracedStep

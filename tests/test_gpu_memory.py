@@ -13,7 +13,8 @@ import pytest
 from helpers import QUICK, decay_batch, decay_loss, decay_model, events, train
 
 import node_train as nt
-from node_train.backend import cpu_memory, gpu_memory
+from node_train.backend.cpu import memory as cpu_memory
+from node_train.backend.gpu import memory as gpu_memory
 from node_train.cli import experiment, main, start
 from node_train.cli.start import keep_cpu_backend
 from node_train.planning import budget, program

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from node_train.backend import gpu_targets
 from node_train.backend.compile_options import CompileOptions, xla_flags
+from node_train.backend.gpu import targets as gpu_targets
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs targets")

@@ -11,7 +11,7 @@ from helpers import decay_batch, decay_loss, decay_model, events, flat, train
 import node_train as nt
 from node_train.backend import compile_options
 from node_train.backend.compile_options import PLAIN, CompileOptions, SuitableOptions
-from node_train.backend.gpu_memory import GpuMemory
+from node_train.backend.gpu.memory import GpuMemory
 from node_train.planning.program import Executable, Program
 from node_train.training.batches import Inputs
 

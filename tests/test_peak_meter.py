@@ -11,7 +11,7 @@ import types
 
 import pytest
 
-from node_train.backend.cpu_memory import CpuMemory
+from node_train.backend.cpu.memory import CpuMemory
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 SIZE = 32 * 2**20

@@ -11,7 +11,7 @@ import pytest
 from helpers import relative_error
 
 import node_train as nt
-from node_train.backend import gpu_targets
+from node_train.backend.gpu import targets as gpu_targets
 from node_train.planning import budget as budgets
 
 MIB = 2**20

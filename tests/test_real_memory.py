@@ -13,7 +13,7 @@ import pytest
 from helpers import ROOT
 
 import node_train as nt
-from node_train.backend.cpu_memory import CpuMemory
+from node_train.backend.cpu.memory import CpuMemory
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or jax.default_backend() != "cpu", reason="measures a Linux CPU"

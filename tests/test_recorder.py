@@ -8,7 +8,7 @@ import pytest
 from helpers import SOME_PLAN, disk, events, handling, lines, losses, requeue
 
 import node_train as nt
-from node_train.backend.cpu_memory import CpuMemory
+from node_train.backend.cpu.memory import CpuMemory
 from node_train.report.run import Run
 from node_train.runs.recorder import Recorder
 from node_train.runs.records import StepRecord

@@ -7,14 +7,13 @@ It is also above the tolerance of a Newton iteration, which then never converges
 import contextlib
 
 import diffrax
-import jax
+
+from ..backend.gpu.products import full_products
 
 
 def full_precision(
     solver: diffrax.AbstractSolver, is_adaptive: bool
 ) -> contextlib.AbstractContextManager:
     """Matrix products that are traced inside this use all of float32, if the solve needs that."""
-    is_chosen = jax.config.jax_default_matmul_precision is not None  # pyright: ignore[reportAttributeAccessIssue]
-    if is_chosen or not (is_adaptive or isinstance(solver, diffrax.AbstractImplicitSolver)):
-        return contextlib.nullcontext()
-    return jax.default_matmul_precision("highest")
+    is_sensitive = is_adaptive or isinstance(solver, diffrax.AbstractImplicitSolver)
+    return full_products() if is_sensitive else contextlib.nullcontext()

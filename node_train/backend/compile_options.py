@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from . import convolution, kernels
+from .cpu import convolution, kernels
 from .jaxprs import equations, unclosed
 
 

@@ -8,8 +8,6 @@ from typing import Any
 
 import jax
 
-from .library_scratch import library_scratch_bytes
-
 WORKING = "working memory"
 # So much of the margin's fixed part is meant for the scratch space of a library.
 _SCRATCH_IN_FLOOR_BYTES = 2**20
@@ -55,8 +53,7 @@ class Footprint:
             WORKING: memory.temp_size_in_bytes,
             "code": memory.generated_code_size_in_bytes,
         }
-        scratch_bytes = library_scratch_bytes(compiled.as_text()) if platform == "cpu" else 0
-        return cls(parts, platform, scratch_bytes)
+        return cls(parts, platform)
 
     def with_parts(self, parts: dict[str, int]) -> "Footprint":
         return dataclasses.replace(self, parts=self.parts | parts)

@@ -14,8 +14,8 @@ from jax.extend.core.primitives import conv_general_dilated_p, while_p
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func, stablehlo
 
-from . import convolution, kernels, wide_convolution
 from .compile_options import CompileOptions
+from .cpu import convolution, kernels, wide_convolution
 from .effects import CALLBACKS
 
 _OF_CONVOLUTIONS = (

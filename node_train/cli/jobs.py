@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from ..backend import gpu_targets
+from ..backend.gpu import targets as gpu_targets
 from ..planning import BudgetError
 from .errors import message
 from .experiment import Config

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import jax
 
-from ..backend import gpu_targets
-from ..backend.cpu_memory import process_peak_bytes
+from ..backend.cpu.memory import process_peak_bytes
 from ..backend.footprint import may_run_out
+from ..backend.gpu import targets as gpu_targets
 from ..planning import BudgetError
 from ..runs.folder import claimed, write_json
 from ..training.dry_run import DryRun, dry_run

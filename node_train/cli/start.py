@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from ..backend.gpu_memory import may_use_cuda, visible_gpus
+from ..backend.gpu.memory import may_use_cuda, visible_gpus
 from ..checks import require_count
 from ..planning import reserve
 from ..planning.budget import Budget

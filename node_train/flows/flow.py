@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import jax.random as jr
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
-from ..backend.wide_convolution import with_channels_last
+from ..backend.cpu.wide_convolution import with_channels_last
 from ..checks import require_count
 from ..integrator import Integrator
 from ..training import Output

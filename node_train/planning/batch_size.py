@@ -11,7 +11,7 @@ from jaxtyping import PyTree
 
 from ..backend.compile_options import PLAIN, CompileOptions, SuitableOptions
 from ..backend.footprint import WORKING, Footprint, may_run_out
-from ..backend.gpu_targets import compiling_for
+from ..backend.gpu.targets import compiling_for
 from ..strategies.allowed import AllowedStrategies, StrategyArgument
 from ..strategies.candidate import Candidate
 from .arguments import is_dynamic

@@ -6,7 +6,8 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from ..backend import cpu_memory, gpu_memory
+from ..backend.cpu import memory as cpu_memory
+from ..backend.gpu import memory as gpu_memory
 from ..units import format_bytes
 
 Budget = int | str

@@ -11,11 +11,11 @@ import jax
 from jaxtyping import PyTree
 
 from ..adjoints.call import UnsupportedError
-from ..backend.cpu_memory import CpuMemory
+from ..backend.cpu.memory import CpuMemory
 from ..backend.default_adjoint import with_adjoint
 from ..backend.footprint import Footprint
-from ..backend.gpu_memory import GpuMemory
-from ..backend.gpu_targets import compiling_for
+from ..backend.gpu.memory import GpuMemory
+from ..backend.gpu.targets import compiling_for
 from ..backend.run_time_errors import RunTimeCheckError, failed_check
 from ..strategies import Solve
 from ..strategies.allowed import AllowedStrategies

@@ -14,10 +14,12 @@ from jax.extend.core import ClosedJaxpr, Jaxpr
 from jaxtyping import PyTree
 
 from ..adjoints.call import UnsupportedError
-from ..backend import effects, gpu_targets, jaxprs, lowering, marks, meshes, sources
+from ..backend import effects, jaxprs, lowering, marks, meshes, sources
 from ..backend.compile_options import PLAIN, CompileOptions, xla_flags
+from ..backend.cpu.library_scratch import library_scratch_bytes
 from ..backend.default_adjoint import with_adjoint
 from ..backend.footprint import Footprint, margin_bytes
+from ..backend.gpu import targets as gpu_targets
 from . import background, scratch
 from .arguments import (
     Layout,
@@ -330,12 +332,15 @@ class Program:
 
     def footprint(self, compiled: Any, traced: Traced) -> Footprint:
         """Return the bytes of a program on these arguments that closes over what `traced` does."""
-        return Footprint.of(
+        counted = Footprint.of(
             compiled,
             self.platform,
             argument_bytes=device_bytes(self._arrays),
             closed_over_bytes=traced.closed_over_bytes,
         ).with_parts(self._held)
+        if self.platform != "cpu":
+            return counted
+        return dataclasses.replace(counted, scratch_bytes=library_scratch_bytes(compiled.as_text()))
 
     @property
     def donated_bytes(self) -> int:

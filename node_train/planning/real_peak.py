@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 
 from ..backend.compile_options import CompileOptions
-from ..backend.cpu_memory import CpuMemory
+from ..backend.cpu.memory import CpuMemory
 from . import background, scratch
 from .program import Executable, Program
 

@@ -17,7 +17,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from ..adjoints.batch import deferred_jaxpr
 
-# XLA hands these to a library. `backend/library_scratch.py` estimates products and sums.
+# XLA hands these to a library. `backend/cpu/library_scratch.py` estimates products and sums.
 _IN_LIBRARIES = """
     approx_top_k cholesky conv_general_dilated eig eigh fft geqp3 geqrf hessenberg
     householder_product lu ormqr qr schur sort svd top_k triangular_solve tridiagonal

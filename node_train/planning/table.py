@@ -3,9 +3,9 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import Generic, Protocol, TypeVar
 
-from ..backend.cpu_memory import CpuMemory
+from ..backend.cpu.memory import CpuMemory
 from ..backend.footprint import Footprint
-from ..backend.gpu_memory import GpuMemory
+from ..backend.gpu.memory import GpuMemory
 
 # A short last batch is one more shape, and a growing horizon a few.
 MANY_PLANS = 5

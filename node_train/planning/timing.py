@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import psutil
 
-from ..backend.cpu_memory import USUAL_KEPT_BYTES
+from ..backend.cpu.memory import USUAL_KEPT_BYTES
 from ..strategies import AbstractStrategy, Solve
 from ..strategies.candidate import Candidate
 

@@ -15,8 +15,8 @@ from typing import Any, Self
 import jax
 from jaxtyping import PyTree
 
-from ..backend.cpu_memory import CpuMemory, process_peak_bytes
-from ..backend.gpu_memory import GpuMemory
+from ..backend.cpu.memory import CpuMemory, process_peak_bytes
+from ..backend.gpu.memory import GpuMemory
 from . import display, snapshots
 from .folder import (
     FORMAT_VERSION,

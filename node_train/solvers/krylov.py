@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import lineax as lx
 from jaxtyping import Array, ArrayLike, Bool
 
-from ..backend.products import full_products
+from ..backend.gpu.products import full_products
 from .stages import Vector
 
 Map = Callable[[Vector], Vector]

@@ -12,7 +12,7 @@ import optimistix as optx
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, PyTree
 
-from ..backend.products import full_products
+from ..backend.gpu.products import full_products
 from ..backend.roots import named_root
 from .krylov import NewtonGMRES
 from .stages import AbstractStiffSolver, State, StepResult, Vector, field_of, flatten, stage_time

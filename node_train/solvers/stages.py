@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from ..backend.products import full_products
+from ..backend.gpu.products import full_products
 
 Vector = Float[Array, " size"]
 State = PyTree[Array]

@@ -8,7 +8,7 @@ import jax
 import jax.core
 
 from ..adjoints import trees
-from ..backend.cpu_memory import free_bytes
+from ..backend.cpu.memory import free_bytes
 from ..units import format_bytes
 
 T = TypeVar("T")

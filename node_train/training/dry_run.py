@@ -10,7 +10,7 @@ import jax
 import optax
 from jaxtyping import PyTree
 
-from ..backend.gpu_targets import compiling_for
+from ..backend.gpu.targets import compiling_for
 from ..planning.batch_size import most_samples_within, with_samples
 from ..planning.budget import Budget
 from ..planning.program import Program

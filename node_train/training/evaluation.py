@@ -12,10 +12,10 @@ from jaxtyping import Array, ArrayLike, PyTree
 
 from ..adjoints import CheckpointAdjoint
 from ..backend.compile_options import PLAIN, CompileOptions
-from ..backend.cpu_memory import CpuMemory
+from ..backend.cpu.memory import CpuMemory
 from ..backend.default_adjoint import with_adjoint
 from ..backend.footprint import may_run_out
-from ..backend.gpu_memory import GpuMemory
+from ..backend.gpu.memory import GpuMemory
 from ..planning.arguments import split
 from ..planning.messages import ran_out_while_planning, refusal
 from ..planning.peak import Peak

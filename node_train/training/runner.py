@@ -11,9 +11,9 @@ import numpy as np
 from jaxtyping import PyTree
 
 from ..backend.compile_options import CompileOptions
-from ..backend.cpu_memory import CpuMemory
+from ..backend.cpu.memory import CpuMemory
 from ..backend.footprint import may_run_out
-from ..backend.gpu_memory import GpuMemory
+from ..backend.gpu.memory import GpuMemory
 from ..planning import BudgetError
 from ..planning.budget import Budget
 from ..planning.program import device_bytes

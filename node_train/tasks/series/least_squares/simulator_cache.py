@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from ....backend.cpu_memory import CpuMemory, free_bytes
+from ....backend.cpu.memory import CpuMemory, free_bytes
 from ....backend.footprint import WORKING, Footprint
 from ....planning import BudgetError, messages
 from ....planning.budget import Budget, parse_budget

@@ -5,7 +5,7 @@ from typing import Any
 
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
-from .jaxprs import CALLS, equations
+from ..jaxprs import CALLS, equations
 
 # Beyond this many elements, an operation's own time hides its dispatch.
 _MOST_ELEMENTS = 2048

@@ -20,8 +20,8 @@ from typing import Any
 import jax
 import psutil
 
-from .footprint import Footprint
-from .polling import Result, highest_during
+from ..footprint import Footprint
+from ..polling import Result, highest_during
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # glibc maps larger blocks afresh. It starts at the first size, and raises it as far as the second.

@@ -12,8 +12,8 @@ import jax
 import jaxlib.version
 from jax._src.xla_bridge import backends_are_initialized as backends_are_initialized
 
-from .footprint import Footprint
-from .polling import Result, highest_during
+from ..footprint import Footprint
+from ..polling import Result, highest_during
 
 _MIB = 2**20
 _TIMEOUT_S = 30

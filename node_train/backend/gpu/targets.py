@@ -12,8 +12,8 @@ from typing import Any
 import jax
 from jax.experimental import topologies
 
-from .diffrax_internals import without_run_time_errors
-from .gpu_memory import CONTEXT_BYTES, has_cuda_plugin, visible_gpus
+from ..diffrax_internals import without_run_time_errors
+from .memory import CONTEXT_BYTES, has_cuda_plugin, visible_gpus
 
 # JAX's allocator takes this share of a GPU unless told otherwise.
 _POOL_SHARE = 0.75
