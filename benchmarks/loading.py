@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from node_train.data import Source, read_series
+from node_train.identification.readers import Source, read_series
 
 SIZES = (100_000, 1_000_000)
 REPEATS = 3
@@ -53,7 +53,7 @@ def main():
     print("| File | 100,000 rows | 1,000,000 rows | Time ratio | Memory ratio |")
     print("|---|---|---|---|---|")
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["node_train.data"])
+    context.set_forkserver_preload(["node_train.identification.readers"])
     with tempfile.TemporaryDirectory() as folder, context.Pool(1, maxtasksperchild=1) as pool:
         for form in ("plain csv", "shuffled csv with dates, NA and decimal commas", "npz"):
             results = []

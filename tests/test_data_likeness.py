@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from node_train.data import labelled
+from node_train.identification.parts import whole_parts
+from node_train.identification.scaling import Scaling
 from node_train.tasks.samples import three_parts
-from node_train.tasks.series.parts import whole_parts
-from node_train.tasks.series.scaling import Scaling
 
 RNG, LABELS = np.random.default_rng(0), np.arange(60) % 2
 NOISE, WALKS = RNG.normal(size=(60, 30, 3)), RNG.normal(size=(60, 30, 3)).cumsum(1)

@@ -6,8 +6,8 @@ import psutil
 import pytest
 import scipy.io
 
-from node_train.data import Source, read_series
-from node_train.tasks.series.parts import read_parts
+from node_train.identification.parts import read_parts
+from node_train.identification.readers import Source, read_series
 
 NAN = np.nan
 

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from node_train.data import Source, read_series
+from node_train.identification.readers import Source, read_series
 
 NAN = np.nan
 

@@ -93,7 +93,7 @@ def test_own_code_is_imported_only_once_it_is_trusted(tmp_path, write_module):
         {"function": "jax.numpy:load"},
         {"function": "equinox:tree_serialise_leaves"},
         {"function": "node_train.runs.folder:write_atomically"},
-        {"function": "node_train.tasks.series.task:build"},
+        {"function": "node_train.tasks.series:build"},
         {"function": "node_train.tasks.task:Path"},
         {"function": "mine:rmtree"},
         {"namedtuple": "os:stat_result", "items": []},

@@ -174,7 +174,7 @@ import json, sys
 import numpy as np
 from benchmarks.measure import resident_bytes
 from node_train.cli import main
-from node_train.tasks.series.least_squares.history import History
+from node_train.identification.least_squares.history import History
 
 u = np.random.default_rng(0).normal(size=6000).repeat(2)
 y = np.convolve(u, 0.9 ** np.arange(99))[: len(u)]

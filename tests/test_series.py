@@ -13,10 +13,10 @@ import pytest
 
 import node_train as nt
 from node_train.cli import predict as cli
+from node_train.identification import plot, prediction
+from node_train.identification.parts import read_parts
 from node_train.integrator import Integrator
 from node_train.tasks import series
-from node_train.tasks.series import plot
-from node_train.tasks.series.parts import read_parts
 
 SMALL = functools.partial(nt.zoo.driven_field, width=8, depth=1)
 ALL_TRAINING = {"validation": 0, "test": 0}
@@ -113,7 +113,7 @@ def test_a_failed_solve_gives_no_metric_and_no_prediction(save):
     task = build(data, known(decay, rate=1e6))
     assert np.isnan(score(task.test, task.model)["rmse"])
     with pytest.raises(ValueError, match="the simulation fails after time 0"):
-        series.predict(task.model, data)
+        prediction.predict(task.model, data)
 
 
 @pytest.mark.wide_cases("hold-integrator0-integral0", "linear-integrator2-integral2")
@@ -132,7 +132,7 @@ def test_inputs_are_held_or_interpolated_and_no_pulse_is_missed(
     data = save({"t": t, "u": u, "y": np.arange(7.0)})
     settings = {"interpolation": interpolation, **ALL_TRAINING}
     model = build(data, known(accumulate, gain=1), integrator, **settings).model
-    np.testing.assert_allclose(series.predict(model, data).y, integral, atol=2e-3)
+    np.testing.assert_allclose(prediction.predict(model, data).y, integral, atol=2e-3)
 
 
 @pytest.mark.wide
@@ -183,7 +183,7 @@ def test_multiple_shooting_recovers_a_constant_and_a_hidden_state(save):
     # A new phase and amplitude, and nothing to read after the opening rows.
     truth = 2 * np.sin(1.5 * t)
     new = save({"t": t, "y": np.where(t < 1.5, truth, np.nan)}, "new.csv")
-    np.testing.assert_allclose(series.predict(model, new).y, truth, atol=0.05)
+    np.testing.assert_allclose(prediction.predict(model, new).y, truth, atol=0.05)
 
 
 @pytest.mark.parametrize(

@@ -10,10 +10,10 @@ import pytest
 from helpers import SOME_PLAN
 
 import node_train as nt
+from node_train.identification.least_squares.history import History
+from node_train.identification.least_squares.simulator_cache import SimulatorCache
 from node_train.runs import snapshots
 from node_train.runs.recorder import Recorder
-from node_train.tasks.series.least_squares.history import History
-from node_train.tasks.series.least_squares.simulator_cache import SimulatorCache
 
 
 def fit(folder, after_round=lambda index: None, names="abc"):

@@ -18,15 +18,15 @@ from scipy.integrate import solve_ivp
 
 import node_train as nt
 from node_train.cli import main
-from node_train.data import SeriesData
+from node_train.identification.least_squares.fitted import precisely
+from node_train.identification.least_squares.grid import Grid
+from node_train.identification.least_squares.history import History
+from node_train.identification.least_squares.simulator import Simulator, WindowStates, weights_of
+from node_train.identification.least_squares.system import System
+from node_train.identification.readers import SeriesData
+from node_train.identification.scaling import Scaling
 from node_train.integrator import Integrator
 from node_train.tasks import series
-from node_train.tasks.series.least_squares.fitted import precisely
-from node_train.tasks.series.least_squares.grid import Grid
-from node_train.tasks.series.least_squares.history import History
-from node_train.tasks.series.least_squares.simulator import Simulator, WindowStates, weights_of
-from node_train.tasks.series.least_squares.system import System
-from node_train.tasks.series.scaling import Scaling
 from node_train.zoo import known
 
 

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from node_train.data import SeriesData
-from node_train.tasks.series.least_squares import scales
-from node_train.tasks.series.scaling import Scaling
+from node_train.identification.least_squares import scales
+from node_train.identification.readers import SeriesData
+from node_train.identification.scaling import Scaling
 
 
 def record(values, noise=0.0):

@@ -19,10 +19,10 @@ from ..checks import require_count
 from ..planning.budget import parse_budget
 from ..runs.changes import FILE_CHECKSUMS, flattened
 from ..runs.migrations import REVISION
+from ..sizes import built
 from ..strategies.allowed import pinned_from_json
 from ..tasks import Task
 from ..tasks.samples import takes
-from ..tasks.sizes import built
 from ..tasks.task import Fitter
 from ..training import FitOptions
 from ..training.optimiser import with_rate_in_state

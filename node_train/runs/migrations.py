@@ -5,17 +5,19 @@ from typing import Any
 
 from .records import LEAST_SQUARES
 
-_SERIES = "node_train.tasks.series"
+_SERIES, _NOW = "node_train.tasks.series", "node_train.identification"
 # Our classes are stored under the path that they had when first released. This says where those
 # that have moved since are now.
 MOVED = {
     "node_train.tasks.integrator:Integrator": "node_train.integrator:Integrator",
-    f"{_SERIES}.model:SeriesModel": f"{_SERIES}.gradient.model:SeriesModel",
-    f"{_SERIES}.initial:Inferred": f"{_SERIES}.gradient.initial:Inferred",
-    f"{_SERIES}.initial:Learned": f"{_SERIES}.gradient.initial:Learned",
-    f"{_SERIES}.squares.model:IdentifiedModel": f"{_SERIES}.least_squares.model:IdentifiedModel",
-    f"{_SERIES}.squares.fitted:Fitted": f"{_SERIES}.least_squares.fitted:Fitted",
-    f"{_SERIES}.squares.system:System": f"{_SERIES}.least_squares.system:System",
+    f"{_SERIES}.conditions:Conditions": f"{_NOW}.conditions:Conditions",
+    f"{_SERIES}.scaling:Scaling": f"{_NOW}.scaling:Scaling",
+    f"{_SERIES}.model:SeriesModel": f"{_NOW}.gradient.model:SeriesModel",
+    f"{_SERIES}.initial:Inferred": f"{_NOW}.gradient.initial:Inferred",
+    f"{_SERIES}.initial:Learned": f"{_NOW}.gradient.initial:Learned",
+    f"{_SERIES}.squares.model:IdentifiedModel": f"{_NOW}.least_squares.model:IdentifiedModel",
+    f"{_SERIES}.squares.fitted:Fitted": f"{_NOW}.least_squares.fitted:Fitted",
+    f"{_SERIES}.squares.system:System": f"{_NOW}.least_squares.system:System",
 }
 # Of the built-in tasks. A config stores it, so that a resumed run builds the model that it began.
 # Revision 1 pooled the moments of a classifier's channels, gave no model an origin, let a CDE step

@@ -21,6 +21,7 @@ _OWN_CLASSES = (
     *_OWN_FUNCTIONS,
     "node_train.adjoints",
     "node_train.flows",
+    "node_train.identification",
     "node_train.integrator",
     "node_train.tasks",
 )

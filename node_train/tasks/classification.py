@@ -18,10 +18,10 @@ from ..data.labelled import Labelled, Samples, read_labelled
 from ..data.spread import moments
 from ..integrator import Integrator
 from ..runs.migrations import REVISION
+from ..sizes import built
 from .origin import at_origin, from_origin
 from .pictures import draw_guesses
 from .samples import Guesses, channel_scales, class_scores, moved_parts, takes, three_parts
-from .sizes import built
 from .task import Task, shuffled
 
 

@@ -28,11 +28,11 @@ from ..data.spread import pieces
 from ..flows import Flow
 from ..integrator import Integrator
 from ..runs.migrations import REVISION
+from ..sizes import require_room
 from ..training import Evaluation, Output
 from .pictures import MOST_PANELS, draw_samples
 from .pixels import PixelMap
 from .samples import takes, three_parts
-from .sizes import require_room
 from .task import Task, shuffled
 
 # Validation only ranks a run's models, and a tight solve is slow.

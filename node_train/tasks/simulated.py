@@ -16,8 +16,8 @@ from jaxtyping import Array
 
 from .. import zoo
 from ..integrator import Integrator
+from ..sizes import require_room
 from ..training import Evaluation
-from .sizes import require_room
 from .task import Task, shuffled
 
 _TRAJECTORIES = 1024

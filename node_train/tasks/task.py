@@ -12,10 +12,10 @@ from jaxtyping import PyTree
 
 from ..planning.budget import Budget
 from ..runs.records import Summary
+from ..sizes import require_room
 from ..training import Evaluation, FitOptions
 from ..training.batches import Batches, sample_count
 from ..training.loop import OnStep
-from .sizes import require_room
 
 
 @runtime_checkable
