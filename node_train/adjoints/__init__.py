@@ -1,4 +1,4 @@
-"""Gradient strategies, each a diffrax adjoint. `nt.plan` picks and sizes them."""
+"""The diffrax adjoints behind the gradient strategies. `nt.plan` picks and sizes them."""
 
 from .checkpoint import CheckpointAdjoint
 from .replay import ReplayAdjoint

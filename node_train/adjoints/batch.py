@@ -1,8 +1,8 @@
 """Lets a function see the `vmap`s around it and handle the whole batch itself.
 
-`vmap` of a custom gradient computes each sample's parameter gradient and sums them at the end:
-an outer product per sample where one matrix product would do. Knowing the batch avoids that. It
-also lets a solve take its samples in parts, or share them between devices.
+`vmap` of a custom gradient computes each sample's parameter gradient and sums them at the end: an
+outer product per sample where one matrix product would do. Knowing the batch avoids that. It also
+lets a solve take its samples in microbatches, or shard them between devices.
 """
 
 import dataclasses
@@ -24,7 +24,10 @@ from ..backend.jaxprs import register_batching, unclosed
 
 @dataclasses.dataclass(frozen=True)
 class Vmaps:
-    """The enclosing `vmap`s, outermost first."""
+    """The `vmap`s that enclose a call, outermost first.
+
+    The methods' `where` picks a part from the inputs, or from any tree like them.
+    """
 
     shape: tuple[int, ...]
     # For each `vmap`, a tree like the inputs that says which of them it maps.
@@ -37,22 +40,27 @@ class Vmaps:
         return math.prod(self.shape)
 
     def resized(self, level: int, size: int) -> "Vmaps":
+        """Return a copy in which the `vmap` at `level` has `size` samples."""
         return dataclasses.replace(
             self, shape=(*self.shape[:level], size, *self.shape[level + 1 :])
         )
 
     def maps(self, where: Callable) -> bool:
+        """Return whether any `vmap` maps any of the inputs at `where`."""
         return any(jax.tree.leaves([where(level) for level in self.mapped]))
 
     def lift(self, fn: Callable, where: Callable, *axes: int | None) -> Callable:
-        """Vmaps `fn(arrays, *rest)`: `arrays` is the input list at `where`; `axes` map the rest."""
+        """Apply all the `vmap`s to `fn(arrays, *rest)`.
+
+        `arrays` is the list of inputs at `where`, and `axes` are the `in_axes` of the rest.
+        """
         for size, level in reversed(list(zip(self.shape, self.mapped, strict=True))):
             in_axes = ([0 if mapped else None for mapped in where(level)], *axes)
             fn = jax.vmap(fn, in_axes=in_axes, axis_size=size)
         return fn
 
     def fill(self, inputs: PyTree, where: Callable) -> PyTree:
-        """The inputs at `where`, given every batch axis."""
+        """Return the inputs at `where`, broadcast so that each has every batch axis."""
 
         def fill_one(x: Array, *mapped: bool) -> Array:
             x = jnp.expand_dims(x, [axis for axis, has in enumerate(mapped) if not has])
@@ -61,7 +69,7 @@ class Vmaps:
         return jax.tree.map(fill_one, where(inputs), *map(where, self.mapped))
 
     def collect(self, inputs: PyTree, where: Callable, bars: PyTree) -> PyTree:
-        """The transpose of `fill`: an input that the batch shares gets every sample's cotangent."""
+        """Transpose `fill`, by summing the cotangents `bars` over the axes that it broadcast."""
 
         def collect_one(_: Array, bar: Array | None, *mapped: bool) -> Array | None:
             shared = tuple(axis for axis, has in enumerate(mapped) if not has)
@@ -72,6 +80,8 @@ class Vmaps:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Function:
+    """The static parameter of a deferred call, which holds the arguments of `call_with_batch`."""
+
     run: Callable[[Vmaps, Any], PyTree]
     inputs: Any
     outputs: list[Any]
@@ -107,7 +117,7 @@ def call_with_batch(
 
 
 def deferred_jaxpr(equation: JaxprEqn) -> Jaxpr | None:
-    """Return what an equation will compute, if it is a call that still waits for its batch."""
+    """Return the jaxpr that a `call_with_batch` equation will compute, or None for any other."""
     if equation.primitive is not _call:
         return None
     types: list[Any] = [v.aval for v in equation.invars]
@@ -136,6 +146,7 @@ def _shapes(*_: Any, fn: _Function, levels: tuple) -> tuple[list[Any], Any]:
 
 
 def _add_level(leaves: list, axes: list, *, fn: _Function, levels: tuple) -> tuple[list, list]:
+    """Apply one more `vmap` to the deferred call, by noting its size and what it maps."""
     leaves = [x if a is None else jnp.moveaxis(x, a, 0) for x, a in zip(leaves, axes, strict=True)]
     mapped = tuple(axis is not None for axis in axes)
     size = len(leaves[mapped.index(True)])
@@ -148,17 +159,17 @@ def _add_level(leaves: list, axes: list, *, fn: _Function, levels: tuple) -> tup
     return results, [None if is_shared else 0 for is_shared in shared]
 
 
-def noting_moving(results: list[Array], moving: set[int]) -> list[Array]:
-    """`results`. Under differentiation, `moving` gains the places of those that have a derivative.
+def record_nonzero_tangents(results: list[Array], nonzero: set[int]) -> list[Array]:
+    """Return `results`, and under differentiation add to `nonzero` the indices with a tangent.
 
-    The others must stay known as constants, or a later solve would differentiate its times.
+    The other results must stay known as constants, or a later solve would differentiate its times.
     """
     watch = jax.custom_jvp(lambda results: results)
 
     def note(primals: tuple, tangents: tuple) -> tuple:
         for place, t in enumerate(tangents[0]):
             if not isinstance(t, SymbolicZero) and t.dtype != jax.dtypes.float0:
-                moving.add(place)
+                nonzero.add(place)
         return primals[0], tangents[0]
 
     watch.defjvp(note, symbolic_zeros=True)
@@ -166,21 +177,23 @@ def noting_moving(results: list[Array], moving: set[int]) -> list[Array]:
 
 
 def _differentiate(primals: list, tangents: list, **params: Any) -> tuple[list, list]:
+    """Return the outputs and tangents of the deferred call, by differentiating its function."""
     # Only inputs that really vary are differentiated, so that `fn` can tell which they are.
     varying = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
-    moving: set[int] = set()
+    nonzero: set[int] = set()
 
     def run(changed: dict[int, Array]) -> list[Array]:
         inputs = (dict(enumerate(primals)) | changed).values()
-        return noting_moving(_run(*inputs, **params, varying=list(varying)), moving)
+        return record_nonzero_tangents(_run(*inputs, **params, varying=list(varying)), nonzero)
 
     out, out_tangents = jax.jvp(run, ({i: primals[i] for i in varying},), (varying,))
-    return out, [t if i in moving else ad.Zero(jax.typeof(t)) for i, t in enumerate(out_tangents)]
+    return out, [t if i in nonzero else ad.Zero(jax.typeof(t)) for i, t in enumerate(out_tangents)]
 
 
 def _transpose(bars: list, *leaves: Any, fn: _Function, levels: tuple) -> list[Any]:
     assert fn.transpose is not None
-    inputs, bars = fn.inputs.unflatten(leaves), list(map(ad.instantiate_zeros, bars))
+    inputs = fn.inputs.unflatten(leaves)
+    bars = list(map(ad.instantiate_zeros, bars))
     found = fn.inputs.flatten_up_to(fn.transpose(_vmaps(fn, levels), inputs, bars))
     return [
         bar if ad.is_undefined_primal(x) else None for x, bar in zip(leaves, found, strict=True)

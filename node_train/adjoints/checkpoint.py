@@ -1,4 +1,4 @@
-"""diffrax's checkpointed adjoint, with a gradient that does not depend on the count.
+"""Adapts diffrax's checkpointed adjoint so that any number of checkpoints gives one gradient.
 
 A recomputed step is compiled apart from the original and may round differently. That is
 harmless until the rounding tips a decision: which step an output falls in, whether a step is
@@ -33,7 +33,7 @@ TAPE_COLUMNS = 3
 
 
 class _Decision(NamedTuple):
-    """What followed one attempted step."""
+    """What the loop decided after one attempted step, and the times of the next."""
 
     recorded: Bool[Array, ""]
     accepted: Bool[Array, ""]
@@ -43,7 +43,7 @@ class _Decision(NamedTuple):
     end: Float[Array, ""]
 
     def pack(self) -> Float[Array, "3"]:
-        """As one row, because on small problems each array in the loop costs time."""
+        """Return the decision as one row, as on small problems each array in a loop costs time."""
         flags = sum(flag.astype(self.end.dtype) * 2**bit for bit, flag in enumerate(self[:4]))
         return jax.lax.stop_gradient(jnp.stack([flags, self.start, self.end]))
 
@@ -55,7 +55,10 @@ class _Decision(NamedTuple):
 
 
 class _TapedController(AbstractWrappedController):
-    """Accepts what the tape accepted. Its state is the wrapped state and this step's decision."""
+    """Accepts the steps that the tape says were accepted.
+
+    Its state is the wrapped controller's state and this step's decision.
+    """
 
     def adapt_step_size(self, *args: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
         state, decision = args[-1]
@@ -67,7 +70,10 @@ class _TapedController(AbstractWrappedController):
 
 
 def _as_recorded(old: _Decision, new: Any, went_on: Array) -> _Decision:
-    """What follows the step that led to `new`: the tape's word if it has one, with derivatives."""
+    """Return the decision after the step that led to the loop state `new`.
+
+    If the tape has recorded one, `old`, its values are used, with the derivatives of `new`.
+    """
 
     def recorded(value: Array, taped: Array) -> Array:
         return jnp.where(old.recorded, taped, value)
@@ -95,18 +101,20 @@ def _taped_loop(
     checkpoints: int | None,
     adaptive: bool,
 ) -> Any:
+    """Run Equinox's checkpointed loop with a tape, whose decisions a recomputed step repeats."""
+
     def taped_body(carry: PyTree) -> PyTree:
         state, index, is_going, tape = carry
-        # Blank on the way forward; filled in when the step is recomputed.
+        # The tape's row is blank in the forward pass, and filled in when the step is recomputed.
         # XLA would repeat the read in each of its uses, and copy the whole tape so that those come
         # before the write. It never repeats a division, so the row is divided by ones.
         ones = (index + jnp.arange(TAPE_COLUMNS) >= 0).astype(tape.dtype)
         old = _Decision.unpack(tape[index] / ones)
         is_void = ~is_going | (old.recorded & ~old.accepted)
-        told = {"solver_state": (state.solver_state, is_void)}
+        wrapped_states = {"solver_state": (state.solver_state, is_void)}
         if adaptive:
-            told["controller_state"] = (state.controller_state, old)
-        new = body(diffrax_internals.with_fields(state, **told))
+            wrapped_states["controller_state"] = (state.controller_state, old)
+        new = body(diffrax_internals.with_fields(state, **wrapped_states))
 
         accepted = new.num_accepted_steps > state.num_accepted_steps
         decision = _as_recorded(old, new, cond(new))._replace(accepted=accepted)
@@ -115,7 +123,7 @@ def _taped_loop(
             tprev=decision.start,
             tnext=decision.end,
             made_jump=decision.jumped,
-            **{name: getattr(new, name)[0] for name in told},
+            **{name: getattr(new, name)[0] for name in wrapped_states},
         )
         return new, index + 1, decision.went_on, tape.at[index].set(decision.pack())
 
@@ -135,16 +143,18 @@ def _taped_loop(
 
 
 def tape_bytes(call: Call) -> int:
-    """One sample's tape. Its size follows `max_steps`, however few steps are taken."""
+    """Return the bytes of one sample's tape, which has room for `max_steps`."""
     return (call.max_steps or 0) * TAPE_COLUMNS * call.t0.dtype.itemsize
 
 
 def _with_own_copies(
     function: Function, values: list[bool], times: list[bool], vmaps: Vmaps, arrays: Arrays
 ) -> Arrays:
-    """The batch, in which each sample has its own `values`, and `times` if any is differentiated.
+    """Run `function` on the batch, with differentiated inputs broadcast to every sample.
 
-    Equinox's loop would count the cotangent of a result that the samples share once for each.
+    The arrays flagged in `values` are broadcast if anything is differentiated, and those flagged in
+    `times` if one of them is. Otherwise Equinox's loop would count the cotangent of a result that
+    the samples share once for each sample.
     """
     moves_times = any(map(operator.and_, times, vmaps.varies))
     own = [value or (time and moves_times) for value, time in zip(values, times, strict=True)]
@@ -156,7 +166,7 @@ def _with_own_copies(
 
 
 def _skipping_rejected(call: Call, loop: Callable[[Call], Any]) -> Any:
-    """`loop(call)`, with a gradient that only the steps which count have a part in."""
+    """Return `loop(call)`, with rejected and idle steps kept out of its gradient."""
     with full_precision(call.solver, call.is_adaptive):
         if call.max_steps == 0 or diffrax_internals.is_unsafe_sde(call.terms):
             return loop(call)
@@ -172,7 +182,10 @@ def _skipping_rejected(call: Call, loop: Callable[[Call], Any]) -> Any:
 
 
 def _untaped(call: Call) -> dict[str, Any]:
-    """Hiding the controller's constants from the compiler makes both passes compute times alike."""
+    """Return the keywords for a loop with no tape, with the controller's state behind a barrier.
+
+    Hiding its constants from the compiler makes both passes compute the same times.
+    """
     hidden = jax.lax.optimization_barrier(call.controller_state)
     return call.keywords(
         init_state=diffrax_internals.with_fields(call.init_state, controller_state=hidden)
@@ -181,16 +194,28 @@ def _untaped(call: Call) -> dict[str, Any]:
 
 @final
 class DirectAdjoint(diffrax.DirectAdjoint):
-    """diffrax's adjoint for forward mode and higher derivatives, with our care for the gradient."""
+    """Extends diffrax's `DirectAdjoint` to keep rejected and idle steps out of the gradient.
+
+    It is the adjoint for forward mode and for higher derivatives.
+    """
 
     def loop(self, **keywords: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
-        call, loop = Call(**keywords), super().loop
+        call = Call(**keywords)
+        loop = super().loop
         call = dataclasses.replace(call, solver=diffrax_internals.with_bounded_stages(call.solver))
         return _skipping_rejected(call, lambda call: loop(**_untaped(call)))
 
 
 class CheckpointAdjoint(diffrax.RecursiveCheckpointAdjoint):
-    """`RecursiveCheckpointAdjoint`, whose recomputed steps repeat the forward pass's decisions."""
+    """A `RecursiveCheckpointAdjoint` whose recomputed steps repeat the forward pass's decisions.
+
+    A recomputed step may round differently from the original. Here that cannot change whether the
+    step is accepted, or where it ends. Rejected steps are kept out of the gradient.
+
+    Attributes:
+        checkpoints: How many states of the solve to store. More take more memory, and fewer steps
+            are recomputed. None is diffrax's default, which follows from `max_steps`.
+    """
 
     def loop(self, **keywords: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
         call = Call(**keywords)
@@ -204,6 +229,7 @@ class CheckpointAdjoint(diffrax.RecursiveCheckpointAdjoint):
         return finish_loop(call, sample, run)
 
     def _one_sample(self, call: Call) -> Any:
+        """Run diffrax's loop for one sample, with a tape if one is needed and possible."""
         if not isinstance(call.solver, SkipRejectedSolver):
             return super().loop(**call.keywords())
         if call.max_steps is None:
@@ -215,6 +241,7 @@ class CheckpointAdjoint(diffrax.RecursiveCheckpointAdjoint):
         return self._taped(call)
 
     def _taped(self, call: Call) -> Any:
+        """Run diffrax's loop with `_taped_loop` as its loop over the steps."""
         loop = functools.partial(
             _taped_loop, checkpoints=self.checkpoints, adaptive=call.is_adaptive
         )

@@ -21,13 +21,13 @@ def _is_collective(equation: JaxprEqn) -> bool:
 
 
 def has_collectives(jaxpr: Jaxpr) -> bool:
-    """Whether it lets the samples of a named `vmap` see one another."""
+    """Return whether `jaxpr` has a collective, such as `psum`, over a named axis."""
     return any(map(_is_collective, equations(jaxpr)))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Closed:
-    """A function of the arrays that it had closed over, and then of its own arguments."""
+    """A closure-converted function. It takes the arrays it closed over, then its own arguments."""
 
     jaxpr: Jaxpr
     # The shapes of its results.
@@ -42,7 +42,7 @@ class Closed:
 
 
 def close(fn: Callable, *example: PyTree) -> tuple[Closed, list[Array]]:
-    """`fn` as a `Closed` function, and the arrays that it closes over."""
+    """Trace `fn` on `example`, and return it as a `Closed` with the arrays that it closes over."""
     # Not Equinox's closure conversion, whose result refuses to be called inside `shard_map`.
     traced, like, static = eqx.filter_make_jaxpr(fn)(*example)
     if has_collectives(traced.jaxpr):
@@ -54,7 +54,10 @@ def close(fn: Callable, *example: PyTree) -> tuple[Closed, list[Array]]:
 
 
 def has_custom_vjp_apart_from(jaxpr: Jaxpr, marked: Sequence[bool]) -> bool:
-    """Whether a `custom_vjp` reads nothing that follows from the marked ones of the last inputs."""
+    """Return whether some `custom_vjp` in `jaxpr` depends on none of the marked inputs.
+
+    `marked` has a flag for each of the jaxpr's last inputs.
+    """
     follows = {v for v, flag in zip(jaxpr.invars[::-1], marked[::-1], strict=False) if flag}
     for equation in jaxpr.eqns:
         reads = [isinstance(v, Var) and v in follows for v in equation.invars]
@@ -68,6 +71,8 @@ def has_custom_vjp_apart_from(jaxpr: Jaxpr, marked: Sequence[bool]) -> bool:
 
 
 def strong(tree: PyTree) -> PyTree:
+    """Return `tree` with every leaf as an array that is not weakly typed."""
+
     def one(x: Any) -> Array:
         x = jnp.asarray(x)
         return jnp.asarray(x, x.dtype) if jax.typeof(x).weak_type else x

@@ -1,4 +1,4 @@
-"""Hands the results of one of our own loops back to `diffeqsolve`."""
+"""Hands the results of a loop that replaces diffrax's back to `diffeqsolve`."""
 
 from typing import Any
 
@@ -22,8 +22,9 @@ def _row(sub: diffrax.SubSaveAt, t: Array, y: PyTree, args: PyTree) -> Rows:
 def _at_save_times(
     call: Call, sub: Any, buffer: PyTree, reached: Int[Array, ""]
 ) -> tuple[Rows, Int[Array, ""]]:
-    """The outputs at `sub.ts`, and how many of them there are."""
-    t0, is_empty = call.t0, call.t0 == call.t1
+    """Return the outputs at `sub.ts`, and how many of them the solve reached."""
+    t0 = call.t0
+    is_empty = call.t0 == call.t1
 
     def initial_state_throughout() -> PyTree:
         value = _row(sub, t0, call.y0, call.args)[1]
@@ -35,14 +36,14 @@ def _at_save_times(
     return (times_reached(call, jnp.where(is_empty, t0, sub.ts), reached), values), reached
 
 
-def _never(call: Call) -> Array:
-    """The time that diffrax gives to an output which the solve did not reach."""
+def _unreached_time(call: Call) -> Array:
+    """Return the infinite time that diffrax gives to an output which the solve did not reach."""
     return jnp.inf * call.direction.astype(call.t0.dtype)
 
 
 def times_reached(call: Call, ts: Array, count: Int[Array, ""]) -> Array:
-    """`ts`, of which the solve got to the first `count`."""
-    return jnp.where(jnp.arange(len(ts), dtype=count.dtype) < count, ts, _never(call))
+    """Return `ts`, with all but the first `count` marked as not reached."""
+    return jnp.where(jnp.arange(len(ts), dtype=count.dtype) < count, ts, _unreached_time(call))
 
 
 def _joined(*parts: Rows) -> Rows:
@@ -55,7 +56,8 @@ def end_state(call: Call, values: tuple, counts: tuple) -> Any:
     `values` are the last state and a buffer for each set of save times. `counts` are the last
     time, the result, the attempted and accepted steps, and how full each buffer is.
     """
-    (y, buffers), (t, result, attempts, accepted, cursors) = values, counts
+    y, buffers = values
+    t, result, attempts, accepted, cursors = counts
     t0, t1 = call.t0, call.t1
     interpolated = iter(zip(buffers, cursors, strict=True))
 
@@ -70,7 +72,7 @@ def end_state(call: Call, values: tuple, counts: tuple) -> Any:
                 # The last state follows the last output reached, even if the solve failed early.
                 last = _row(sub, t, y, call.args)
                 blank = jax.tree.map(lambda x: jnp.full_like(x, jnp.inf)[None], last[1])
-                rows = put(_joined(rows, (_never(call)[None], blank)), reached, last)
+                rows = put(_joined(rows, (_unreached_time(call)[None], blank)), reached, last)
             parts.append(rows)
         elif sub.t1:
             parts.append(one_row(sub, t, y))

@@ -65,6 +65,8 @@ def vmap_with_stand_ins(fn: Callable, mapped: tuple[list[bool], ...]) -> Callabl
 
 
 def _detached(moves: Bool[Array, ""], tree: PyTree) -> PyTree:
+    """Return `tree`, with its gradient stopped unless `moves`."""
+
     def one(x: Any) -> Any:
         return jnp.where(moves, x, jax.lax.stop_gradient(x)) if eqx.is_inexact_array(x) else x
 
@@ -101,6 +103,7 @@ def detached_terms(moves: Bool[Array, ""], terms: PyTree) -> PyTree:
 
 @eqx.filter_custom_vjp
 def _call_unless_unread(arrays: list[Array], function: Callable) -> list[Array]:
+    """Return `function(arrays)`, whose gradient is finite if all its cotangents are zero."""
     return function(arrays)
 
 

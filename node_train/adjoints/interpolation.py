@@ -1,4 +1,4 @@
-"""Reads a value out of one solver step, and transposes that."""
+"""Interpolates a value within one solver step, and transposes that."""
 
 import dataclasses
 from collections.abc import Callable
@@ -21,18 +21,26 @@ class Step(NamedTuple):
 
 
 class Reader(Protocol):
+    """Computes a value from a step and a time, with `read(step, t)`, and transposes that."""
+
     @property
     def read(self) -> Callable[[Step, Time], PyTree]: ...
 
     def pull(self, step: Step, t: Time, bar: PyTree, is_timed: bool) -> tuple[Step, Time | None]:
-        """The cotangents of the step and of `t`."""
+        """Return the cotangents of `step` and `t`, given the value's cotangent `bar`.
+
+        The cotangents of times are None unless `is_timed`.
+        """
         ...
 
 
 @final
 @dataclasses.dataclass(frozen=True, eq=False)
 class WeightedSlopes:
-    """Its transpose needs nothing of the step but its times, unless those are differentiated."""
+    """Interpolates by adding a weighted sum of the slopes to the step's first state.
+
+    Its transpose needs nothing of the step but its times, unless those are differentiated.
+    """
 
     # `weights(t0, t1, t)` gives the `w` with y(t) = y(t0) + sum(w * slopes).
     weights: Callable[[Time, Time, Time], list[Time]]
@@ -51,7 +59,7 @@ class WeightedSlopes:
 @final
 @dataclasses.dataclass(frozen=True, eq=False)
 class Differentiated:
-    """Any function of the step, transposed by JAX."""
+    """Computes any function of the step, and transposes it with `jax.vjp`."""
 
     read: Callable[[Step, Time], PyTree]
 

@@ -19,7 +19,7 @@ from .trees import tangent
 
 
 def _listed_ends(controller: Any) -> list[tuple[Array, Array]]:
-    """Each list of times, and where a step to each of them ends."""
+    """Return each `step_ts` and `jump_ts`, paired with the times at which steps to them end."""
     if not isinstance(controller, diffrax.ClipStepSizeController):
         return []
     steps, jumps = controller.step_ts, controller.jump_ts
@@ -31,7 +31,7 @@ def _listed_ends(controller: Any) -> list[tuple[Array, Array]]:
 def _at_listed_time(
     controller: Any, end: Float[Array, ""], otherwise: Float[Array, ""]
 ) -> Float[Array, ""]:
-    """`end`, with the derivative of the listed time that it lies at, or else of `otherwise`."""
+    """Return `end`, with the derivative of the listed time that it is at, or of `otherwise`."""
     moves = tangent(otherwise)
     for times, ends in _listed_ends(controller):
         if times.size:
@@ -42,6 +42,8 @@ def _at_listed_time(
 
 
 class AbstractWrappedController(diffrax.AbstractAdaptiveStepSizeController):
+    """Passes everything but `adapt_step_size` on to the controller that it wraps."""
+
     controller: Any
 
     rtol = property(lambda self: self.controller.rtol)  # pyright: ignore
@@ -57,12 +59,15 @@ class AbstractWrappedController(diffrax.AbstractAdaptiveStepSizeController):
 
 @final
 class _ConstantLengths(AbstractWrappedController):
+    """Gives a step's length no derivative, unless the step ends at a listed time."""
+
     def adapt_step_size(self, *args: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
         accepted, start, end, *rest = self.controller.adapt_step_size(*args)
         return accepted, start, _at_listed_time(self.controller, end, start), *rest
 
 
 def with_sound_time_derivatives(call: Call) -> Call:
+    """Return `call`, with its controller in `_ConstantLengths` if it has listed times."""
     controller = call.stepsize_controller
     if not _listed_ends(controller):
         return call

@@ -18,8 +18,10 @@ Times = Float[Array, "*grids times"]
 
 
 class Saved(NamedTuple):
+    """One set of outputs as saved so far. The cursor counts them."""
+
     cursor: Cursor
-    # None if they were known before the solve.
+    # None if the times were known before the solve.
     times: Times | None
     values: PyTree[Array]
 
@@ -27,24 +29,29 @@ class Saved(NamedTuple):
 class Place(NamedTuple):
     """How far the backward pass has got with one set of outputs."""
 
-    # How many of them are still to come.
+    # How many outputs have yet to be transposed.
     cursor: Cursor
     # None unless times are differentiated.
     times_bar: Times | None = None
 
 
 def time_at(times: Times, cursor: Cursor) -> Time:
+    """Return each time grid's time at its cursor, which is clipped to the valid range."""
     return jnp.take_along_axis(times, cursor[..., None], axis=-1, mode="clip")[..., 0]
 
 
 def with_time(times: Times, cursor: Cursor, t: Time) -> Times:
+    """Return `times` with `t` written at each time grid's cursor."""
     index = jnp.clip(cursor, 0, times.shape[-1] - 1)[..., None]
     return jnp.put_along_axis(times, index, t[..., None], axis=-1, inplace=False)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Outputs:
-    """One set of save times. Buffers are laid out as (*batch, times, ...)."""
+    """Saves and transposes the outputs at one set of times.
+
+    Buffers are laid out as (*batch, times, ...).
+    """
 
     reader: Reader
     times: Times
@@ -77,10 +84,13 @@ class Outputs:
         return jax.tree.map(lambda x, v: write(x, cursor, v), buffer, value)
 
     def blank(self, params: PyTree, step: Step) -> Saved:
-        t, like = step.t0, jax.eval_shape(self.reader.read, step, step.t0)
+        """Return buffers in which nothing is saved yet, filled with infinity as diffrax's are."""
+        t = step.t0
+        like = jax.eval_shape(self.reader.read, step, step.t0)
         if self.fn is not None:
             like = jax.eval_shape(self.fn, jnp.ones(t.shape, bool), params, t, like)
-        axis, count = self.batch_axes, self.times.shape[-1]
+        axis = self.batch_axes
+        count = self.times.shape[-1]
         values = jax.tree.map(
             lambda x: jnp.full((*x.shape[:axis], count, *x.shape[axis:]), jnp.inf, x.dtype), like
         )
@@ -89,6 +99,7 @@ class Outputs:
     def _appended(
         self, saved: Saved, now: Bool[Array, "*grids"], params: PyTree, t: Time, y: PyTree
     ) -> Saved:
+        """Return `saved` with one more output for each sample for which `now` holds."""
         cursor, times, values = saved
         value = y if self.fn is None else self.fn(now, params, t, y)
         value = select(now, value, self._read(values, cursor))
@@ -115,8 +126,10 @@ class Outputs:
 
         return jax.lax.while_loop(lambda saved: any_in_batch(due(saved.cursor)), save_one, saved)
 
-    def _credit(self, place: Place, step_bar: Step, now: Array, t_bar: Time) -> tuple[Place, Step]:
-        """Pass on the cotangent of the time of the output at the cursor."""
+    def _add_time_cotangent(
+        self, place: Place, step_bar: Step, now: Array, t_bar: Time
+    ) -> tuple[Place, Step]:
+        """Add `t_bar` to the cotangent of the save time at the cursor."""
         cursor, times_bar = place
         assert times_bar is not None
         times_bar = with_time(times_bar, cursor, time_at(times_bar, cursor) + t_bar)
@@ -132,14 +145,16 @@ class Outputs:
         bars: tuple[Step, PyTree],
     ) -> tuple[Place, tuple[Step, PyTree]]:
         """Add the cotangents of outputs later than `after` to those of `step` and `params`."""
-        t0, is_timed = step.t0, place.times_bar is not None
+        t0 = step.t0
+        is_timed = place.times_bar is not None
 
         def due(cursor: Cursor) -> Bool[Array, "*grids"]:
             return (cursor > 0) & (time_at(self.times, cursor - 1) > after)
 
         def transpose_one(carry: tuple[Place, tuple[Step, PyTree]]) -> PyTree:
             (cursor, times_bar), (step_bar, params_bar) = carry
-            now, t_bar = due(cursor), None
+            now = due(cursor)
+            t_bar = None
             # A sample with nothing due is read at t0, where it cannot extrapolate to NaN.
             t = jnp.where(now, time_at(self.times, cursor - 1), t0)
             y_bar = self._read(values_bar, cursor - 1)
@@ -157,7 +172,9 @@ class Outputs:
             if is_timed:
                 found = (part.t0, part.t1, add(t_bar, inner_bar))
                 t0_bar, t1_bar, t_bar = select(now, found, zeros_like(found))
-                place, part = self._credit(place, part._replace(t0=t0_bar, t1=t1_bar), now, t_bar)
+                place, part = self._add_time_cotangent(
+                    place, part._replace(t0=t0_bar, t1=t1_bar), now, t_bar
+                )
             return place, (add(step_bar, part), params_bar)
 
         return jax.lax.while_loop(

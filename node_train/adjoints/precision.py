@@ -14,6 +14,6 @@ from ..backend.gpu.products import full_products
 def full_precision(
     solver: diffrax.AbstractSolver, is_adaptive: bool
 ) -> contextlib.AbstractContextManager:
-    """Matrix products that are traced inside this use all of float32, if the solve needs that."""
+    """Return a context in which matrix products use all of float32, if the solve needs that."""
     is_sensitive = is_adaptive or isinstance(solver, diffrax.AbstractImplicitSolver)
     return full_products() if is_sensitive else contextlib.nullcontext()

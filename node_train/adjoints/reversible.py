@@ -34,22 +34,27 @@ def _minus(a: PyTree, b: PyTree) -> PyTree:
 
 
 def _advance(increment: Callable, coupling: float, t0: Time, t1: Time, pair: Pair) -> Pair:
+    """Take one step of the pair (y, z) from `t0` to `t1`."""
     y, z = pair
     y = add(z, scale(coupling, _minus(y, z)), increment(t0, t1, z))
     return y, _minus(z, increment(t1, t0, y))
 
 
 def _retreat(increment: Callable, coupling: float, t0: Time, t1: Time, pair: Pair) -> Pair:
+    """Undo `_advance`: return the pair at `t0`, given the pair at `t1`."""
     y, z = pair
     z = add(z, increment(t1, t0, y))
     return add(z, scale(1 / coupling, _minus(_minus(y, z), increment(t0, t1, z)))), z
 
 
 class Reversible(diffrax.AbstractSolver):
-    """Makes an explicit `solver` reversible, for fixed steps, at twice the cost of a step.
+    """Makes an explicit solver reversible, for fixed steps, at twice the cost of a step.
 
-    On y' = -a y with step h it is stable only while a h is below about 1 - `coupling`. Rebuilding
-    n steps amplifies rounding errors by about `coupling`**-n.
+    Attributes:
+        solver: The base solver, which is Euler's or an explicit Runge-Kutta method.
+        coupling: The weight that ties the method's two copies of the state together, above 0 and at
+            most 1. On y' = -a y with step h, the solve is stable only while a h is below about
+            1 - `coupling`. Rebuilding n steps amplifies rounding errors by about `coupling`**-n.
     """
 
     solver: diffrax.AbstractSolver
@@ -74,6 +79,7 @@ class Reversible(diffrax.AbstractSolver):
         return y0
 
     def increment(self, terms: PyTree, args: PyTree, t0: Time, t1: Time, x: PyTree) -> PyTree:
+        """Return what one step of the base solver from `t0` to `t1` adds to `x`."""
         fresh = self.solver.init(terms, t0, t1, x, args)
         return _minus(self.solver.step(terms, t0, t1, x, args, fresh, False)[0], x)
 
@@ -95,8 +101,12 @@ class Reversible(diffrax.AbstractSolver):
 class ReversibleAdjoint(diffrax.AbstractAdjoint):
     """Differentiates a `Reversible` solve by running it backwards.
 
-    If the rebuilt initial state is off by more than `drift_tolerance`, relative to the size of the
-    state, the backward pass raises an error.
+    Its memory does not grow with the number of steps. The solve needs a constant step size, no
+    event, and a `SaveAt` of `t0`, `t1` or `ts`. There is no gradient with respect to times.
+
+    Attributes:
+        drift_tolerance: How far the rebuilt initial state may be from the true one, relative to the
+            size of the state. Beyond that, the backward pass raises an error.
     """
 
     drift_tolerance: float = 1e-3
@@ -132,6 +142,8 @@ class ReversibleAdjoint(diffrax.AbstractAdjoint):
 
 
 class _Grid(NamedTuple):
+    """The times of a solve of `total` fixed steps, of which `max_steps` allows `steps`."""
+
     t0: Time
     first_end: Time
     t1: Time
@@ -140,7 +152,10 @@ class _Grid(NamedTuple):
     save_times: list[Array]
 
     def time(self, i: Int[Array, ""]) -> Time:
-        """As ConstantStepSize has them: one step of dt0, then equal shares of the interval."""
+        """Return the time after `i` steps, as `ConstantStepSize` computes it.
+
+        The first step is dt0, and later steps end at equal fractions of the interval.
+        """
         share = i.astype(self.t0.dtype) / self.total.astype(self.t0.dtype)
         t = jnp.where(i == 1, self.first_end, self.t0 + (self.t1 - self.t0) * share)
         return jnp.where(i == self.total, self.t1, t)
@@ -157,6 +172,7 @@ def _slope(t0: Time, t1: Time, y0: PyTree, y1: PyTree) -> PyTree:
 
 
 def _forward(inputs: tuple, increment: Callable, coupling: float) -> tuple[Pair, list]:
+    """Return the last pair of states, and the saved outputs."""
     params, y0, grid = inputs
 
     def step(i: Array, carry: PyTree) -> PyTree:
@@ -173,6 +189,7 @@ def _forward(inputs: tuple, increment: Callable, coupling: float) -> tuple[Pair,
 
 @eqx.filter_custom_vjp
 def _solve(inputs: tuple, increment: Callable, coupling: float, tolerance: float) -> tuple:
+    """Return the last state and the saved outputs, with a gradient that rebuilds the steps."""
     (y, _), saved = _forward(inputs, increment, coupling)
     return y, saved
 
@@ -195,7 +212,8 @@ def _(
     coupling: float,
     tolerance: float,
 ) -> tuple:
-    (last, cursors), (all_params, y0, grid) = kept, inputs
+    last, cursors = kept
+    all_params, y0, grid = inputs
     params, frozen = eqx.partition(all_params, perturbed[0])
     zero = jax.tree.map(jnp.zeros_like, y0)
     blanks = [
@@ -214,7 +232,8 @@ def _(
         # Rounding could carry a start at the edge of the field's domain beyond it.
         pair = select(i > 0, rebuilt, (y0, y0))
 
-        seen, cursors = (Step(None, None, zero, [zero]), None), list(cursors)
+        seen = Step(None, None, zero, [zero]), None
+        cursors = list(cursors)
         for n, outputs in enumerate(grid.outputs()):
             after = jnp.where(i > 0, t0, -jnp.inf)
             cursors[n], seen = outputs.transpose(

@@ -1,4 +1,4 @@
-"""One sample's solve as a function of arrays, to be run later on a whole batch in any way."""
+"""Traces one sample's solve as a function of arrays, which can later be run on a whole batch."""
 
 import dataclasses
 import functools
@@ -25,7 +25,7 @@ Function = Callable[[Arrays], Arrays]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Sample:
-    """Ways to compute one result, each as a function of all the arrays that they close over."""
+    """Traced ways to compute one sample's result, as functions of the arrays they close over."""
 
     functions: list[Function]
     arrays: Arrays
@@ -35,6 +35,7 @@ class Sample:
 
     @classmethod
     def trace(cls, *ways: Callable[[], PyTree]) -> "Sample":
+        """Trace each of `ways`, which take no arguments and return results of one structure."""
         traces = [eqx.filter_make_jaxpr(way)() for way in ways]
         arrays = {id(x): x for closed, *_ in traces for x in closed.consts}
         places = {key: place for place, key in enumerate(arrays)}
@@ -46,13 +47,14 @@ class Sample:
         return cls(list(functions), list(arrays.values()), closed.jaxpr, like, static)
 
     def among(self, tree: PyTree) -> list[bool]:
-        """For each of the arrays, whether it is a floating-point leaf of `tree`."""
+        """Return a flag for each of the arrays: whether it is an inexact leaf of `tree`."""
         leaves = {id(x) for x in jax.tree.leaves(tree) if eqx.is_inexact_array(x)}
         return [id(x) in leaves for x in self.arrays]
 
     def on_batch(self, run: Callable[[Vmaps, Arrays], Arrays]) -> PyTree:
-        """The result, as `run` computes it for all the samples of the enclosing `vmap`s."""
-        function, (outputs, structure) = self.functions[0], jax.tree.flatten(self._like)
+        """Return the result, as `run` computes it for all samples of the enclosing `vmap`s."""
+        function = self.functions[0]
+        outputs, structure = jax.tree.flatten(self._like)
         like = jax.eval_shape(lambda: self.arrays)
         shared = functools.partial(_shared, function, like, len(outputs))
         if has_collectives(self._jaxpr):
@@ -70,7 +72,7 @@ def _evaluate(jaxpr: Any, places: Sequence[int], arrays: Arrays) -> Arrays:
 def _shared(
     function: Function, like: list[Any], count: int, size: int, mapped: list[bool]
 ) -> list[bool]:
-    """For each result, whether `vmap` finds it not to depend on the mapped arrays."""
+    """Return a flag for each result: whether `vmap` finds it independent of the mapped arrays."""
     is_shared = [True] * count
     watch = custom_vmap(lambda results: results)
 
@@ -87,25 +89,25 @@ def _shared(
 
 
 def whole(function: Function, vmaps: Vmaps, arrays: Arrays) -> Arrays:
-    """All the samples at once, as the `vmap`s themselves would run them."""
+    """Run `function` on all the samples at once, as the `vmap`s themselves would."""
     return vmaps.lift(function, lambda mapped: mapped)(arrays)
 
 
 def mapped_axes(vmaps: Vmaps, level: int) -> dict[int, int]:
-    """For each array that this `vmap` maps, by its place, where it has that axis."""
+    """Return the axis that the `vmap` at `level` maps in each array, by the array's index."""
     flags = zip(*vmaps.mapped, strict=True)
     return {i: sum(mapped[:level]) for i, mapped in enumerate(flags) if mapped[level]}
 
 
 def padded(x: Array, axis: int, length: int) -> Array:
-    """Made longer with copies of a real sample, whose results are to be dropped."""
+    """Pad `x` to `length` along `axis` with copies of its last sample."""
     missing = length - x.shape[axis]
     last = jax.lax.slice_in_dim(x, x.shape[axis] - 1, None, axis=axis)
     return jnp.concatenate([x, jnp.repeat(last, missing, axis)], axis) if missing else x
 
 
 def trace_loop(call: Call, loop: Callable[[], tuple[Any, dict]]) -> Sample:
-    """`loop()` is an adjoint's. What the solution will not hold is dropped from its result."""
+    """Trace `loop()`, an adjoint's loop, and keep only the results that the solution will hold."""
 
     def reported() -> tuple[dict, dict]:
         state, stats = loop()
@@ -115,13 +117,13 @@ def trace_loop(call: Call, loop: Callable[[], tuple[Any, dict]]) -> Sample:
 
 
 def finish_loop(call: Call, sample: Sample, run: Callable[[Vmaps, Arrays], Arrays]) -> Any:
-    """What an adjoint returns, for the `sample` that `trace_loop` gave."""
+    """Run what `trace_loop` traced on the batch, and return what an adjoint's `loop` must."""
     fields, stats = sample.on_batch(run)
     return diffrax_internals.with_fields(call.init_state, **fields), stats
 
 
 def wrap_loop(adjoint: diffrax.AbstractAdjoint, call: Call, run: Callable[..., Arrays]) -> Any:
-    """`adjoint.loop`, with `run(function, vmaps, arrays)` deciding how its batch is run."""
+    """Return `adjoint.loop`'s result, with its batch run by `run(function, vmaps, arrays)`."""
 
     def loop() -> tuple[Any, dict]:
         # Starting a solve may call the field, which must not happen on the whole batch either.

@@ -9,7 +9,7 @@ from jaxtyping import Array, ArrayLike, Int
 
 
 def next_checkpoint(length: Int[ArrayLike, ""], slots: Int[ArrayLike, ""]) -> Int[Array, ""]:
-    """How far past a checkpoint to put the next one, or `length` if there is to be none.
+    """Return how far past a checkpoint to put the next one, or `length` if there is to be none.
 
     `length` units are to be reversed with `slots` checkpoints, counting the one just left.
     """
@@ -30,7 +30,10 @@ def next_checkpoint(length: Int[ArrayLike, ""], slots: Int[ArrayLike, ""]) -> In
 
 @functools.cache
 def revolve_advances(length: int, slots: int) -> int:
-    """Units advanced in all to reverse `length`, besides advancing each once to record it."""
+    """Return how many units Revolve advances to reverse `length` with `slots` checkpoints.
+
+    The one advance that records each unit is not counted.
+    """
     sweeps = 0
     while math.comb(slots + sweeps, slots) < length:
         sweeps += 1
@@ -39,13 +42,14 @@ def revolve_advances(length: int, slots: int) -> int:
 
 @functools.cache
 def online_recomputed_steps(steps: int, checkpoints: int) -> int:
-    """Steps that diffrax's backward pass evaluates beyond one for each step."""
+    """Return how many steps diffrax's backward pass evaluates beyond one for each step."""
     # Equinox places checkpoints online (Stumm and Walther, then Wang and Moin) and bisects on
     # the way back. This follows it step by step, as no closed form is known.
     if checkpoints >= steps:
         return 0
     stack = sorted(_online_positions(steps, checkpoints))
-    evaluated, end = 0, steps
+    evaluated = 0
+    end = steps
     while end > 0:
         position = stack[-1]
         evaluated += end - position
@@ -60,6 +64,7 @@ def online_recomputed_steps(steps: int, checkpoints: int) -> int:
 
 
 def _online_positions(steps: int, checkpoints: int) -> list[int]:
+    """Return the steps at which Equinox's forward pass leaves its checkpoints."""
     positions = [0] * checkpoints
     second_order_limit = (checkpoints + 1) * (checkpoints + 2) // 2 - 1
     slot, top, pause, saving = 0, checkpoints, checkpoints, True
@@ -71,7 +76,8 @@ def _online_positions(steps: int, checkpoints: int) -> list[int]:
         if step == pause:
             pause, top = pause + top, top - 1
             slot, saving = top, top > 0
-    levels, spare = [math.inf] + [0] * (checkpoints - 1), set()
+    levels = [math.inf] + [0] * (checkpoints - 1)
+    spare = set()
     for step in range(second_order_limit, steps if checkpoints > 1 else 0):
         slot = max(spare or range(checkpoints), key=positions.__getitem__)
         if spare:

@@ -1,4 +1,4 @@
-"""Wraps an adjoint so that it recomputes inside the field as well."""
+"""Wraps an adjoint so that it also rematerialises inside the vector field."""
 
 from collections.abc import Callable
 from typing import Any, final
@@ -14,6 +14,8 @@ from .segments import in_segments
 
 @final
 class _SegmentedField(eqx.Module):
+    """Evaluates a vector field in segments under `jax.checkpoint`."""
+
     field: Callable
 
     def __call__(self, t: Any, y: PyTree, args: PyTree) -> PyTree:
@@ -36,9 +38,13 @@ def _segmented(node: Any) -> Any:
 
 @final
 class SegmentedAdjoint(diffrax.AbstractAdjoint):
-    """`adjoint`, on a field that is cut into segments under `jax.checkpoint`.
+    """Rematerialises the vector field in segments, to hold one segment's residuals at a time.
 
     The gradient is the same. It costs one more evaluation of the field for each derivative of it.
+
+    Attributes:
+        adjoint: The adjoint that differentiates the solve. The field of each `ODETerm` and
+            `ControlTerm` reaches it cut into segments under `jax.checkpoint`.
     """
 
     adjoint: diffrax.AbstractAdjoint

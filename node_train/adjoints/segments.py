@@ -26,7 +26,7 @@ class _Operation(NamedTuple):
 
 
 class _Listing:
-    """A jaxpr as one list of operations, with jitted functions written out in line."""
+    """A jaxpr as one list of operations, with jitted functions inlined."""
 
     def __init__(self, closed: Any, arguments: Sequence[Any]) -> None:
         self.operations: list[_Operation] = []
@@ -34,14 +34,16 @@ class _Listing:
         self.given: dict[int, Any] = {}
         self._numbers = itertools.count()
         self.arguments = [self._give(x) for x in arguments]
-        self.results = self._write_out(closed, self.arguments)
+        self.results = self._inline(closed, self.arguments)
 
     def _give(self, value: Any) -> int:
+        """Give a number to a value that no operation makes, and return the number."""
         number = next(self._numbers)
         self.given[number] = value
         return number
 
-    def _write_out(self, closed: Any, inputs: list[int]) -> list[int]:
+    def _inline(self, closed: Any, inputs: list[int]) -> list[int]:
+        """Append the operations of a closed jaxpr, and return the numbers of its results."""
         jaxpr = getattr(closed, "jaxpr", closed)
         numbers = dict(zip(jaxpr.constvars, map(self._give, closed.consts), strict=True))
         numbers |= zip(jaxpr.invars, inputs, strict=True)
@@ -51,7 +53,7 @@ class _Listing:
 
         for equation in jaxpr.eqns:
             if equation.primitive.name == "jit":
-                outputs = self._write_out(equation.params["jaxpr"], read(equation.invars))
+                outputs = self._inline(equation.params["jaxpr"], read(equation.invars))
             else:
                 outputs = [next(self._numbers) for _ in equation.outvars]
                 self.operations.append(_Operation(equation, read(equation.invars), outputs))
@@ -59,13 +61,18 @@ class _Listing:
         return read(jaxpr.outvars)
 
     def last_uses(self) -> dict[int, int]:
-        """For each value, the position of the last operation that reads it."""
+        """Return, for each value, the position of the last operation that reads it."""
         read = {n: i for i, operation in enumerate(self.operations) for n in operation.inputs}
         return read | dict.fromkeys(self.results, len(self.operations))
 
     def activations(self) -> Int[np.ndarray, "activations 3"]:
-        """Of each value that follows from the arguments: where made, where last read, and bytes."""
-        varying, last_uses, rows = set(self.arguments), self.last_uses(), []
+        """Return a row for each value that depends on the arguments.
+
+        It holds the positions at which the value is made and last read, and its bytes.
+        """
+        varying = set(self.arguments)
+        last_uses = self.last_uses()
+        rows = []
         for position, (equation, inputs, outputs) in enumerate(self.operations):
             if not varying.isdisjoint(inputs):
                 varying.update(outputs)
@@ -77,9 +84,9 @@ class _Listing:
 
 
 def choose_cuts(activations: Int[np.ndarray, "activations 3"], length: int) -> list[int]:
-    """Bounds of segments, from 0 to `length`, that hold the least at once.
+    """Return the bounds of segments, from 0 to `length`, that need the least memory.
 
-    That is whatever passes between segments, and the activations of the largest segment.
+    That memory is whatever passes between segments, and the activations of the largest segment.
     """
     made_at, last_read, sizes = activations.T
     made_before = np.concatenate([[0], np.cumsum(np.bincount(made_at, sizes, length))])
@@ -104,9 +111,11 @@ def choose_cuts(activations: Int[np.ndarray, "activations 3"], length: int) -> l
 def _evaluate(
     operations: Sequence[_Operation], known: dict[int, Any], wanted: list[int]
 ) -> list[Any]:
+    """Run `operations` from the `known` values, and return the `wanted` ones."""
     values = dict(known)
     for equation, inputs, outputs in operations:
-        primitive, operands = equation.primitive, [values[n] for n in inputs]
+        primitive = equation.primitive
+        operands = [values[n] for n in inputs]
         with equation.ctx.manager:
             made = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
         values |= zip(outputs, made if primitive.multiple_results else [made], strict=True)
@@ -114,13 +123,14 @@ def _evaluate(
 
 
 def in_segments(fn: Callable[[PyTree], PyTree], arguments: PyTree) -> PyTree:
-    """`fn(arguments)`, whose backward pass evaluates each segment again."""
+    """Return `fn(arguments)`, whose backward pass rematerialises one segment at a time."""
     closed, like, static = eqx.filter_make_jaxpr(fn)(arguments)
     if closed.effects:
-        # They would happen twice.
+        # Rematerialisation would repeat the effects.
         return fn(arguments)
     listing = _Listing(closed, [x for x in jax.tree.leaves(arguments) if eqx.is_array(x)])
-    values, last_uses = dict(listing.given), listing.last_uses()
+    values = dict(listing.given)
+    last_uses = listing.last_uses()
     bounds = choose_cuts(listing.activations(), len(listing.operations))
     for start, end in itertools.pairwise(bounds):
         segment = listing.operations[start:end]

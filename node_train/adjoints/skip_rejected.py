@@ -22,13 +22,13 @@ from .trees import is_narrow, select, widened
 
 
 def narrow_weights(terms: PyTree, solver: Any, t: Array, y: PyTree, args: PyTree) -> list[Array]:
-    """The traced arrays of less than 32 bits that the field reads."""
+    """Return the traced floating-point arrays of less than 32 bits that the field reads."""
     traced = jax.make_jaxpr(lambda: solver.func(terms, t, y, args))()
     return [x for x in traced.consts if isinstance(x, jax.core.Tracer) and is_narrow(x)]
 
 
 def _substituted(fn: Callable[[], PyTree], old: list[Array], new: list[Array]) -> PyTree:
-    """`fn()`, reading `new` wherever it closes over `old`."""
+    """Return `fn()`, computed with `new` wherever it closes over `old`."""
     traced, like, static = eqx.filter_make_jaxpr(fn)()
     replacements = {id(x): y for x, y in zip(old, new, strict=True)}
     consts = [replacements.get(id(x), x) for x in traced.consts]
@@ -37,7 +37,10 @@ def _substituted(fn: Callable[[], PyTree], old: list[Array], new: list[Array]) -
 
 
 def _safe_start(moves: Bool[Array, ""], y0: PyTree) -> PyTree:
-    """A sample that takes no step may be padding, at which the field has no derivative."""
+    """Return `y0`, or for a sample that takes no step, the `y0` of one that does.
+
+    A sample that takes no step may be padding, at which the field has no derivative.
+    """
 
     def run(vmaps: Vmaps, inputs: tuple) -> PyTree:
         moves, y0 = vmaps.fill(inputs, lambda x: x)
@@ -51,7 +54,7 @@ def _safe_start(moves: Bool[Array, ""], y0: PyTree) -> PyTree:
 
 @final
 class SkipRejectedSolver(diffrax.AbstractWrappedSolver):
-    """Takes a step that does not count with length zero, at the start of the solve.
+    """Replaces a rejected or idle step by one of length zero at the start of the solve.
 
     Its state is the wrapped solver's, and whether the coming step is known not to count.
     """
@@ -70,6 +73,7 @@ class SkipRejectedSolver(diffrax.AbstractWrappedSolver):
 
     @classmethod
     def around(cls, call: Call) -> "SkipRejectedSolver":
+        """Return the wrapper for the solver of `call`."""
         solver, t0, y0 = call.solver, call.t0, call.y0
         narrow = narrow_weights(call.terms, solver, t0, y0, call.args)
         t0, t1, y0 = jax.lax.stop_gradient((t0, call.t1, strong(y0)))

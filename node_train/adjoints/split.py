@@ -1,4 +1,4 @@
-"""Solves a batch in parts, one after another.
+"""Solves a batch in microbatches, one after another.
 
 The samples of a vmapped solve are independent, whatever a loss does with them afterwards. So the
 loss still sees the whole batch, and the gradient is the same.
@@ -15,13 +15,13 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array
 
-from .batch import Vmaps, call_with_batch, noting_moving
+from .batch import Vmaps, call_with_batch, record_nonzero_tangents
 from .call import Call
 from .sample import Arrays, Function, mapped_axes, padded, whole, wrap_loop
 
 
 def in_parts(samples: int, function: Function, vmaps: Vmaps, arrays: Arrays) -> Arrays:
-    """At most so many samples at a time. The backward pass solves each part again."""
+    """Run `function` on at most `samples` at a time, and again in the backward pass."""
     if not vmaps.shape and any(vmaps.varies) and not jax.make_jaxpr(function)(arrays).effects:
         return _for_later_vmaps(samples, function, vmaps.varies, arrays)
     if vmaps.samples <= samples:
@@ -31,7 +31,8 @@ def in_parts(samples: int, function: Function, vmaps: Vmaps, arrays: Arrays) -> 
     level = next(level for level, size in enumerate(vmaps.shape) if size > 1)
     size = vmaps.shape[level]
     count = math.ceil(size / max(1, samples // (vmaps.samples // size)))
-    length, axes = math.ceil(size / count), mapped_axes(vmaps, level)
+    length = math.ceil(size / count)
+    axes = mapped_axes(vmaps, level)
 
     def stacked(x: Array, axis: int) -> Array:
         x = padded(x, axis, count * length)
@@ -52,8 +53,9 @@ def in_parts(samples: int, function: Function, vmaps: Vmaps, arrays: Arrays) -> 
 def _for_later_vmaps(
     samples: int, function: Function, varies: list[bool], arrays: Arrays
 ) -> Arrays:
-    """`function(arrays)`, whose derivatives are split by a `vmap` that stands outside them."""
-    places, moving = [i for i, flag in enumerate(varies) if flag], set()
+    """Return `function(arrays)`, with derivatives that a later `vmap` runs in microbatches."""
+    places = [i for i, flag in enumerate(varies) if flag]
+    nonzero = set()
 
     def later(function: Function, arrays: Arrays, like: list, **options: Any) -> Arrays:
         return call_with_batch(
@@ -61,13 +63,13 @@ def _for_later_vmaps(
         )
 
     def linearised(derivative: Callable, inputs: Arrays) -> Any:
-        """`inputs` are the arrays, and then tangents or cotangents."""
+        """Apply `derivative` to `function`. `inputs` are the arrays, then (co)tangents."""
 
         def results(*changed: Array) -> Arrays:
             given = dict(zip(places, changed, strict=True))
             found = function([given.get(i, x) for i, x in enumerate(inputs[: len(varies)])])
-            found = noting_moving(found, moving)
-            return [found[i] for i in sorted(moving)]
+            found = record_nonzero_tangents(found, nonzero)
+            return [found[i] for i in sorted(nonzero)]
 
         return derivative(results, [inputs[i] for i in places], inputs[len(varies) :])
 
@@ -89,7 +91,7 @@ def _for_later_vmaps(
     def differentiate(primals: tuple, tangents: tuple) -> tuple[Arrays, list]:
         inputs = [*primals[0], *(tangents[0][i] for i in places)]
         found = later(push, inputs, jax.eval_shape(push, inputs), transpose=transpose)
-        found = dict(zip(sorted(moving), found, strict=True))
+        found = dict(zip(sorted(nonzero), found, strict=True))
         results = later(function, primals[0], like)
         zeros = [SymbolicZero(jax.typeof(x).to_tangent_aval()) for x in results]
         return results, [found.get(i, zero) for i, zero in enumerate(zeros)]
@@ -101,10 +103,14 @@ def _for_later_vmaps(
 
 @final
 class SplitAdjoint(diffrax.AbstractAdjoint):
-    """`adjoint`, on at most `samples` of the enclosing `vmap`s' samples at a time.
+    """Runs a vmapped solve in microbatches, and rematerialises each in the backward pass.
 
     The gradient is the same, and costs one more forward solve. Until its backward pass begins, a
     solve holds only its inputs, which also helps where a step has many solves.
+
+    Attributes:
+        adjoint: The adjoint that differentiates each microbatch.
+        samples: The most samples in a microbatch, counted over all the enclosing `vmap`s.
     """
 
     adjoint: diffrax.AbstractAdjoint

@@ -18,27 +18,29 @@ def per_sample(scalar: Array, like: Array) -> Array:
 
 
 def select(where: Bool[Array, "*grids"], a: PyTree, b: PyTree) -> PyTree:
+    """Return `a` for the samples for which `where` holds, and `b` for the others."""
     return jax.tree.map(lambda x, y: jnp.where(per_sample(where, x), x, y), a, b)
 
 
 def scale(weight: Any, tree: PyTree) -> PyTree:
+    """Multiply `tree` by `weight`, which is one number or one for each sample."""
     return jax.tree.map(lambda x: per_sample(jnp.asarray(weight, x.dtype), x) * x, tree)
 
 
 def add(*trees: PyTree) -> PyTree:
-    """The sum of those `trees` that are not None."""
+    """Return the sum of those `trees` that are not None, or None if all are."""
     present = [tree for tree in trees if tree is not None]
     return jax.tree.map(lambda x, *rest: sum(rest, x), *present) if present else None
 
 
 def combine(weights: Sequence[Any] | np.ndarray, trees: Sequence[PyTree]) -> PyTree:
-    """A weighted sum that leaves out the tableau's zeros; None if nothing is left."""
+    """Return the weighted sum of `trees` without static zero weights, or None if all are such."""
     pairs = zip(weights, trees, strict=False)
     return add(*(scale(w, tree) for w, tree in pairs if isinstance(w, jax.Array) or w != 0))
 
 
 def dot(a: PyTree, b: PyTree, solve_times: Time) -> Time:
-    """The inner product, over all the samples that share each time in `solve_times`."""
+    """Return the inner product, summed over the samples that share each time in `solve_times`."""
     products = jax.tree.leaves(jax.tree.map(jnp.multiply, a, b))
     sums = [
         x.sum(tuple(range(solve_times.ndim, x.ndim))).real.astype(solve_times.dtype)
@@ -48,12 +50,12 @@ def dot(a: PyTree, b: PyTree, solve_times: Time) -> Time:
 
 
 def strict_product(weight: Array, x: Array) -> Array:
-    """`weight * x`, but zero where the weight is, even if `x` is not finite there."""
+    """Return `weight * x`, but zero where the weight is, even if `x` is not finite there."""
     return jnp.where(weight == 0, 0, weight * x)
 
 
 def tangent(x: Array) -> Array:
-    """Zero, with the derivative of `x`."""
+    """Return zero, with the derivative of `x`."""
     return x - jax.lax.stop_gradient(x)
 
 
@@ -62,6 +64,7 @@ def zeros_like(tree: PyTree) -> PyTree:
 
 
 def at(store: PyTree, index: Array) -> PyTree:
+    """Return row `index` of every leaf of `store`."""
     return jax.tree.map(
         lambda x: jax.lax.dynamic_index_in_dim(
             x, index, keepdims=False, allow_negative_indices=False
@@ -71,6 +74,7 @@ def at(store: PyTree, index: Array) -> PyTree:
 
 
 def put(store: PyTree, index: Array, value: PyTree) -> PyTree:
+    """Return `store` with `value` as row `index` of every leaf."""
     return jax.tree.map(
         lambda x, v: jax.lax.dynamic_update_index_in_dim(
             x, v, index, 0, allow_negative_indices=False
@@ -81,20 +85,22 @@ def put(store: PyTree, index: Array, value: PyTree) -> PyTree:
 
 
 def allocate(count: int, like: PyTree) -> PyTree:
+    """Return an uninitialised store of `count` rows, each shaped as `like`."""
     return jax.tree.map(lambda x: jax.lax.empty((count, *x.shape), x.dtype), like)
 
 
 def is_narrow(x: Array) -> bool:
-    """Whether `x` has too few bits to add many terms up in."""
+    """Return whether `x` is a float of less than 32 bits, too few to add many terms up in."""
     return jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 4
 
 
 def widened(tree: PyTree) -> PyTree:
+    """Return `tree` with its floats of less than 32 bits cast to float32."""
     return jax.tree.map(lambda x: x.astype(jnp.float32) if is_narrow(x) else x, tree)
 
 
 def accumulate(total: PyTree, part: PyTree) -> PyTree:
-    """Add to a sum that began as `widened` zeros."""
+    """Return `total + part` in the dtypes of `total`, which may be `widened`."""
     return jax.tree.map(lambda x, y: x + y.astype(x.dtype), total, part)
 
 
@@ -107,5 +113,5 @@ def size_bytes(tree: PyTree) -> int:
 
 
 def cotangents(like: PyTree, bars: PyTree) -> PyTree:
-    """`bars`, with zeros for the outputs that nothing used."""
+    """Return `bars`, with zeros as in `like` for each None, which marks an unused output."""
     return jax.tree.map(lambda x, bar: jnp.zeros_like(x) if bar is None else bar, like, bars)

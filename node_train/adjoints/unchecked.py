@@ -16,7 +16,10 @@ from .call import Call
 
 @final
 class UncheckedAdjoint(diffrax.AbstractAdjoint):
-    """`adjoint`, on these copies of the solve's save times and first step, where they are given."""
+    """Solves with `adjoint`, on copies of `ts` and `dt0` that have not passed diffrax's checks.
+
+    Where a copy is None, the solve's own value is kept.
+    """
 
     adjoint: diffrax.AbstractAdjoint
     runs_forward: Bool[Array, ""]

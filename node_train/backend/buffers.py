@@ -24,12 +24,14 @@ _NEVER_IN_PLACE = ("copy", "dot", "convolution", "transpose")
 
 @dataclasses.dataclass(eq=False)
 class Array:
+    """An array that a compiled program makes or is given."""
+
     shape: tuple[int, ...]
     dtype: str
     bytes: int
     # The attributes of the operation that makes it.
     origin: str
-    # Its place among the program's arguments, if it is one.
+    # The array's position among the program's arguments, if it is one.
     argument: int | None = None
 
 
@@ -42,7 +44,11 @@ class _Operation(NamedTuple):
 
 
 class Lifetimes:
-    """A loop's body counts once. An operation is taken to overwrite a like operand that dies."""
+    """Finds the arrays that are live at each operation of a compiled program's HLO text.
+
+    A loop's body is visited once. An operation is assumed to overwrite an operand of the same shape
+    and dtype that nothing reads afterwards.
+    """
 
     def __init__(self, text: str) -> None:
         self._computations: dict[str, list[_Operation]] = {}
@@ -57,7 +63,7 @@ class Lifetimes:
         frames = re.findall(r"^(\d+) \{file_location_id=(\d+) parent_frame_id=(\d+)", text, re.M)
         # XLA prints a parent's number one too high.
         self._frames = {int(number): (place, int(parent) - 1) for number, place, parent in frames}
-        # The bytes that are live at each operation, and the arrays at the highest of them.
+        # `profile` has the live bytes at each operation, and `at_peak` the arrays at its maximum.
         self.profile: list[int] = []
         self.at_peak: list[Array] = []
         self._peak_bytes = -1
@@ -65,6 +71,7 @@ class Lifetimes:
         self._run("", None, set())
 
     def frames(self, array: Array) -> Iterator[tuple[str, int]]:
+        """Yield the file and line of each frame that made `array`, the innermost first."""
         found = re.search(r"stack_frame_id=(\d+)", array.origin)
         number = int(found[1]) if found else 0
         while number in self._frames:
@@ -73,7 +80,10 @@ class Lifetimes:
             number = min(parent, number - 1)
 
     def _run(self, name: str, arguments: list[Any] | None, outside: set[Array]) -> None:
-        operations, values, given = self._computations.get(name, []), {}, {}
+        """Visit one computation's operations, while the arrays `outside` stay live."""
+        operations = self._computations.get(name, [])
+        values = {}
+        given = {}
         for operation in operations:
             given[operation.name] = [
                 values[x] for x in _NAME.findall(operation.operands) if x in values
@@ -108,6 +118,7 @@ class Lifetimes:
                 live[array] = None
 
     def _run_called(self, operation: _Operation, operands: list[Any], outside: set[Array]) -> None:
+        """Visit the computations that a loop, a call or a conditional runs."""
         names = _NAME.findall(" ".join(_CALLED.findall(operation.attributes)))
         for number, name in enumerate(names, start=1):
             is_branch = operation.kind == "conditional"
@@ -125,7 +136,7 @@ def _leaves(value: Any) -> list[Array]:
 
 
 def _value(operation: _Operation, operands: list[Any], arguments: list[Any] | None) -> Any:
-    """An array, a list of such values for a tuple, or None for what takes no memory of its own."""
+    """Return an operation's result: an array, a list for a tuple, or None if it takes no memory."""
     kind = operation.kind
     if kind == "tuple":
         return operands

@@ -15,7 +15,7 @@ from .jaxprs import equations, unclosed
 
 
 class CompileOptions(enum.Flag):
-    """With no flag set, the step is compiled as `jax.jit` would compile it."""
+    """Changes to how a step is compiled. With none, it is compiled as by `jax.jit`."""
 
     PRODUCTS = enum.auto()
     ONE_KERNEL = enum.auto()
@@ -49,7 +49,8 @@ MEMORY_FIRST: dict[str, dict[str, Any]] = {
     "cpu": {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"},
     "gpu": {"xla_gpu_enable_latency_hiding_scheduler": False},
 }
-_LIBRARY, _PASSES = "xla_cpu_experimental_ynn_fusion_type", "xla_disable_hlo_passes"
+_LIBRARY = "xla_cpu_experimental_ynn_fusion_type"
+_PASSES = "xla_disable_hlo_passes"
 # From so many channels on both sides, a product is faster than XLA's own convolution again.
 _MANY_CHANNELS = 64
 # YNNPACK is faster at reductions of so many elements, by less than it is slower at shorter ones.
@@ -81,6 +82,7 @@ _FLAGS: dict[CompileOptions, dict[str, Any]] = {
 
 
 def xla_flags(options: CompileOptions, platform: str, devices: int) -> dict[str, Any]:
+    """Return the XLA flags that carry out `options` on so many devices of a platform."""
     chosen = [_FLAGS[option] for option in _FLAGS if option in options]
     flags = functools.reduce(operator.or_, chosen, {})
     if passes := [each[_PASSES] for each in chosen if _PASSES in each]:
@@ -92,13 +94,16 @@ def xla_flags(options: CompileOptions, platform: str, devices: int) -> dict[str,
 
 @dataclasses.dataclass(frozen=True)
 class SuitableOptions:
+    """The compile options that are worth considering for one step."""
+
     possible: CompileOptions = PLAIN
     likeliest: CompileOptions = PLAIN
-    # Where `likeliest` is seldom wrong.
+    # The options about which `likeliest` is seldom wrong.
     settled: CompileOptions = PLAIN
 
     @classmethod
     def of(cls, jaxpr: Jaxpr, platform: str, is_shared: bool) -> "SuitableOptions":
+        """Return the options that suit `jaxpr`. `is_shared` says that it is sharded."""
         if platform != "cpu":
             return cls(CompileOptions.COMMAND_BUFFERS if platform == "gpu" else PLAIN)
         possible = settled = CompileOptions.OWN_REDUCTIONS
@@ -118,23 +123,22 @@ class SuitableOptions:
                 settled |= CompileOptions.PRODUCTS
         # XLA aborts when it partitions a kernel's call between devices.
         if _NEEDS_KERNELS and not is_shared and kernels.would_matter(jaxpr):
-            possible, likeliest = (
-                possible | CompileOptions.ONE_KERNEL,
-                likeliest | CompileOptions.ONE_KERNEL,
-            )
+            possible |= CompileOptions.ONE_KERNEL
+            likeliest |= CompileOptions.ONE_KERNEL
         return cls(possible, likeliest, settled)
 
     def without(self, options: CompileOptions) -> "SuitableOptions":
+        """Return a copy in which `options` are ruled out."""
         return SuitableOptions(*(each & ~options for each in dataclasses.astuple(self)))
 
     def preferring(self, option: CompileOptions) -> "SuitableOptions":
-        """Return these with `option` among the likeliest, if it is possible."""
+        """Return a copy with `option` among the likeliest, if it is possible."""
         return dataclasses.replace(self, likeliest=self.likeliest | (option & self.possible))
 
     def rivals(self, options: CompileOptions, *, thorough: bool) -> list[CompileOptions]:
-        """The flags worth turning over."""
+        """Return the flags that are worth toggling in `options`, to time the difference."""
         flags = self.possible if thorough else self.possible & ~self.settled
-        # These change only for want of room.
+        # These two are toggled only to save memory.
         flags &= ~(CompileOptions.CHANNELS_LAST | CompileOptions.DIRECT_CONVOLUTIONS)
         if CompileOptions.DIRECT_CONVOLUTIONS in options:
             flags &= ~CompileOptions.PRODUCTS
@@ -147,7 +151,7 @@ class SuitableOptions:
 
 
 def _has_long_reductions(jaxpr: Jaxpr) -> bool:
-    """Whether most of what the solver's loops reduce lies along long axes."""
+    """Return whether the `while` loops reduce far more along long axes than along short ones."""
     loops = (e.params["body_jaxpr"] for e in equations(jaxpr) if e.primitive.name == "while")
     looped = {id(e): e for body in loops for e in equations(unclosed(body))}
     long = short = 0
@@ -170,12 +174,14 @@ def _is_rewritable(equation: JaxprEqn) -> bool:
 
 
 def _work(equation: JaxprEqn) -> int:
+    """Return the number of multiplications in a convolution."""
     _, kernel, out = _shapes(equation)
     out_channels = kernel.shape[equation.params["dimension_numbers"].rhs_spec[0]]
     return out.size * kernel.size // out_channels
 
 
 def _share_of_work(convolutions: list[JaxprEqn], most_channels: int) -> float:
+    """Return the fraction of the work in convolutions with at most so many channels on one side."""
     narrow = (each for each in convolutions if _fewer_channels(each) <= most_channels)
     return sum(map(_work, narrow)) / sum(map(_work, convolutions))
 

@@ -25,7 +25,10 @@ _stock_check = equinox._ad._check_closure_convert_input
 
 @final
 class _Outermost(diffrax.AbstractAdjoint):
-    """Inside it, as in the field or in an adjoint that wraps the default, diffrax is as usual."""
+    """Solves with `adjoint`, and leaves diffrax's default alone for solves nested inside.
+
+    Such a solve may be in the vector field, or in an adjoint that wraps the default.
+    """
 
     adjoint: diffrax.AbstractAdjoint
 
@@ -58,7 +61,10 @@ def _loop(self: Any, **keywords: Any) -> Any:
 
 
 def _check_closure(closure: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-    """Inside `shard_map`, Equinox's loops take a type that names the mesh for another one."""
+    """Run Equinox's check of a closure's inputs, except in a planned step's `shard_map`.
+
+    There the check would reject a type only because it names the mesh.
+    """
     if _context.value and jax.sharding.get_abstract_mesh().manual_axes:
         return eqx.filter((args, kwargs), eqx.is_array)
     return _stock_check(closure, args, kwargs)

@@ -34,12 +34,15 @@ def diffrax_loop(adjoint: diffrax.AbstractAdjoint, outer_loop: Callable, **probl
 
 
 def checkpointed_loop(cond: Callable, body: Callable, init: PyTree, **options: Any) -> PyTree:
-    """Equinox's loop. Its backward pass sees `buffers` as the forward pass left them."""
+    """Run Equinox's checkpointed loop, whose backward pass sees the final `buffers`."""
     return eqxi.while_loop(cond, body, init, kind="checkpointed", **options)
 
 
 def with_bounded_stages(solver: Any) -> Any:
-    """With a loop over the stages that has every derivative, inside any wrapper too."""
+    """Return `solver` with a loop over stages that supports every mode of differentiation.
+
+    This reaches a solver inside a wrapper too. A `scan_kind` that is already set is kept.
+    """
 
     def has_stages(node: Any) -> bool:
         # A wrapper passes for an instance of what it wraps.
@@ -54,35 +57,35 @@ def with_bounded_stages(solver: Any) -> Any:
 
 
 def unwrapped(term: diffrax.AbstractTerm) -> diffrax.AbstractTerm:
-    """The user's term, inside the one that `diffeqsolve` uses to make time run forward."""
+    """Return the user's term from the wrapper with which `diffeqsolve` makes time run forward."""
     return getattr(term, "term", term)
 
 
 def term_types(terms: PyTree) -> set[type]:
-    """The classes of the user's terms, among those that `diffeqsolve` hands to an adjoint."""
+    """Return the classes of the user's terms, given those that `diffeqsolve` hands an adjoint."""
     if type(terms) is diffrax.MultiTerm:
         return set().union(*map(term_types, terms.terms))
     return {type(unwrapped(terms))}
 
 
 def direction(terms: PyTree) -> Array:
-    """1 or -1: inside diffrax time always runs forward, and the terms undo that."""
+    """Return 1 if the user's solve runs forward in time, and -1 if it runs backward."""
     first = jax.tree.leaves(terms, is_leaf=lambda x: isinstance(x, diffrax.AbstractTerm))[0]
     return direction(first.terms) if isinstance(first, diffrax.MultiTerm) else first.direction
 
 
 def snap_threshold(t1: Float[Array, "*clock"]) -> Float[Array, "*clock"]:
-    """diffrax stretches a step that ends after this time to `t1`."""
+    """Return the time after which diffrax moves the end of a step to `t1`."""
     return jax.lax.fori_loop(0, 100, lambda _, t: eqxi.prevbefore(t), t1)
 
 
 def just_before(ts: Array) -> Array:
-    """Where diffrax ends a step at a jump."""
+    """Return the floats just below `ts`, at which diffrax ends a step before a jump."""
     return eqxi.prevbefore(ts)
 
 
 def saves_state(sub: diffrax.SubSaveAt) -> bool:
-    """Return whether it saves the state itself, and not a function of it."""
+    """Return whether `sub` saves the state itself, and not a function of it."""
     return sub.fn is diffrax.SubSaveAt(t1=True).fn
 
 
@@ -91,7 +94,10 @@ def _is_save_state(node: Any) -> bool:
 
 
 def with_rows(state: Any, rows: list[tuple[Array, PyTree, Array] | None]) -> Any:
-    """diffrax's first loop state, once its loop has saved `(ts, ys, count)` for a `SubSaveAt`."""
+    """Return diffrax's first loop state with outputs written into its buffers.
+
+    `rows` has `(ts, ys, count)` for each `SubSaveAt`, or None to leave that one as it is.
+    """
 
     def filled(blank: Any, ts: Array, ys: PyTree, count: Array) -> Any:
         def write(store: Array, x: Array) -> Array:
@@ -107,7 +113,7 @@ def with_rows(state: Any, rows: list[tuple[Array, PyTree, Array] | None]) -> Any
 
 
 def end_state(init_state: Any, saves: list[tuple[Array, PyTree]], **fields: Any) -> Any:
-    """The state that `diffeqsolve` expects back, with one `(ts, ys)` for each `SubSaveAt`."""
+    """Return the state that `diffeqsolve` expects back, given `(ts, ys)` for each `SubSaveAt`."""
     state_type = type(init_state)
     blanks, structure = jax.tree.flatten(init_state.save_state, is_leaf=_is_save_state)
     filled = [
@@ -118,12 +124,12 @@ def end_state(init_state: Any, saves: list[tuple[Array, PyTree]], **fields: Any)
 
 
 def with_fields(state: Any, **fields: Any) -> Any:
-    """A copy of diffrax's loop state with some fields replaced."""
+    """Return a copy of diffrax's loop state with some fields replaced."""
     return type(state)(**vars(state) | fields)
 
 
 def with_dense_steps(state: Any, ends: Array, infos: dict[str, PyTree], count: Array) -> Any:
-    """The first loop state, once it has saved so many steps for `SaveAt(dense=True)`."""
+    """Return the first loop state with `count` steps saved for `SaveAt(dense=True)`."""
     ends = jnp.where(jnp.arange(len(ends), dtype=count.dtype) < count, ends, jnp.inf)
     return with_fields(
         state,
@@ -134,23 +140,27 @@ def with_dense_steps(state: Any, ends: Array, infos: dict[str, PyTree], count: A
 
 
 def with_last_step(state: Any, t0: Array, t1: Array, known: dict[str, PyTree]) -> Any:
-    """A loop state whose last step can be interpolated, from what the solver needs of `known`."""
+    """Return the loop state with the step in which an event's root is to be found.
+
+    `known` holds at least the `dense_info` from which the solver interpolates that step.
+    """
     dense_info = {name: known[name] for name in state.event_dense_info}
     return with_fields(state, event_tprev=t0, event_tnext=t1, event_dense_info=dense_info)
 
 
 def results(state: Any) -> PyTree:
-    """The parts of diffrax's final loop state that a loss can depend on."""
+    """Return the parts of diffrax's final loop state that a loss can depend on."""
     return state.save_state, state.dense_infos, state.solver_state
 
 
 def with_results(state: Any, new: PyTree) -> Any:
+    """Return the loop state with `new` in the place of what `results` returns."""
     names = ("save_state", "dense_infos", "solver_state")
     return type(state)(**vars(state) | dict(zip(names, new, strict=True)))
 
 
 def reported(state: Any, saveat: diffrax.SaveAt) -> dict[str, Any]:
-    """The fields of diffrax's final loop state from which `diffeqsolve` makes its solution."""
+    """Return the fields of the final loop state from which `diffeqsolve` makes its solution."""
     names = "num_steps num_accepted_steps num_rejected_steps result event_mask save_state dense_ts"
     names += " dense_infos dense_save_index progress_meter_state"
     asked = [
@@ -160,7 +170,7 @@ def reported(state: Any, saveat: diffrax.SaveAt) -> dict[str, Any]:
 
 
 def carried_values(state: Any) -> PyTree:
-    """The parts of diffrax's loop state that hold states or values of them, as against times."""
+    """Return the parts of the loop state that hold the state or values computed from it."""
     saved = [each.ys for each in jax.tree.leaves(state.save_state, is_leaf=_is_save_state)]
     return state.y, saved, state.dense_infos, state.solver_state, state.event_dense_info
 
@@ -179,7 +189,10 @@ def raised_message(failure: int) -> str | None:
 
 @contextlib.contextmanager
 def without_run_time_errors() -> Iterator[None]:
-    """The public switch is an environment variable that is read on import, which is too early."""
+    """Turn off Equinox's run-time checks, such as `error_if`, inside the block.
+
+    The public switch is an environment variable that is read on import, which is too early.
+    """
     errors: Any = equinox._errors
     before, errors.EQX_ON_ERROR = errors.EQX_ON_ERROR, "off"
     # The setting is no part of the key under which JAX keeps a trace.

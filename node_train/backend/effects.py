@@ -15,6 +15,7 @@ CALLBACKS = ("io_callback", "debug_callback", "debug_print")
 
 
 def _kinds(jaxpr: Jaxpr) -> set[str]:
+    """Return the class names of the effects of `jaxpr` that can be seen from outside."""
     return {type(effect).__name__ for effect in jaxpr.effects} - _UNSEEN
 
 
@@ -24,15 +25,17 @@ def has_effects(jaxpr: Jaxpr) -> bool:
 
 
 def only_prints(jaxpr: Jaxpr) -> bool:
+    """Return whether `jaxpr` has no effect apart from debug prints and debug callbacks."""
     return _kinds(jaxpr) <= _PRINTING
 
 
 def reads_from_host(jaxpr: Jaxpr) -> bool:
+    """Return whether `jaxpr` has an `io_callback` that returns values."""
     return any(map(_gives_results, equations(jaxpr)))
 
 
 def can_run_without_effects(jaxpr: Jaxpr) -> bool:
-    """Return whether it can run with its effects left out, and zeros for what callbacks give."""
+    """Return whether `jaxpr` can run without its effects, with zeros for callbacks' results."""
     loops = (equation for equation in equations(jaxpr) if equation.primitive.name == "while")
     # A loop that waits for the host's answer might never end.
     may_hang = any(_gives_results(each) for loop in loops for each in equations_under(loop))

@@ -1,4 +1,4 @@
-"""The bytes that a compiled program takes, and running out of them."""
+"""Counts the bytes that a compiled program needs, and recognises running out of memory."""
 
 import contextlib
 import dataclasses
@@ -17,7 +17,7 @@ _SHARE_AFTER_RUNNING_OUT = 0.7
 
 
 def margin_bytes(predicted_bytes: int, platform: str, scratch_bytes: int = 0) -> int:
-    """Room for what the compiler does not count: library scratch space and fragmentation."""
+    """Return the room to leave for what the compiler omits: library scratch and fragmentation."""
     share, floor = (0.02, 3 * 2**20) if platform == "cpu" else (0.05, 2**23)
     uncovered_bytes = max(scratch_bytes - _SCRATCH_IN_FLOOR_BYTES, 0)
     return math.ceil(share * predicted_bytes) + floor + uncovered_bytes
@@ -25,11 +25,12 @@ def margin_bytes(predicted_bytes: int, platform: str, scratch_bytes: int = 0) ->
 
 @dataclasses.dataclass(frozen=True)
 class Footprint:
-    """On one device."""
+    """The bytes that a compiled program needs on one device."""
 
     parts: dict[str, int]
     platform: str
-    # Beyond the compiler's figure: an estimate from the program's text, and a measurement.
+    # Memory beyond the compiler's figure: first as estimated from the program's text, then as
+    # measured.
     scratch_bytes: int = 0
     uncounted_bytes: int = 0
 
@@ -37,7 +38,7 @@ class Footprint:
     def of(
         cls, compiled: Any, platform: str, *, argument_bytes: int, closed_over_bytes: int
     ) -> "Footprint":
-        """Without the arguments."""
+        """Return a compiled program's footprint, which does not yet include its arguments."""
         memory = compiled.memory_analysis()
         if memory is None or (argument_bytes and not memory.argument_size_in_bytes):
             raise RuntimeError(
@@ -59,6 +60,7 @@ class Footprint:
         return dataclasses.replace(self, parts=self.parts | parts)
 
     def times(self, devices: int) -> "Footprint":
+        """Return the footprint with every part multiplied by `devices`."""
         return self.with_parts({name: devices * size for name, size in self.parts.items()})
 
     @property
@@ -67,16 +69,17 @@ class Footprint:
 
     @property
     def needed_bytes(self) -> int:
+        """Return the predicted bytes plus a margin for what the compiler does not count."""
         return self._needed_bytes(_MEASUREMENT_SLACK_BYTES)
 
     @property
     def safe_budget_bytes(self) -> int:
-        """A budget that it still fits if its peak is measured again, and comes out higher."""
+        """Return a budget that still suffices if a second measurement comes out higher."""
         return self._needed_bytes(2 * _MEASUREMENT_SLACK_BYTES + self.uncounted_bytes // 10)
 
     @property
     def has_unforeseen_scratch(self) -> bool:
-        """Whether a measurement has raised the need above the estimate."""
+        """Return whether a measurement has raised the need above the estimate."""
         return self.needed_bytes > dataclasses.replace(self, uncounted_bytes=0).needed_bytes
 
     def _needed_bytes(self, slack_bytes: int) -> int:
@@ -86,12 +89,12 @@ class Footprint:
 
     @property
     def fresh_bytes(self) -> int:
-        """What each call allocates."""
+        """Return the bytes that each call allocates: its working memory and its outputs."""
         return self.parts[WORKING] + self.parts["outputs"]
 
     @property
     def retry_budget_bytes(self) -> int:
-        """What to plan for, once the device has had no room for this."""
+        """Return the smaller budget to plan for after this program ran out of memory."""
         return self.needed_bytes - int((1 - _SHARE_AFTER_RUNNING_OUT) * self.predicted_bytes)
 
 
@@ -104,12 +107,14 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 @dataclasses.dataclass
 class Attempt:
+    """Says whether the block under `may_run_out` ran out of memory."""
+
     ran_out: bool = False
 
 
 @contextlib.contextmanager
 def may_run_out() -> Iterator[Attempt]:
-    """Leaves the block if the device runs out of memory, and says so in what it yields."""
+    """Leave the block if the device runs out of memory, and set `ran_out` on what is yielded."""
     attempt = Attempt()
     try:
         yield attempt

@@ -15,23 +15,26 @@ CALLS = ("jit", "closed_call", "eval_jaxpr", "remat2", "custom_jvp_call", "custo
 
 
 def unclosed(jaxpr: Any) -> Jaxpr:
-    """Since jax 0.12 the two kinds are one."""
+    """Return the `Jaxpr` in a `ClosedJaxpr`, or a `Jaxpr` itself. Since jax 0.12 they are one."""
     return getattr(jaxpr, "jaxpr", jaxpr)
 
 
 def plain_jaxpr(traced: Any) -> ClosedJaxpr:
-    """Of what `jit(...).trace` gives. Under `jax_remat3`, its own hides what is checkpointed."""
+    """Return the lowered jaxpr of what `jit(...).trace` gives.
+
+    Under `jax_remat3`, `traced.jaxpr` hides what is checkpointed.
+    """
     return traced.lojax.jaxpr
 
 
 def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
-    """Those of `jaxpr` and of all that is nested in it."""
+    """Yield the equations of `jaxpr` and of every jaxpr that is nested in it."""
     for equation in jaxpr.eqns:
         yield from equations_under(equation)
 
 
 def equations_under(equation: JaxprEqn) -> Iterator[JaxprEqn]:
-    """Itself, and those that it holds."""
+    """Yield `equation`, and then every equation that is nested in it."""
     yield equation
     for inner in jaxprs_in_params(equation.params):
         yield from equations(inner)
@@ -42,7 +45,7 @@ def has_any(jaxpr: Jaxpr, *primitives: str) -> bool:
 
 
 def fingerprint(jaxpr: Any) -> str:
-    """Equal for equal programs, in any process."""
+    """Return a hash that is equal for equal programs, in any process."""
     return hashlib.sha256(re.sub(r"0x[0-9a-f]+", "", str(jaxpr)).encode()).hexdigest()
 
 
@@ -53,7 +56,7 @@ def largest_array_bytes(jaxpr: Jaxpr) -> int:
 
 
 def constants(node: Any) -> Iterator[Any]:
-    """Every array that a jaxpr, or one nested in it, closes over."""
+    """Yield every array that a jaxpr, or one nested in it, closes over."""
     if isinstance(node, tuple | list):
         for item in node:
             yield from constants(item)
@@ -65,7 +68,10 @@ def constants(node: Any) -> Iterator[Any]:
 
 
 def register_batching(primitive: Primitive, rule: Callable) -> None:
-    """Give a primitive of several results `rule(operands, axes, **params)` for a mapped call."""
+    """Register `rule(operands, axes, **params)` for `vmap` of a primitive of several results.
+
+    The rule is called only if some operand is mapped.
+    """
 
     def batch(_: Any, operands: list, axes: list, **params: Any) -> tuple[list, list]:
         if any(axis is not None for axis in axes):
@@ -77,7 +83,7 @@ def register_batching(primitive: Primitive, rule: Callable) -> None:
 
 
 def import_asdex() -> Any:
-    """Only when it is needed, because it brings in numba, which is slow to import."""
+    """Import and return asdex. This is deferred because it brings in numba, which is slow."""
     # asdex 0.5 takes this name from a private module of JAX's, which lost it in jax 0.12.
     vars(importlib.import_module("jax._src.core")).setdefault("ClosedJaxpr", ClosedJaxpr)
     return importlib.import_module("asdex")

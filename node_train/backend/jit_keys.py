@@ -16,6 +16,7 @@ def jit_key(arrays: Sequence[Any]) -> Hashable:
 
 
 def _of_array(x: Any) -> tuple:
+    """Return the shape, dtype, weak type and committed sharding of one argument."""
     # This is asked at every call, and `typeof` is slower than an array's own attributes.
     if isinstance(x, jax.Array):
         is_weak = getattr(x, "weak_type", False)  # An array of random keys has no such attribute.

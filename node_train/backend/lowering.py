@@ -18,7 +18,7 @@ from .compile_options import CompileOptions
 from .cpu import convolution, kernels, wide_convolution
 from .effects import CALLBACKS
 
-_OF_CONVOLUTIONS = (
+_CONVOLUTION_OPTIONS = (
     CompileOptions.PRODUCTS | CompileOptions.CHANNELS_LAST | CompileOptions.DIRECT_CONVOLUTIONS
 )
 
@@ -28,12 +28,15 @@ class LoweringError(RuntimeError):
 
 
 def lower(traced: Any, options: CompileOptions, *, keeps_callbacks: bool = True) -> Any:
-    """Lower with `options`. Unless it `keeps_callbacks`, those with effects only give zeros."""
+    """Lower a traced step with `options`.
+
+    Without `keeps_callbacks`, callbacks that have effects are left out, and return zeros.
+    """
     rules = []
     if not keeps_callbacks and traced.jaxpr.effects:
         lowered = {*mlir._lowerings, *mlir._platform_specific_lowerings["cpu"]}
         rules += [(each, _without_callback) for each in lowered if each.name in CALLBACKS]
-    if options & _OF_CONVOLUTIONS:
+    if options & _CONVOLUTION_OPTIONS:
         rules.append((conv_general_dilated_p, functools.partial(_convolution, options)))
     if CompileOptions.ONE_KERNEL in options:
         rules.append((while_p, _as_one_kernel))
@@ -54,6 +57,7 @@ def _without_callback(context: Any, *operands: Any, **_: Any) -> Any:
 
 
 def _usual_rule(primitive: Any) -> Any:
+    """Return JAX's own rule for lowering `primitive` on a CPU."""
     on_cpu = mlir._platform_specific_lowerings["cpu"]
     return (on_cpu.get(primitive) or mlir._lowerings[primitive]).rule
 
@@ -67,6 +71,7 @@ def _convolution(options: CompileOptions, context: Any, *operands: Any, **params
 
 
 def _rewrite_for(options: CompileOptions, shapes: list[Any], params: dict[str, Any]) -> Any:
+    """Return the function that replaces a convolution under `options`, or None to keep it."""
     if CompileOptions.DIRECT_CONVOLUTIONS in options and params.get("out_sharding") is None:
         is_first = params["dimension_numbers"] == convolution.channels_first(shapes[0].ndim)
         return None if is_first else convolution.with_channels_first
@@ -84,7 +89,10 @@ def _rewrite_for(options: CompileOptions, shapes: list[Any], params: dict[str, A
 
 
 def _as_one_kernel(context: Any, *operands: Any, **params: Any) -> Any:
-    """The call that XLA itself puts around the very smallest loops."""
+    """Lower a suitable `while` loop inside a call that XLA compiles as one kernel.
+
+    XLA itself puts the same call around the very smallest loops.
+    """
     usual_rule = _usual_rule(while_p)
     if not kernels.suits(params):
         return usual_rule(context, *operands, **params)
@@ -109,7 +117,7 @@ def _as_one_kernel(context: Any, *operands: Any, **params: Any) -> Any:
 
 
 def _inside_kernel(context: Any) -> Any:
-    """Kernels cannot be nested, so nothing is replaced, and nothing lowered earlier is reused."""
+    """Return a lowering context with no replaced rules and empty caches, as kernels cannot nest."""
     module = context.module_context
     module = module.replace(
         lowering_parameters=dataclasses.replace(

@@ -19,9 +19,9 @@ from jaxtyping import Array, Int
 
 from .jaxprs import CALLS, equations, equations_under, register_batching, unclosed
 
-# A row for each solve in the order of the program, with zeros for one that did not run: the most
-# attempted steps, the most accepted steps, and the code of a failure. With `halvings`, the attempts
-# follow after which a half, a quarter and so on of its samples are left.
+# `Counts` has a row for each solve in the order of the program, with zeros for one that did not
+# run: the most attempted steps, the most accepted steps, and the code of a failure. `step_counts`
+# adds the attempts after which a half, a quarter and so on of the samples are left.
 Counts = Int[Array, "solves counts"]
 _HALVINGS = 8
 Results = tuple[Sequence[Any], Counts]
@@ -73,6 +73,12 @@ def with_step_counts(closed: Any, args: Sequence[Any]) -> Results:
 
 @dataclasses.dataclass(frozen=True)
 class _Evaluator:
+    """Evaluates a jaxpr, and collects the counts of the solves that are marked in it.
+
+    Each rule takes an equation, its operands and the number of marks under it. It returns the
+    equation's outputs and those marks' counts.
+    """
+
     # If the outputs are wanted too, nothing is rebuilt that would then be compiled differently.
     has_only_counts: bool
 
@@ -105,6 +111,7 @@ class _Evaluator:
         return jnp.zeros((count, _TIMES + _HALVINGS * self.has_only_counts), jnp.int32)
 
     def _opaque(self, equation: JaxprEqn, args: list[Any], count: int) -> tuple[Sequence[Any], Any]:
+        """Evaluate an equation as it is, with zeros for the counts of any solves inside it."""
         primitive = equation.primitive
         outputs = primitive.bind(*args, **primitive.get_bind_params(equation.params))
         counts = self._zeros(count) if count else None
@@ -136,7 +143,8 @@ class _Evaluator:
         return jax.jit(inner)(*args)
 
     def _scan(self, equation: JaxprEqn, args: list[Any], count: int) -> Results:
-        params, body = equation.params, equation.params["jaxpr"]
+        params = equation.params
+        body = equation.params["jaxpr"]
 
         def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
             return sum(v.aval.ndim == aval.ndim for v, aval in zip(outer, inner, strict=True))
@@ -149,7 +157,8 @@ class _Evaluator:
             outputs, counts = self.run(body, [*args[:fixed], *state[0], *xs])
             return (outputs[:carried], jnp.maximum(state[1], counts)), outputs[carried:]
 
-        start, xs = (args[fixed : fixed + carried], self._zeros(count)), args[fixed + carried :]
+        start = args[fixed : fixed + carried], self._zeros(count)
+        xs = args[fixed + carried :]
         (carry, counts), ys = jax.lax.scan(
             step, start, xs, params["length"], params["reverse"], params["unroll"]
         )

@@ -1,4 +1,4 @@
-"""diffrax cannot be traced with types that say how an array lies on a mesh, so these drop that."""
+"""Hides meshes from diffrax, which cannot be traced with types that carry a sharding."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,7 @@ from jaxtyping import PyTree
 
 
 def without_mesh(tree: PyTree) -> PyTree:
-    """The same arrays, with types that name no mesh. Where they lie does not change.
+    """Return the same arrays with types that name no mesh. Their sharding does not change.
 
     What is traced from a type that names a mesh cannot be run inside `shard_map` later.
     """
@@ -31,14 +31,17 @@ mlir.register_lowering(_forget_mesh, lambda _, x: [x])
 
 
 def has_explicit_axes(arrays: Sequence[Any]) -> bool:
-    """As a mesh from `jax.make_mesh` has by default."""
+    """Return whether the current mesh, or that of any of `arrays`, has explicit axes.
+
+    A mesh from `jax.make_mesh` has them by default.
+    """
     meshes = [jax.typeof(x).sharding.mesh for x in arrays]
     return any(each.explicit_axes for each in (jax.sharding.get_abstract_mesh(), *meshes))
 
 
 @contextlib.contextmanager
 def outside_mesh() -> Iterator[None]:
-    """With `without_mesh`, this leaves the layout to JAX's partitioner."""
+    """Unset the current mesh. With `without_mesh`, this leaves sharding to JAX's partitioner."""
     with _without_device_mesh(), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         yield
 
@@ -49,11 +52,16 @@ def is_sharding_error(error: Exception) -> bool:
 
 
 class CheckedVarianceError(ValueError):
+    """A solve was traced inside a `shard_map` that has `check_vma=True`."""
+
     pass
 
 
 def around_solve() -> contextlib.AbstractContextManager:
-    """Inside `shard_map`, JAX fails at diffrax's constant folding while a device mesh is set."""
+    """Return the context in which to trace a solve, which may be inside `shard_map`.
+
+    There JAX fails at diffrax's constant folding while a device mesh is set, so it is unset.
+    """
     if not jax.sharding.get_abstract_mesh().manual_axes:
         return contextlib.nullcontext()
     if config._check_vma.value:
@@ -66,5 +74,5 @@ def around_solve() -> contextlib.AbstractContextManager:
 
 
 def _without_device_mesh() -> contextlib.AbstractContextManager:
-    """`jax.set_mesh(None)` may not be called while tracing."""
+    """Return a context with no device mesh, as `jax.set_mesh(None)` is refused in a trace."""
     return sharding_impls._internal_use_concrete_mesh(mesh.empty_concrete_mesh)

@@ -10,6 +10,7 @@ _POLL_S = 2e-4
 
 
 def highest_during(call: Callable[[], Result], read: Callable[[], int]) -> tuple[Result, int]:
+    """Return `call()`, and the highest value of `read()` that a thread saw meanwhile."""
     done = threading.Event()
 
     def watch() -> int:

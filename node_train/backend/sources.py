@@ -9,7 +9,7 @@ from pathlib import Path
 
 from jax.extend.core import JaxprEqn
 
-# A file and a line, the innermost first.
+# The file and line of each frame of a traceback, the innermost first.
 Frames = Iterable[tuple[str, int]]
 
 _PACKAGE = Path(__file__).parents[1]
@@ -20,14 +20,17 @@ _TRACER = str(_PACKAGE / "planning" / "program.py")
 
 
 def users_lines(frames: Frames) -> list[str]:
-    """As "file:line". They are in no installed package."""
+    """Return "file:line" for each frame that is in no installed package, nor in this one."""
     return _lines(
         frames, lambda file: not file.startswith((*_INSTALLED, str(_PACKAGE), "<string>"))
     )
 
 
 def models_lines(frames: Frames) -> list[str]:
-    """They are in a model of ours, or in a package that builds on the numerical libraries."""
+    """Return "file:line" for each frame in a built-in model or in a third party's package.
+
+    The numerical libraries themselves, such as JAX and diffrax, are left out.
+    """
 
     def is_of_model(file: str) -> bool:
         if file.startswith(str(_PACKAGE)):
@@ -38,7 +41,7 @@ def models_lines(frames: Frames) -> list[str]:
 
 
 def _lines(frames: Frames, is_wanted: Callable[[str], bool]) -> list[str]:
-    # What lies further out has only asked for the plan.
+    # Frames outside the tracer only asked for the plan, and are no part of the step.
     inside = itertools.takewhile(lambda frame: frame[0] != _TRACER, frames)
     return [f"{file}:{line}" for file, line in inside if is_wanted(file)]
 
@@ -49,6 +52,7 @@ def frames_of(equation: JaxprEqn) -> Frames:
 
 
 def definition_line(function: Callable) -> str:
+    """Return "file:line" for the definition of a function, a partial or a callable object."""
     function = inspect.unwrap(getattr(function, "func", function))
     code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
     return f"{code.co_filename}:{code.co_firstlineno}" if code else "unknown:0"

@@ -1,4 +1,4 @@
-"""Ways to get a gradient. Each class says what it supports, stores and recomputes.
+"""Strategies for computing a gradient. Each says what it supports, stores and recomputes.
 
 To add one of your own, subclass `AbstractStrategy` and pass an instance as `strategy=`.
 """

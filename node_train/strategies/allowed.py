@@ -24,7 +24,7 @@ from .replay import Activations, Stages
 StrategyArgument = str | diffrax.AbstractAdjoint | AbstractStrategy | Candidate
 
 DIRECT = FixedAdjoint(DirectAdjoint())
-# Each at its smallest.
+# The built-in strategies by name. Those that the planner sizes are at their smallest.
 _NAMED: dict[str, AbstractStrategy] = {
     strategy.name: strategy
     for strategy in (
@@ -41,22 +41,26 @@ _NAMED: dict[str, AbstractStrategy] = {
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class AllowedStrategies:
+    """The strategies and compile options among which the planner may choose."""
+
     # The planner takes the first group whose first strategy can handle the step, and times the rest
     # of that group against it.
     groups: tuple[tuple[AbstractStrategy, ...], ...]
-    # Whether the planner may change their sizes.
+    # Whether the planner may change the strategies' sizes.
     is_resized: bool = True
-    # None leaves it to the planner.
+    # None leaves the compile options to the planner.
     options: CompileOptions | None = None
-    # If there is one, it is used as it is, apart from its compile options.
+    # A pinned candidate is used as it is, apart from its compile options.
     pinned: Candidate | None = None
 
     @property
     def is_timed(self) -> bool:
+        """Return whether the choice is automatic, so that strategies may be timed."""
         return len(self.groups) > 1
 
     @classmethod
     def of(cls, strategy: StrategyArgument, checkpoints: int | None = None) -> "AllowedStrategies":
+        """Return what a user's `strategy=` and `checkpoints=` allow, or raise `ValueError`."""
         if checkpoints is not None:
             if type(checkpoints) is not int or checkpoints < 1:
                 raise ValueError(f"checkpoints must be a whole number from 1, not {checkpoints!r}.")
@@ -68,7 +72,7 @@ class AllowedStrategies:
         if isinstance(strategy, AbstractStrategy):
             return cls(((strategy,),))
         if isinstance(strategy, diffrax.AbstractAdjoint):
-            return dataclasses.replace(cls.exactly(_holding(strategy)), options=None)
+            return dataclasses.replace(cls.exactly(_candidate_for(strategy)), options=None)
         if strategy == "auto":
             return cls(((Stages(), Activations(), Checkpoint()), (Checkpoint(),), (DIRECT,)))
         if isinstance(strategy, str) and strategy in _NAMED:
@@ -77,19 +81,23 @@ class AllowedStrategies:
 
     @classmethod
     def exactly(cls, candidate: Candidate) -> "AllowedStrategies":
+        """Return the choice that allows only `candidate`."""
         return cls(((candidate.strategy,),), False, candidate.options, candidate)
 
     def _find(self, name: str) -> AbstractStrategy | None:
         return next((s for group in self.groups for s in group if s.name == name), None)
 
     def narrowed(self, winner: Mapping[str, Any]) -> "AllowedStrategies":
-        """Only the strategy that has won already, as timing the others again would not pay."""
+        """Return the choice of only an earlier plan's winner, if that is allowed.
+
+        `winner` is a candidate's JSON. Timing the other strategies again would not pay.
+        """
         if not (found := self._find(winner["strategy"])):
             return self
         return dataclasses.replace(self, groups=((found,),), options=options_in(winner))
 
     def restore(self, stored: Mapping[str, Any]) -> Candidate | None:
-        """The candidate that `to_json` wrote, if it is among these."""
+        """Return the candidate that `Candidate.to_json` wrote, or None if it is not allowed."""
         if not (found := self._find(stored["strategy"])):
             return None
         restored = Candidate.from_json(found, stored)
@@ -97,7 +105,7 @@ class AllowedStrategies:
 
 
 def pinned_from_json(stored: Mapping[str, Any]) -> Candidate:
-    """With a built-in strategy, from the "adjoint" of a plan.json."""
+    """Return the candidate in the "adjoint" of a plan.json, whose strategy must be built in."""
     if stored.get("strategy") == NO_STRATEGY.name:
         return Candidate(NO_STRATEGY)
     if stored.get("strategy") not in _NAMED:
@@ -105,12 +113,13 @@ def pinned_from_json(stored: Mapping[str, Any]) -> Candidate:
     return Candidate.from_json(_NAMED[stored["strategy"]], stored)
 
 
-def _holding(adjoint: Any) -> Candidate:
+def _candidate_for(adjoint: Any) -> Candidate:
+    """Return the candidate that is equivalent to a user's own adjoint."""
     # Exact types, as a subclass may behave in its own way.
     if type(adjoint) is SplitAdjoint:
-        return _holding(adjoint.adjoint).with_(samples_at_once=adjoint.samples)
+        return _candidate_for(adjoint.adjoint).with_(samples_at_once=adjoint.samples)
     if type(adjoint) is SegmentedAdjoint:
-        return _holding(adjoint.adjoint).with_(segmented=True)
+        return _candidate_for(adjoint.adjoint).with_(segmented=True)
     if type(adjoint) is ReplayAdjoint:
         kind = Stages if adjoint.keep == "stages" else Activations
         return Candidate(

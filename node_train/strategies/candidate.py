@@ -12,7 +12,7 @@ from ..backend.compile_options import MEMORY_FIRST, PLAIN, CompileOptions
 from .base import AbstractStrategy
 from .solves import Solve
 
-# Where JSON lists the compile options.
+# The JSON key of the compile options.
 OPTIONS_KEY = "form"
 # Each field of a candidate that saves memory, and what a plan says of it.
 MEMORY_SAVERS = {
@@ -23,14 +23,18 @@ MEMORY_SAVERS = {
 
 
 def options_in(stored: Mapping[str, Any]) -> CompileOptions:
+    """Return the compile options in a candidate's JSON."""
     return CompileOptions.from_json(stored.get(OPTIONS_KEY, ()))
 
 
 @dataclasses.dataclass(frozen=True)
 class Candidate:
+    """One way to compile a step: a sized strategy, compile options and ways to save memory."""
+
     strategy: AbstractStrategy
     options: CompileOptions = PLAIN
-    # None leaves each solve's batch whole, and keeps its records until the backward pass.
+    # The size of a microbatch. None leaves each solve's batch whole, and keeps its records until
+    # the backward pass.
     samples_at_once: int | None = None
     segmented: bool = False
     memory_first: bool = False
@@ -39,6 +43,7 @@ class Candidate:
         return dataclasses.replace(self, **changes)
 
     def adjoint(self) -> diffrax.AbstractAdjoint:
+        """Return the strategy's adjoint, wrapped for segments and microbatches if they are on."""
         adjoint = self.strategy.adjoint()
         if self.segmented:
             adjoint = SegmentedAdjoint(adjoint)
@@ -49,7 +54,7 @@ class Candidate:
         return self.strategy.compiler_options(platform) | own
 
     def as_stored(self, solves: Sequence[Solve]) -> list[Solve]:
-        """The solves as the strategy has to store them."""
+        """Return the solves as the strategy stores them, which may be a microbatch at a time."""
         if self.samples_at_once:
             solves = [solve.in_parts(self.samples_at_once) for solve in solves]
         return list(solves)
@@ -64,11 +69,16 @@ class Candidate:
         return self.with_(strategy=self.strategy.best_within(room_bytes, self.as_stored(solves)))
 
     def recomputation(self, solves: Sequence[Solve]) -> float | None:
+        """Return the recomputed steps per solver step. Microbatches add one forward solve."""
         again = self.strategy.recomputation(self.as_stored(solves))
         return None if again is None else again + bool(self.samples_at_once)
 
     def field_evaluations(self, solve: Solve, attempts: int, accepted: int) -> int | None:
-        """None where segments evaluate part of the field, or parts each take their own steps."""
+        """Return the calls of the field in one gradient, or None if they cannot be counted.
+
+        They cannot be if segments evaluate only part of the field, or if each microbatch takes its
+        own steps.
+        """
         if self.segmented or (self.samples_at_once and solve.time_grids > 1):
             return None
         count = self.strategy.field_evaluations(self.as_stored([solve])[0], attempts, accepted)
@@ -79,6 +89,7 @@ class Candidate:
 
     @property
     def memory_savers(self) -> dict[str, Any]:
+        """Return those fields of `MEMORY_SAVERS` that are turned on, with their values."""
         return {key: value for key in MEMORY_SAVERS if (value := getattr(self, key))}
 
     def to_json(self) -> dict[str, Any]:
@@ -87,7 +98,7 @@ class Candidate:
 
     @classmethod
     def from_json(cls, strategy: AbstractStrategy, stored: Mapping[str, Any]) -> "Candidate":
-        """`strategy`, at the size and with all else that `to_json` wrote."""
+        """Return the candidate that `to_json` wrote, given its strategy at any size."""
         sizes = {
             key: value for key, value in stored.items() if key not in (OPTIONS_KEY, *MEMORY_SAVERS)
         }

@@ -14,11 +14,12 @@ from ..adjoints.trees import size_bytes
 from .base import AbstractStrategy
 from .solves import Solve, Storage
 
-# The times and counters in a checkpoint.
+# The bytes of the times and counters in a checkpoint.
 _SCALAR_BYTES = 32
 
 
 def _evaluations(solver: Any) -> tuple[int, int] | None:
+    """Return the field's evaluations in each step and before the first, if they are known."""
     # A wrapper passes for an instance of what it wraps, but takes steps of its own.
     if issubclass(type(solver), diffrax.AbstractERK):
         tableau = solver.tableau
@@ -29,6 +30,8 @@ def _evaluations(solver: Any) -> tuple[int, int] | None:
 
 @dataclasses.dataclass(frozen=True)
 class _AbstractCheckpointed(AbstractStrategy):
+    """The sizes and costs of Equinox's checkpointed loop, which both strategies here use."""
+
     # None is diffrax's default, which follows from `max_steps`.
     checkpoints: int | None
 
@@ -36,6 +39,7 @@ class _AbstractCheckpointed(AbstractStrategy):
         return Storage(size_bytes(call.checkpointed) + _SCALAR_BYTES, 0, _evaluations(call.solver))
 
     def _count(self, solve: Solve) -> int:
+        """Return the number of checkpoints that `solve` gets."""
         default = math.floor(math.sqrt(2 * (solve.max_steps or 1) + 0.25) - 0.5)
         return int(min(self.checkpoints or default, solve.max_steps or math.inf))
 
@@ -67,6 +71,8 @@ class _AbstractCheckpointed(AbstractStrategy):
 @final
 @dataclasses.dataclass(frozen=True)
 class Checkpoint(_AbstractCheckpointed):
+    """Differentiates with `CheckpointAdjoint`, from as many checkpoints as fit and help."""
+
     name: ClassVar[str] = "checkpoint"
     allows_segments: ClassVar[bool] = True
     checkpoints: int | None = 1
@@ -89,7 +95,7 @@ class Checkpoint(_AbstractCheckpointed):
 @final
 @dataclasses.dataclass(frozen=True)
 class DiffraxDefault(_AbstractCheckpointed):
-    """diffrax's own adjoint, as a baseline."""
+    """Differentiates with diffrax's own default adjoint, as a baseline."""
 
     name: ClassVar[str] = "diffrax"
     allows_compile_options: ClassVar[bool] = False

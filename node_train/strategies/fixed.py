@@ -17,7 +17,10 @@ _NAMES = {diffrax.BacksolveAdjoint: "continuous", ReversibleAdjoint: "reversible
 @final
 @dataclasses.dataclass(frozen=True, eq=False)
 class FixedAdjoint(AbstractStrategy):
-    """It has no size, and its settings are never rebuilt from JSON: they stay in the adjoint."""
+    """Uses a given adjoint as it is.
+
+    It has no size to choose. Its settings stay in the adjoint, and are never rebuilt from JSON.
+    """
 
     given: diffrax.AbstractAdjoint
 
@@ -29,7 +32,8 @@ class FixedAdjoint(AbstractStrategy):
         return self.given
 
     def storage(self, call: Call) -> Storage:
-        # It solves backwards with the same solver, on a term of its own.
+        # `BacksolveAdjoint` by default solves backwards with the same solver, on a term that is not
+        # an `ODETerm`.
         is_backsolve = isinstance(self.given, diffrax.BacksolveAdjoint)
         keeps_solver = is_backsolve and "solver" not in getattr(self.given, "kwargs", {})
         if keeps_solver and call.solver.term_structure is diffrax.ODETerm:
@@ -55,6 +59,6 @@ class _NoStrategy(AbstractStrategy):
         return diffrax.RecursiveCheckpointAdjoint()
 
 
-# For a step that has no solve to plan, and is only held against its budget.
+# These stand in when a step has no solve to plan, and is only checked against its budget.
 NO_STRATEGY = _NoStrategy()
 NO_SOLVE = Solve(None, False, 0, 0, False, 0, False, None, ((NO_STRATEGY.name, Storage()),))

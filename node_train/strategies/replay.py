@@ -1,4 +1,4 @@
-"""Strategies that transpose accepted steps from a window of records."""
+"""Strategies that use `ReplayAdjoint`, which keeps records of a window of the latest steps."""
 
 import dataclasses
 import math
@@ -11,7 +11,7 @@ from ..adjoints.schedule import revolve_advances
 from .base import AbstractStrategy, Search
 from .solves import Narrowing, Solve, Storage
 
-# Behind a window that holds the whole solve, for the day that the solve outgrows it.
+# A window that holds the whole solve still gets these, in case the solve outgrows it.
 _SPARE_CHECKPOINTS = 2
 # A store this small costs no time, so it may as well have room for solves to grow in training.
 _FREE_BYTES = 2**19
@@ -24,6 +24,8 @@ _UNLIMITED_BYTES = 2**62
 
 @dataclasses.dataclass(frozen=True)
 class _AbstractReplay(AbstractStrategy):
+    """The sizes and costs of `ReplayAdjoint`, whose docstring describes the fields."""
+
     name: ClassVar[Any]
     reverses_rejected_steps: ClassVar[bool] = False
     # Whether transposing a stage calls the field again.
@@ -32,7 +34,6 @@ class _AbstractReplay(AbstractStrategy):
     window: int = 1
     checkpoints: int = 1
     expected_steps: int = 1
-    # As in `ReplayAdjoint`.
     phases: Narrowing | None = None
 
     def __str__(self) -> str:
@@ -57,7 +58,8 @@ class _AbstractReplay(AbstractStrategy):
 
     def tape_bytes(self, solves: Sequence[Solve]) -> int:
         def of(solve: Solve) -> int:
-            whole_bytes, most = AbstractStrategy.tape_bytes(self, [solve]), solve.max_steps or 1
+            whole_bytes = AbstractStrategy.tape_bytes(self, [solve])
+            most = solve.max_steps or 1
             steps = most if solve.sized_by_max_steps else self.adjoint().tape_steps(most)
             return whole_bytes * steps // most
 
@@ -92,7 +94,8 @@ class _AbstractReplay(AbstractStrategy):
     def field_evaluations(self, solve: Solve, attempts: int, accepted: int) -> int | None:
         if self.phases or not (evaluations := solve.storage(self.name).evaluations):
             return None
-        (each, first), steps = evaluations, accepted
+        each, first = evaluations
+        steps = accepted
         again = self.recomputed_steps(max(steps, 1), solve)
         restarts = math.ceil(max(steps - self.window, 0) / self.window)
         restarts += self.window < (solve.max_steps or 0)
@@ -100,6 +103,7 @@ class _AbstractReplay(AbstractStrategy):
         return each * (attempts + again + transposed) + first * (restarts + 2)
 
     def _sized(self, window: int, checkpoints: int, solves: Sequence[Solve]) -> Self:
+        """Return the strategy at this size, with `expected_steps` set to suit the solves."""
         steps = max(solve.steps(rejected_too=False) for solve in solves)
         return type(self)(window, checkpoints, max(steps, (checkpoints + 1) * window))
 
@@ -122,11 +126,13 @@ class _AbstractReplay(AbstractStrategy):
         return self._whole_within(room_bytes, solves)
 
     def _whole_within(self, room_bytes: float, solves: Sequence[Solve]) -> Self:
+        """Return the size that recomputes least within `room_bytes`, without phases."""
         steps = max(solve.steps_with_headroom(rejected_too=False) for solve in solves)
         slot_bytes = max(1, sum(solve.copies * solve.state_bytes for solve in solves))
         record_bytes = max(1, sum(s.copies * s.storage(self.name).record_bytes for s in solves))
 
-        bound, free_steps = max(s.max_steps or 0 for s in solves), _FREE_BYTES // record_bytes
+        bound = max(s.max_steps or 0 for s in solves)
+        free_steps = _FREE_BYTES // record_bytes
         if all(solve.steps_vary for solve in solves):
             steps = max(steps, min(8 * steps, free_steps, bound))
         # A window for every possible step needs no code to recompute, and compiles far sooner.
@@ -139,7 +145,7 @@ class _AbstractReplay(AbstractStrategy):
             return self._sized(window, max(1, min(wanted, fitting)), solves)
 
         widest = int(min(steps, (room_bytes - slot_bytes) // record_bytes))
-        # All widths near 1, where each matters, and a geometric selection above.
+        # Try every short window, where each step matters, and a geometric selection of longer ones.
         windows = {widest, *(round(widest ** (i / 40)) for i in range(40))} if widest > 1 else {1}
         options = [with_window(window) for window in sorted(windows, reverse=True)]
         return min(options, key=lambda option: option.recomputation(solves) or 0)
@@ -148,13 +154,17 @@ class _AbstractReplay(AbstractStrategy):
 @final
 @dataclasses.dataclass(frozen=True)
 class Stages(_AbstractReplay):
+    """Stores the input of each solver stage, and evaluates the field again to transpose it."""
+
     name: ClassVar[Any] = "stages"
     allows_segments: ClassVar[bool] = True
     evaluates_to_transpose: ClassVar[bool] = True
 
     def candidates(self, search: Search) -> Iterator[AbstractStrategy | None]:
-        solves, room_bytes = search.solves, search.room_bytes()
-        largest, lean = self.best_within(room_bytes, solves), self._lean(solves)
+        solves = search.solves
+        room_bytes = search.room_bytes()
+        largest = self.best_within(room_bytes, solves)
+        lean = self._lean(solves)
         largest_bytes = largest.store_bytes(solves)
         is_large = largest_bytes > max(_LARGE_STORE_BYTES, 2 * lean.store_bytes(solves))
         leads = is_large and (search.estimated_s(lean) or 0) < (search.estimated_s(largest) or 0)
@@ -166,7 +176,7 @@ class Stages(_AbstractReplay):
             yield lean
 
     def _lean(self, solves: Sequence[Solve]) -> "Stages":
-        """The least memory in which no step is recomputed twice."""
+        """Return the size that takes the least memory while no step is recomputed twice."""
         steps = max(solve.steps_with_headroom(rejected_too=False) for solve in solves)
         ratio = max(s.storage(self.name).record_bytes / s.state_bytes for s in solves)
         window = math.ceil(math.sqrt(steps / ratio))
@@ -176,6 +186,8 @@ class Stages(_AbstractReplay):
 @final
 @dataclasses.dataclass(frozen=True)
 class Activations(_AbstractReplay):
+    """Stores the field's residuals, so that transposing a stage does not evaluate it again."""
+
     name: ClassVar[Any] = "activations"
     leads_on_gpu: ClassVar[bool] = True
     evaluates_to_transpose: ClassVar[bool] = False

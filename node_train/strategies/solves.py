@@ -14,26 +14,32 @@ from ..adjoints.trees import size_bytes
 _HEADROOM = 1.25
 # An untrained field takes three or four steps, and seldom stays so easy.
 _TRAINED_STEPS = 16
-# Stands in for the step count of an adaptive solve that could not be run.
+# This stands in for the step count of an adaptive solve that could not be run.
 _UNMEASURED_STEPS = 256
 
-# For each phase of an uneven batch: by how much it divides the batch, and its solver steps.
+# A pair for each phase of an uneven batch: the divisor of the batch size, and the solver steps.
 Narrowing = tuple[tuple[int, int], ...]
 
 
 class Storage(NamedTuple):
-    """How one strategy treats one sample of a solve."""
+    """What one strategy stores and evaluates for one sample of a solve.
 
-    # For each solver step that it stores.
+    Attributes:
+        record_bytes: The bytes kept for each solver step that is stored.
+        tape_bytes: The bytes of a tape with room for the times of `max_steps` steps.
+        evaluations: The calls of the vector field in each step, and before the first step. None if
+            they cannot be counted.
+        timed_bytes: What a gradient with respect to times would add to `record_bytes` and to
+            `tape_bytes`.
+    """
+
     record_bytes: int = 0
-    # For the times of every possible step.
     tape_bytes: int = 0
-    # Field evaluations in a step, and before the first; None if they cannot be counted.
     evaluations: tuple[int, int] | None = None
-    # What a gradient in times would add to the record and to the tape.
     timed_bytes: tuple[int, int] = (0, 0)
 
     def timed(self) -> "Storage":
+        """Return the storage that a gradient with respect to times needs."""
         record_bytes, tape_bytes = self.timed_bytes
         return Storage(
             self.record_bytes + record_bytes, self.tape_bytes + tape_bytes, self.evaluations
@@ -42,7 +48,37 @@ class Storage(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Solve:
-    """Sizes are for one of its `samples`."""
+    """What the planner knows about one `diffeqsolve` call. Sizes are for one sample.
+
+    Attributes:
+        max_steps: The solve's limit on its steps, or None if it has none.
+        adaptive: Whether its step size controller is adaptive.
+        state_bytes: The bytes of its state.
+        dense_jacobian_bytes: The bytes of a dense Jacobian of the vector field, if the solver is an
+            implicit Runge-Kutta method, and otherwise zero.
+        sized_by_max_steps: Whether its outputs have room for `max_steps`, because it saves steps or
+            a dense solution.
+        saved_states: The number of times listed in its `SaveAt`.
+        throws: Whether it raises an error when it fails.
+        tolerance: The looser of rtol and atol, if the controller has them as plain numbers.
+        storages: Pairs of a strategy's name and its `Storage`. Unlike a dict, they can be hashed.
+        samples: How many samples the `vmap`s around it solve at once.
+        time_grids: How many separate sequences of step times those samples have.
+        repeats: How often a loop runs it before the backward pass begins.
+        attempts: The measured number of steps, accepted or rejected, or None if it was not run.
+        accepted: The measured number of accepted steps, or None if it was not run.
+        will_grow: Whether it is planned for a long run, in which its steps may multiply, and not
+            only for the example arguments.
+        has_event: Whether an event can end it.
+        shares_differentiated_times: Whether its times are differentiated outside a `vmap` whose
+            samples share them.
+        halving_steps: The attempts after which a half, a quarter and so on of its samples have yet
+            to finish.
+        narrowing: The phases in which to drop finished samples from the batch, as pairs of a
+            divisor of the batch size and a number of steps. None unless that would pay.
+        stays_whole: Whether phases are ruled out, because it has jumps or more than one `vmap`.
+        is_differentiated: Whether a derivative passes through it. If not, nothing is stored.
+    """
 
     max_steps: int | None
     adaptive: bool
@@ -51,33 +87,24 @@ class Solve:
     sized_by_max_steps: bool
     saved_states: int
     throws: bool
-    # The looser of rtol and atol, if the controller has them as plain numbers.
     tolerance: float | None
-    # By the name of the strategy. Pairs, so that a solve can be hashed.
     storages: tuple[tuple[str, Storage], ...]
-    # How many the `vmap`s around it solve at once, and how many of those keep their own time.
     samples: int = 1
     time_grids: int = 1
-    # How often a loop runs it before the backward pass begins.
     repeats: int = 1
     attempts: int | None = None
     accepted: int | None = None
-    # Whether it is planned for a long run, and not only for the example arguments.
     will_grow: bool = False
     has_event: bool = False
-    # Whether the times are differentiated outside a `vmap` whose samples share them.
     shares_differentiated_times: bool = False
-    # The attempts after which a half, a quarter and so on of its samples have yet to finish.
     halving_steps: tuple[int, ...] = ()
-    # None unless that would pay.
     narrowing: Narrowing | None = None
-    # Whether it has jumps or more than one `vmap`, with which a batch stays whole.
     stays_whole: bool = False
-    # If it is not, nothing is stored of it.
     is_differentiated: bool = True
 
     @classmethod
     def of(cls, call: Call, storages: Mapping[str, Storage]) -> "Solve":
+        """Describe a call of `diffeqsolve`, before any `vmap` or derivative is applied to it."""
         is_dense = isinstance(call.solver, diffrax.AbstractRungeKutta) and isinstance(
             call.solver, diffrax.AbstractImplicitSolver
         )
@@ -99,7 +126,7 @@ class Solve:
         )
 
     def differentiated(self, *, in_times: bool) -> "Solve":
-        """Return the same solve under a derivative, which may be in its times too."""
+        """Return this solve under a derivative, with respect to its times too if `in_times`."""
         solve = dataclasses.replace(self, is_differentiated=True)
         if not in_times:
             return solve
@@ -108,7 +135,7 @@ class Solve:
         return dataclasses.replace(solve, storages=storages, shares_differentiated_times=is_shared)
 
     def mapped(self, size: int, *, has_own_times: bool) -> "Solve":
-        """The same solve under a `vmap`."""
+        """Return this solve under a `vmap` of `size`, which maps its times if `has_own_times`."""
         time_grids = self.time_grids * (size if has_own_times or self.steps_vary else 1)
         return dataclasses.replace(
             self,
@@ -118,7 +145,7 @@ class Solve:
         )
 
     def shared_by(self, devices: int) -> "Solve":
-        """One device's part of it."""
+        """Return this solve with its state and records divided between `devices`."""
 
         def part(size_bytes: int) -> int:
             return math.ceil(size_bytes / devices)
@@ -129,24 +156,29 @@ class Solve:
         )
 
     def in_parts(self, samples: int) -> "Solve":
-        """What is stored of it at one time, if it is solved again in parts on the way back."""
+        """Return what is stored at one time if it is recomputed in microbatches of `samples`."""
         sizes = {"samples": min(self.samples, samples), "time_grids": min(self.time_grids, samples)}
         return dataclasses.replace(self, **sizes, repeats=1, narrowing=None)
 
     @property
     def steps_vary(self) -> bool:
-        """Whether the step count depends on the weights and the sample."""
+        """Return whether the step count depends on the weights and the sample."""
         return self.adaptive or self.has_event
 
     @property
     def copies(self) -> int:
-        """How many times over its records are stored."""
+        """Return how many sets of records are stored: one for each sample and repeat, or none."""
         return self.samples * self.repeats * self.is_differentiated
 
     def storage(self, strategy_name: str) -> Storage:
+        """Return what the strategy of this name stores for one sample."""
         return dict(self.storages)[strategy_name]
 
     def steps(self, *, rejected_too: bool) -> int:
+        """Return the measured number of steps, or a guess if the solve was not run.
+
+        Rejected steps are counted if `rejected_too`, and always in a batch.
+        """
         if self.attempts is None or self.accepted is None:
             bound = self.max_steps or _UNMEASURED_STEPS
             return min(bound, _UNMEASURED_STEPS) if self.steps_vary else bound
@@ -154,6 +186,7 @@ class Solve:
         return max(1, self.attempts if rejected_too or self.samples > 1 else self.accepted)
 
     def steps_with_headroom(self, *, rejected_too: bool) -> int:
+        """Return `steps`, with a margin if a measured count may grow, up to `max_steps`."""
         steps = self.steps(rejected_too=rejected_too)
         if self.steps_vary and self.attempts is not None:
             steps = max(math.ceil(_HEADROOM * steps) + 2, _TRAINED_STEPS * self.will_grow)

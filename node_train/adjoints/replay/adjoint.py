@@ -25,26 +25,33 @@ from .problem import Inputs, Problem, extract, has_jumps, looped_subs, scheme_of
 from .runge_kutta import RungeKutta
 from .stepper import Keep, Stepper
 
-# Stages are written out in line where the state, and one step's activations, are this small.
+# Stages are unrolled if the state, and one step's activations, are this small.
 _UNROLL_STATE_BYTES = 16 * 2**10
 _UNROLL_ACTIVATION_BYTES = 2**20
 _ONE_SAMPLE = Vmaps((), ())
-# So that a phase which outlasts its window many times over takes few steps again.
+# A phase gets up to so many checkpoints, so that it recomputes little if it outlasts its window.
 _PHASE_CHECKPOINTS = 8
-# In a solution's `stats`: the steps that some sample of its batch accepted.
+# The key in a solution's `stats` for the number of steps that some sample of its batch accepted.
 BATCH_STEPS = "num_batch_steps"
 
 
 class ReplayAdjoint(diffrax.AbstractAdjoint):
-    """The same discrete gradient as `RecursiveCheckpointAdjoint`, with less recomputed.
+    """Computes the same discrete gradient as `RecursiveCheckpointAdjoint`, with less recomputed.
 
-    It keeps either the input of each stage or the field's activations for the last `window`
-    solver steps, and reaches earlier steps from `checkpoints` states. Any number of steps works;
-    `expected_steps` only guides where the first checkpoints go, and how long the tape is.
+    It keeps records of the latest solver steps, from which they are transposed directly, and
+    reaches earlier steps from checkpoints. Any number of steps up to `max_steps` works.
 
-    `phases` are for a batch whose samples take very different numbers of steps. Each is a pair: by
-    how much it divides the batch, from 1 on, and its window. It lasts until the samples that have
-    yet to finish fit into the next.
+    Attributes:
+        keep: What a step's record holds. "stages" keeps the input of each stage, and evaluates the
+            vector field again in the backward pass. "activations" keeps the field's residuals,
+            which takes more memory and saves that evaluation.
+        window: The number of steps whose records are kept at one time.
+        checkpoints: The number of states kept, from which earlier steps are recomputed.
+        expected_steps: The likely number of steps. It only guides where the first checkpoints go,
+            and the length of the tape that holds the steps' times.
+        phases: For a batch whose samples take very different numbers of steps, the phases in which
+            to drop those that have finished. Each is a pair of a divisor of the batch size, rising
+            from 1, and a window. A phase lasts until the unfinished samples fit into the next.
     """
 
     keep: Keep
@@ -88,14 +95,17 @@ class ReplayAdjoint(diffrax.AbstractAdjoint):
 
 
 def phase_layout(window: int, whole: Layout, max_steps: int) -> Layout:
-    """A phase may last as long as the whole solve, if a later batch is even."""
+    """Return the layout of a phase with this window, given that of the whole solve.
+
+    It has checkpoints because a phase lasts as long as the whole solve if a later batch is even.
+    """
     count = min(math.ceil(whole.expected_steps / window), _PHASE_CHECKPOINTS)
     count = max(count, whole.checkpoints)
     return Layout(min(window, max_steps), count, (count + 1) * window)
 
 
 def record_bytes(call: Call, keep: Keep) -> int:
-    """One sample's record of one step."""
+    """Return the bytes of one sample's record of one step."""
     problem, inputs = extract(call)
     return _record_bytes(problem, _ONE_SAMPLE, inputs, keep)
 
@@ -106,17 +116,18 @@ def tape_bytes(call: Call) -> int:
 
 
 def timed_bytes(call: Call) -> tuple[int, int]:
-    """What a gradient in times adds to one sample's record of one step, and to its tape."""
+    """Return the bytes that a gradient in times adds to one sample's record and to its tape."""
     has_slopes = not all(map(saves_state, looped_subs(call)))
     scheme = scheme_of(call)
     states = 1 + len(scheme.b) if scheme and not has_slopes else 0
-    # t0, t1 and the first step's end. `ConstantStepSize` keeps copies of the first two.
+    # The directions are t0, t1 and the first step's end. `ConstantStepSize` keeps copies of the
+    # first two.
     directions = 5 if type(call.stepsize_controller) is diffrax.ConstantStepSize else 3
     return states * size_bytes(call.y0), (call.max_steps or 0) * directions * call.t0.dtype.itemsize
 
 
 def evaluations(call: Call) -> tuple[int, int] | None:
-    """Calls of the field in a step, and before the first, if they are known."""
+    """Return the calls of the field in each step and before the first, if they are known."""
     scheme = scheme_of(call)
     return scheme and (len(scheme.evaluated), int(scheme.fsal))
 
@@ -128,6 +139,7 @@ def _stepper(
     keep: Keep = "stages",
     varies: Varies | None = None,
 ) -> Stepper:
+    """Return the stepper for a batch: `RungeKutta` if the problem has a scheme, or `AnySolver`."""
     varies = varies or Varies([False] * len(inputs.params))
     batched = BatchedProblem(problem, vmaps, inputs, varies)
     return RungeKutta(batched, problem.scheme, keep) if problem.scheme else AnySolver(batched, keep)
@@ -148,7 +160,10 @@ def _ending(end: Position) -> tuple[Results, Counts]:
 
 
 def _varies(vmaps: Vmaps, inputs: Inputs, perturbed: Any) -> Varies:
-    """`perturbed` is like `inputs`, and says which of them are differentiated."""
+    """Return which inputs are differentiated, or raise `UnsupportedError` if one cannot be.
+
+    `perturbed` is a tree of flags like `inputs`, as `eqx.filter_custom_vjp` gives it.
+    """
     state = jax.eval_shape(lambda: vmaps.fill(inputs, lambda x: x.solve_times.controller_state))
     leaves = zip(
         *map(jax.tree.leaves, (state, perturbed.solve_times.controller_state)), strict=True
@@ -170,6 +185,7 @@ def _run(
     vmaps: Vmaps,
     inputs: Inputs,
 ) -> Any:
+    """Solve the whole batch under a `custom_vjp`, and return its `Results` and `Counts`."""
     if problem.has_shared_custom_vjp and vmaps.shape and any(vmaps.varies.params):
         raise UnsupportedError(
             "a custom_vjp that acts on the weights alone, inside a batched solve"
@@ -198,7 +214,8 @@ def _run(
 
     @run.def_bwd
     def _(kept: tuple, bars: tuple, perturbed: Any, inputs: Inputs) -> Inputs:
-        (stored, forward_end, has_moved), all_phases = kept, phases(inputs, perturbed)
+        stored, forward_end, has_moved = kept
+        all_phases = phases(inputs, perturbed)
         stepper = all_phases.stepper
         given = cotangents(jax.eval_shape(lambda: Results.of(start(stepper))), bars[0])
         reached = all_phases.reverse(
@@ -221,7 +238,7 @@ def _run(
     results, counts = run(inputs)
 
     def for_each_sample(x: jax.Array) -> jax.Array:
-        """A time grid that the batch shares has none of its axes."""
+        """Broadcast `x` over the batch axes, which a time grid that is shared lacks."""
         return jnp.broadcast_to(x, vmaps.shape + x.shape[results.t.ndim :])
 
     t, times, counts = jax.tree.map(for_each_sample, (results.t, results.times, counts))

@@ -17,6 +17,8 @@ from .stepper import Cotangents, Index, Keep, Start, Trial
 
 
 class Window(NamedTuple):
+    """The records of the latest steps, with one row for each slot."""
+
     residuals: list[Array | None]
     # The step's first state and its `slopes`, if there are outputs.
     interpolants: PyTree[Array]
@@ -34,7 +36,7 @@ def _all_finite(tree: PyTree) -> Bool[Array, ""]:
 
 @final
 class AnySolver:
-    """The carry is the solver's state.
+    """A `Stepper` that differentiates a solver's own `step`. Its carry is the solver's state.
 
     A step's record is its input and the roots that it found, so that no Newton iteration is made
     again, or with `keep="activations"` all that its transpose reads.
@@ -51,7 +53,7 @@ class AnySolver:
         self._records_rejections = batched.may_idle and batched.problem.adaptive
 
     def _split_step(self, params: PyTree, t0: Time, t1: Time, y: PyTree, state: PyTree) -> tuple:
-        """What is differentiated, and what is not."""
+        """Take a step, and return its differentiable results and its other results apart."""
         # If no sample can be idle this is a constant, and the compiler drops the masks.
         moves = t1 > t0 if self.batched.may_idle else jnp.ones(t0.shape, bool)
         y1, error, dense, state, result = self.batched.solver_step(params, moves, t0, t1, y, state)
@@ -60,6 +62,7 @@ class AnySolver:
         return (y1, dense, floats), (jax.lax.stop_gradient(error), others, result)
 
     def _linearise(self, point: tuple) -> tuple[PyTree, Callable]:
+        """Return a step's results, and its pullback to the params, the state and the carry."""
         t0, t1, y, state = point
         floats, others = eqx.partition(state, eqx.is_inexact_array)
 
@@ -71,7 +74,10 @@ class AnySolver:
 
     @property
     def _records(self) -> Activations:
-        """Made when it is first needed, as a solve with no gradient need have no derivative."""
+        """Return the means to record and transpose a step, which are traced at first use.
+
+        A solve whose gradient is not taken may have no derivative to trace.
+        """
         self._activations = self._activations or Activations(self._linearise, self._first)
         return self._activations
 
@@ -116,7 +122,8 @@ class AnySolver:
                 error = select(t1 > t0, fixed[0], zeros_like(fixed[0]))
                 is_finite = _all_finite((moving[:2], error))
             window = put(window, slot, Window(residuals, interpolant, is_finite))
-        (y1, dense, floats), (error, others, result) = moving, fixed
+        y1, dense, floats = moving
+        error, others, result = fixed
         return Trial(y1, eqx.combine(floats, others), error, [y1, dense], result), window
 
     def has_nonfinite_record(self, window: Window, slot: Index) -> Bool[Array, ""] | None:
@@ -132,8 +139,10 @@ class AnySolver:
         self, window: Window, slot: Index, step: Step, seen: Step | None, bars: Cotangents
     ) -> tuple[Cotangents, None]:
         y1_bar, dense_bar = seen.slopes if seen else (None, None)
-        given, moved = (add(bars.y, y1_bar), dense_bar, bars.carry), step.t1 > step.t0
-        pull, untouched = self._records.pullback(at(window.residuals, slot)), (given[0], bars.carry)
+        given = add(bars.y, y1_bar), dense_bar, bars.carry
+        moved = step.t1 > step.t0
+        pull = self._records.pullback(at(window.residuals, slot))
+        untouched = given[0], bars.carry
         if self.batched.may_idle:
             params_part, *before = pull(select(moved, given, zeros_like(given)))
             y_bar, carry_bar = select(moved, tuple(before), untouched)

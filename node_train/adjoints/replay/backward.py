@@ -19,11 +19,11 @@ from .stepper import Cotangents, Index, Stepper
 
 
 class Results(NamedTuple):
-    """All that is differentiable in a solve's end, or its cotangents."""
+    """The differentiable results of a solve, or their cotangents."""
 
     t: Time
     y: PyTree[Array]
-    # For each set of outputs.
+    # These two have an entry for each set of outputs.
     times: list[Any]
     values: list[PyTree[Array]]
 
@@ -36,9 +36,9 @@ class Results(NamedTuple):
 class ForwardEnd(NamedTuple):
     """What the backward pass needs of a solve's end."""
 
-    # Without their values.
+    # The cursors and times of the outputs, without their values.
     saved: list[Saved]
-    # That of the last time, if times are differentiated.
+    # The derivative of the last time, if times are differentiated.
     rate: Rate | None
 
     @classmethod
@@ -88,7 +88,7 @@ class BackwardCarry(NamedTuple):
 
 
 def _outputs(stepper: Stepper, forward_end: ForwardEnd) -> list[Any]:
-    """With the times at which they were saved."""
+    """Return each set of outputs, with the times at which the forward pass saved it."""
     return [
         each if saved.times is None else dataclasses.replace(each, times=saved.times)
         for each, saved in zip(stepper.batched.outputs, forward_end.saved, strict=True)
@@ -96,6 +96,8 @@ def _outputs(stepper: Stepper, forward_end: ForwardEnd) -> list[Any]:
 
 
 def at_end(stepper: Stepper, forward_end: ForwardEnd, given: Results) -> BackwardCarry:
+    """Return the carry with which the backward pass begins, from the cotangents `given`."""
+
     def place(each: Any, saved: Saved, times_bar: Any) -> Place:
         if not stepper.batched.is_timed:
             return Place(saved.cursor)
@@ -144,12 +146,17 @@ def _over_tape(
     *,
     lacks_records: Bool[Array, ""] | bool,
 ) -> tuple[Memory, BackwardCarry]:
+    """Transpose the steps on one tape, last first, and refill the window as needed."""
     batched, tape, size = stepper.batched, memory.tape, layout.window
-    steps, outputs = tape.length, _outputs(stepper, forward_end)
+    steps = tape.length
+    outputs = _outputs(stepper, forward_end)
 
     def transpose(window: PyTree, i: Index, reached: BackwardCarry) -> BackwardCarry:
-        bars, places, directions_bar = reached.bars, list(reached.places), reached.solve_times_bar
-        step, seen = stepper.recorded(window, i % size, *tape.step(i)), None
+        bars = reached.bars
+        places = list(reached.places)
+        directions_bar = reached.solve_times_bar
+        step = stepper.recorded(window, i % size, *tape.step(i))
+        seen = None
         if outputs:
             # Outputs at t0 belong to a sample's first step, however long it has sat out.
             previous_end = at(tape.ends, i)
@@ -160,7 +167,8 @@ def _over_tape(
                 places[n], sums = each.transpose(
                     places[n], given.values[n], after, batched.params, step, sums
                 )
-            seen, bars = sums[0], bars._replace(params=sums[1])
+            seen = sums[0]
+            bars = bars._replace(params=sums[1])
         bars, time_bars = stepper.transpose(window, i % size, step, seen, bars)
         for entry, bar in enumerate(time_bars or ()):
             directions_bar = add(directions_bar, pull_time(at(tape.rates, i + entry), bar))
@@ -200,8 +208,9 @@ def _over_tape(
 def at_start(
     stepper: Stepper, first_tape: Tape, has_moved: Array, reached: BackwardCarry
 ) -> tuple[PyTree, PyTree, Any, PyTree]:
-    """The cotangents of y0, the parameters, the time grid and the solver's first state."""
-    batched, ((y_bar, carry_bar, params_bar), places, directions_bar) = stepper.batched, reached
+    """Return the cotangents of y0, the parameters, the times and the solver's first state."""
+    batched = stepper.batched
+    (y_bar, carry_bar, params_bar), places, directions_bar = reached
     # With no step, the field was never used, and may have no derivative at y0.
     start = jax.tree.map(lambda x: jnp.where(has_moved, x, 0), stepper.pull_first_carry(carry_bar))
     y_bar = add(y_bar, start.y)

@@ -1,4 +1,4 @@
-"""A problem with its batch and its arrays: all of a solve that is not the solver's method."""
+"""Binds a `Problem` to its arrays and its batch, which gives a stepper all that it works on."""
 
 import functools
 from collections.abc import Callable
@@ -24,7 +24,7 @@ class Point(NamedTuple):
 
     t: Any
     y: PyTree[Array]
-    # Of the controls over the whole step; None for an ODE.
+    # The increment of the controls over the whole step, or None for an ODE.
     increment: PyTree[Array] = None
 
 
@@ -32,12 +32,15 @@ class Varies(NamedTuple):
     """Which of the inputs are differentiated."""
 
     params: list[bool]
-    # None if no time is.
+    # None if no time is differentiated.
     solve_times: SolveTimes | None = None
 
 
 class BatchedProblem:
-    """Its functions take the whole batch. `params` are the differentiated arrays alone."""
+    """A `Problem` whose functions take the whole batch.
+
+    Its `params` are only the differentiated arrays. The functions close over the others.
+    """
 
     def __init__(self, problem: Problem, vmaps: Vmaps, inputs: Inputs, varies: Varies) -> None:
         self.problem, self.varies = problem, varies
@@ -71,7 +74,8 @@ class BatchedProblem:
             control = vmaps.lift(control, lambda x: x.controller_params, 0, 0, 0, 0)
         self.control = functools.partial(control, inputs.controller_params)
 
-        self.first_check, self.check = vmaps.fill(inputs, lambda x: x.first_check), None
+        self.first_check = vmaps.fill(inputs, lambda x: x.first_check)
+        self.check = None
         if problem.check is not None:
             check = vmaps.lift(problem.check, lambda x: x.event_params, 0, 0, 0)
             self.check = functools.partial(check, inputs.event_params)
@@ -112,11 +116,13 @@ class BatchedProblem:
             def between(step: Step, t: Time) -> PyTree:
                 return interpolate(self.params, step.t0, step.t1, step.slopes[1], t)
 
-            inside, end = Differentiated(between), Differentiated(lambda step, _: step.slopes[0])
+            inside = Differentiated(between)
+            end = Differentiated(lambda step, _: step.slopes[0])
             dense = Differentiated(lambda step, _: step.slopes[1])
 
         def at_steps(reader: Reader, fn: Callable | None, every: int) -> StepEnds:
-            t0, rows = self.solve_times.t0, max(1, problem.max_steps // every)
+            t0 = self.solve_times.t0
+            rows = max(1, problem.max_steps // every)
             return StepEnds(reader, jnp.zeros((*t0.shape, rows), t0.dtype), fn, axes, every)
 
         def lift_output(fn: Callable) -> Callable:
@@ -139,12 +145,16 @@ class BatchedProblem:
         ]
 
     def levels(self, t: Time) -> PyTree:
+        """Return the values of the Brownian trees at `t`, or None for an ODE."""
         return self.controls and self.controls.levels(self.params, t)
 
     def increment(
         self, params: PyTree, t0: Time, t1: Time, start: PyTree = None
     ) -> tuple[PyTree, PyTree]:
-        """That of the controls over a step, and their levels at its end. `start` saves work."""
+        """Return the controls' increment over a step, and their levels at its end.
+
+        `start` is their levels at `t0`, if those are known already.
+        """
         if self.controls is None:
             return None, None
         levels = functools.partial(self.controls.levels, params)
@@ -154,12 +164,13 @@ class BatchedProblem:
         return self.controls.increment(params, t0, t1, start, end), end
 
     def first_point(self) -> Point:
+        """Return a point at the start of the solve, with an increment of zero."""
         t = self.solve_times.t0
         like = self.controls and jax.eval_shape(self.increment, self.params, t, t)[0]
         return Point(t, self.safe_y0, zeros_like(like))
 
     def linearise(self, point: Point) -> tuple[PyTree, Callable]:
-        """The slope, and the map from its cotangent to those of the params and the point."""
+        """Return the slope at `point`, and its pullback to the params and the point."""
         is_moving = Point(self.moves_steps, True, self.pulls_increments)
         moving, fixed = eqx.partition(point, is_moving)
         return jax.vjp(

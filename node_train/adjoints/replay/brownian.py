@@ -13,7 +13,7 @@ from ...backend import diffrax_internals
 
 
 def levels(terms: PyTree, t: Array) -> PyTree:
-    """Shaped like the terms' increment, with None for each term that has no tree."""
+    """Return each term's Brownian tree's value at `t`, or None for a term that has no tree."""
     if type(terms) is diffrax.MultiTerm:
         return tuple(levels(part, t) for part in terms.terms)
     control = getattr(diffrax_internals.unwrapped(terms), "control", None)
@@ -23,7 +23,7 @@ def levels(terms: PyTree, t: Array) -> PyTree:
 
 
 def increment(terms: PyTree, t0: Array, t1: Array, start: PyTree, end: PyTree) -> PyTree:
-    """`terms.contr(t0, t1)`, given the levels at those times."""
+    """Return `terms.contr(t0, t1)`, given the levels at those times."""
     if type(terms) is diffrax.MultiTerm:
         parts = zip(terms.terms, start, end, strict=True)
         return tuple(increment(part, t0, t1, *both) for part, *both in parts)

@@ -20,7 +20,7 @@ from .scheme import Scheme
 
 
 class Counts(NamedTuple):
-    """All in a solve's end that has no derivative."""
+    """The results of a solve that have no derivative."""
 
     result: diffrax.RESULTS
     attempts: Int[Array, "*grids"]
@@ -31,7 +31,8 @@ class Counts(NamedTuple):
 
     @classmethod
     def of(cls, end: Position) -> "Counts":
-        status, cursors = end.status, [each.cursor for each in end.saved]
+        status = end.status
+        cursors = [each.cursor for each in end.saved]
         mask = status.check and status.check.mask
         batch_steps = jnp.broadcast_to(end.batch_steps, status.attempts.shape)
         return cls(status.result, status.attempts, status.accepted, cursors, mask, batch_steps)
@@ -39,7 +40,7 @@ class Counts(NamedTuple):
 
 @jax.custom_jvp
 def _constant_unless(times: PyTree, solve_times: SolveTimes) -> PyTree:
-    """`times`, which JAX is to know for constants unless `solve_times` is differentiated.
+    """Return `times`, with symbolic zeros as tangents unless `solve_times` is differentiated.
 
     Otherwise a later solve that starts from one of them would differentiate its times for nothing.
     """
@@ -64,6 +65,7 @@ def finish(
     results: Results,
     counts: Counts,
 ) -> Any:
+    """Return the final loop state from which `diffeqsolve` makes its solution."""
     t, times = _constant_unless((results.t, results.times), solve_times)
     results = results._replace(t=t, times=times)
     if call.event is None and not call.saves_steps:
@@ -80,6 +82,7 @@ def finish(
 def _last_loop_state(
     call: Call, scheme: Scheme | None, first: Any, results: Results, counts: Counts
 ) -> Any:
+    """Return the state in which diffrax's loop over the steps would have ended."""
     saved = zip(results.times, results.values, counts.cursors, strict=True)
 
     def rows(sub: diffrax.SubSaveAt) -> tuple[Array, PyTree, Array] | None:

@@ -38,19 +38,22 @@ class Status(NamedTuple):
 
 
 class Position(NamedTuple):
+    """What the forward loop carries from step to step."""
+
     y: PyTree[Array]
     carry: PyTree[Array]
     status: Status
     saved: list[Saved]
-    # The attempts that some sample accepted.
+    # The number of attempts that some sample accepted.
     batch_steps: Int[Array, ""]
 
 
 def _judge(
     batched: BatchedProblem, now: Position, trial: Trial, snap: Time
 ) -> tuple[Array, Status]:
-    """Who accepts the trial, and what comes next, as `diffeqsolve` would decide."""
-    before, evidence = now.status, None
+    """Return which samples accept the trial, and the next status, as `diffeqsolve` would."""
+    before = now.status
+    evidence = None
     if trial.error is not None:
         error = jax.tree.map(lambda e: jnp.where(jnp.isnan(e), jnp.inf, e), trial.error)
         evidence = now.y, trial.y, error
@@ -92,19 +95,19 @@ def _judge(
     )
 
 
-def _everywhere(result: diffrax.RESULTS, solve_times: Array) -> diffrax.RESULTS:
+def _broadcast_result(result: diffrax.RESULTS, solve_times: Array) -> diffrax.RESULTS:
     return jax.tree.map(lambda code: jnp.full(solve_times.shape, code, jnp.int32), result)
 
 
 def _with_event(result: diffrax.RESULTS, check: Check) -> diffrax.RESULTS:
     happened = check.happened
-    return select(happened, _everywhere(diffrax.RESULTS.event_occurred, happened), result)
+    return select(happened, _broadcast_result(diffrax.RESULTS.event_occurred, happened), result)
 
 
 def _attempt(
     stepper: Stepper, now: Position, snap: Time, window: PyTree, slot: Index
 ) -> tuple[Position, Array, PyTree]:
-    """Try one step. Also returns who took it, and the window."""
+    """Try one step, and return the new position, which samples accepted it, and the window."""
     batched, t0, t1 = stepper.batched, now.status.t, now.status.next_t
     trial, window = stepper.step(t0, t1, now.y, now.carry, window, slot)
     accepted, status = _judge(batched, now, trial, snap)
@@ -112,7 +115,8 @@ def _attempt(
         # Only the rejections count then, and the other samples take their step again.
         waits = accepted & has_nonfinite_record & (now.status.active & ~accepted).any()
         accepted, status = accepted & ~waits, select(waits, now.status, status)
-    step, reached = Step(t0, t1, now.y, trial.slopes), Reached(status.t, status.accepted)
+    step = Step(t0, t1, now.y, trial.slopes)
+    reached = Reached(status.t, status.accepted)
     saved = [
         outputs.save(so_far, accepted, batched.params, step, reached)
         for outputs, so_far in zip(batched.outputs, now.saved, strict=False)
@@ -124,7 +128,7 @@ def _attempt(
 
 
 def _is_going(now: Position, left: int) -> Bool[Array, ""]:
-    """Whether more than `left` samples have yet to finish."""
+    """Return whether more than `left` samples have yet to finish."""
     return any_in_batch(now.status.active.sum() > left if left else now.status.active)
 
 
@@ -133,9 +137,11 @@ def _snap(stepper: Stepper) -> Time:
 
 
 def start(stepper: Stepper) -> Position:
+    """Return the position before the first step."""
     batched, solve_times = stepper.batched, stepper.batched.solve_times
-    count, active = jnp.zeros(solve_times.t0.shape, jnp.int32), solve_times.t0 < solve_times.t1
-    result = _everywhere(diffrax.RESULTS.successful, count)
+    count = jnp.zeros(solve_times.t0.shape, jnp.int32)
+    active = solve_times.t0 < solve_times.t1
+    result = _broadcast_result(diffrax.RESULTS.successful, count)
     if check := batched.first_check:
         result, active = _with_event(result, check), active & ~check.happened
     status = Status(
@@ -155,7 +161,7 @@ def start(stepper: Stepper) -> Position:
 
 
 def solve(stepper: Stepper, first: Position, left: int) -> Position:
-    """The solve alone, storing nothing, until only `left` samples have yet to finish."""
+    """Take steps without recording them, until at most `left` samples have yet to finish."""
     snap = _snap(stepper)
     return jax.lax.while_loop(
         lambda now: _is_going(now, left),
@@ -164,8 +170,11 @@ def solve(stepper: Stepper, first: Position, left: int) -> Position:
     )
 
 
-def _entered(tape: Tape, before: Status, accepted: Bool[Array, "*grids"]) -> Tape:
-    """The tape with an attempt after its last entry. Who rejects it keeps the end that it had."""
+def _with_attempt(tape: Tape, before: Status, accepted: Bool[Array, "*grids"]) -> Tape:
+    """Return the tape with an attempt written after its last entry.
+
+    A sample that rejects the attempt keeps the end time that it had.
+    """
     i, _, ends, starts, rates = tape
     previous_end = before.t if starts is None else at(ends, i)
     ends = put(ends, i + 1, jnp.where(accepted, before.next_t, previous_end))
@@ -178,7 +187,8 @@ def _entered(tape: Tape, before: Status, accepted: Bool[Array, "*grids"]) -> Tap
 
 def _restarted(tape: Tape, now: Position) -> Tape:
     """Return the tape with no entries, and `now` as its origin."""
-    zero, origin = jnp.int32(0), (now.status.t, now.status.rates and now.status.rates.t)
+    zero = jnp.int32(0)
+    origin = now.status.t, now.status.rates and now.status.rates.t
     ends, rates = put((tape.ends, tape.rates), zero, origin)
     return Tape(zero, zero, ends, tape.starts, rates)
 
@@ -192,7 +202,7 @@ def _run_to(
         now, tape, window = carry
         i = tape.length
         after, accepted, window = _attempt(stepper, now, snap, window, i % size)
-        tape = _entered(tape, now.status, accepted)
+        tape = _with_attempt(tape, now.status, accepted)
         # A step that all reject is overwritten by the next, unless there is no next.
         useful = jnp.where(any_in_batch(accepted), i + 1, i)
         length = jnp.where(_is_going(after, left), useful, i + 1)
@@ -206,11 +216,13 @@ def _run_to(
 def forward(
     stepper: Stepper, layout: Layout, capacity: int, first: Position, left: int
 ) -> tuple[Position, Memory]:
-    """As `solve`, leaving behind what the backward pass needs.
+    """Take the steps that `solve` would, and also return what the backward pass needs.
 
     The tape has room for `capacity` steps. If its length passes that, its entries are not valid.
     """
-    problem, zero, status = stepper.batched.problem, jnp.int32(0), first.status
+    problem = stepper.batched.problem
+    zero = jnp.int32(0)
+    status = first.status
     ends, rates = allocate(capacity + 1, (status.t, status.rates and status.rates.t))
     starts = allocate(capacity, status.t) if problem.jumps else None
     tape = _restarted(Tape(zero, zero, ends, starts, rates), first)
@@ -242,7 +254,8 @@ def retape(stepper: Stepper, memory: Memory, most: Index) -> tuple[Index, Memory
     """
     tape, window, stack = memory
     assert stack is not None
-    run_to, zero = functools.partial(_run_to, stepper, 1, 0, _snap(stepper)), jnp.int32(0)
+    run_to = functools.partial(_run_to, stepper, 1, 0, _snap(stepper))
+    zero = jnp.int32(0)
 
     def fill(carry: tuple[Index, Position, Tape, Stack]) -> tuple[Index, Position, Tape, Stack]:
         count, now, tape, stack = carry

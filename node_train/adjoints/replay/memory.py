@@ -24,7 +24,8 @@ NEVER = jnp.iinfo(jnp.int32).max
 
 # A tape for diffrax's default `max_steps` costs less than the code that can do without it.
 _LONGEST_WHOLE_TAPE = 4096
-_SHORTEST_TAPE, _TAPE_HEADROOM = 1024, 4
+_SHORTEST_TAPE = 1024
+_TAPE_HEADROOM = 4
 
 
 def tape_steps(max_steps: int, expected_steps: int) -> int:
@@ -35,6 +36,8 @@ def tape_steps(max_steps: int, expected_steps: int) -> int:
 
 
 class Layout(NamedTuple):
+    """The sizes of the window and of the stack of checkpoints."""
+
     window: int
     checkpoints: int
     # The forward pass cannot know the step count, so it places checkpoints for this many.
@@ -42,13 +45,15 @@ class Layout(NamedTuple):
 
 
 class Tape(NamedTuple):
+    """The times of the steps that the forward pass took."""
+
     length: Index
-    # Of those entries, all but a last one that nobody accepted.
+    # The number of entries without a last one that no sample accepted.
     useful: Index
     # Entry i + 1 ends step i. Starts differ from the previous end only across a jump.
     ends: Float[Array, "steps+1 *grids"]
     starts: Float[Array, "steps *grids"] | None
-    # Those of the ends, if times are differentiated.
+    # The derivatives of the ends, if times are differentiated.
     rates: Float[Array, "steps+1 *grids directions"] | None
 
     @property
@@ -56,6 +61,7 @@ class Tape(NamedTuple):
         return len(self.ends) - 1
 
     def step(self, i: Index) -> tuple[Time, Time]:
+        """Return the start and end times of step `i`."""
         if self.starts is None:
             return at(self.ends, i), at(self.ends, i + 1)
         start = at(self.starts, i)
@@ -63,6 +69,8 @@ class Tape(NamedTuple):
 
 
 class Stack(NamedTuple):
+    """The checkpoints, each with the index of the step that starts from it."""
+
     depth: Index
     positions: Int[Array, " checkpoints"]
     states: PyTree[Array]
@@ -72,7 +80,7 @@ class Stack(NamedTuple):
         return Stack(self.depth + 1, *stored)
 
     def next_stop(self, position: Index, end: Index | int, window: int) -> Index:
-        """Where the checkpoint after the top one belongs, on the way to reversing up to `end`."""
+        """Return the step at which to put the next checkpoint, to reverse the steps up to `end`."""
         blocks = -((position - end) // window)
         distance = next_checkpoint(blocks, len(self.positions) - self.depth + 1)
         # The last block goes straight into the window, so it needs no checkpoint.
@@ -80,6 +88,8 @@ class Stack(NamedTuple):
 
 
 class Memory(NamedTuple):
+    """All that the forward pass stores. There is no stack if the window holds `max_steps`."""
+
     tape: Tape
     window: PyTree[Array]
     stack: Stack | None

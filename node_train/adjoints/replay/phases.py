@@ -25,7 +25,7 @@ Rows = Int[Array, " width"]
 
 
 class Stored(NamedTuple):
-    """By one phase, with the samples that went on and what the later phases stored."""
+    """What one phase stored, the samples that went on, and what the later phases stored."""
 
     memory: Memory | None
     rows: Rows | None = None
@@ -37,7 +37,7 @@ class Stored(NamedTuple):
         return is_outgrown | self.later.has_outgrown_a_tape() if self.later else is_outgrown
 
     def emptied(self, where: Bool[Array, ""]) -> "Stored":
-        """Return it with no step on any tape, if `where` holds."""
+        """Return a copy with no step on any tape, if `where` holds."""
         assert self.memory is not None
         tape = self.memory.tape
         length, useful = (jnp.where(where, 0, count) for count in (tape.length, tape.useful))
@@ -46,6 +46,8 @@ class Stored(NamedTuple):
 
 
 def _take(tree: PyTree, rows: Rows, is_mapped: PyTree = True) -> PyTree:
+    """Gather `rows` from the parts of `tree` that `is_mapped` flags."""
+
     def take(flag: bool, part: PyTree) -> PyTree:
         return (
             jax.tree.map(lambda x: x.at[rows].get(mode="promise_in_bounds"), part) if flag else part
@@ -55,6 +57,8 @@ def _take(tree: PyTree, rows: Rows, is_mapped: PyTree = True) -> PyTree:
 
 
 def _put(tree: PyTree, rows: Rows, new: PyTree, is_mapped: PyTree = True) -> PyTree:
+    """Scatter `new` into `rows` of the parts that `is_mapped` flags, and replace the others."""
+
     def one(x: Array, y: Array) -> Array:
         return x.at[rows].set(y, mode="promise_in_bounds", unique_indices=True)
 
@@ -63,12 +67,12 @@ def _put(tree: PyTree, rows: Rows, new: PyTree, is_mapped: PyTree = True) -> PyT
     )
 
 
-_OF_SAMPLES = Position(y=True, carry=True, status=True, saved=True, batch_steps=False)  # pyright: ignore[reportArgumentType]
+_PER_SAMPLE = Position(y=True, carry=True, status=True, saved=True, batch_steps=False)  # pyright: ignore[reportArgumentType]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Phases:
-    """The first phase, and through `_next` those after it."""
+    """Runs the first phase of `plan`, and the later ones by recursion through `_next`."""
 
     stepper_for: Callable[[Vmaps, Inputs], Stepper]
     vmaps: Vmaps
@@ -89,8 +93,12 @@ class Phases:
         narrowing: Sequence[tuple[int, Layout]],
         capacity: int,
     ) -> "Phases":
-        """`narrowing` says by how much each phase divides the batch."""
-        stepper, plan = stepper_for(vmaps, inputs), [(vmaps.samples, whole)]
+        """Return the phases for a batch, or a single phase if the batch cannot be narrowed.
+
+        `narrowing` has each phase's divisor of the batch size, and its layout.
+        """
+        stepper = stepper_for(vmaps, inputs)
+        plan = [(vmaps.samples, whole)]
         batched = stepper.batched
         if narrowing and len(vmaps.shape) == 1 and batched.may_idle and not batched.problem.jumps:
             # Phases that a small batch makes equally wide are one, with the last one's layout.
@@ -99,12 +107,14 @@ class Phases:
         return cls(stepper_for, vmaps, inputs, plan, capacity, stepper)
 
     def _next(self, rows: Rows) -> "Phases":
+        """Return the phases after this one, for the samples in `rows`."""
         vmaps = self.vmaps.resized(0, len(rows))
         inputs = _take(self.inputs, rows, vmaps.mapped[0])
         stepper = self.stepper_for(vmaps, inputs)
         return Phases(self.stepper_for, vmaps, inputs, self.plan[1:], self.capacity, stepper)
 
     def solve(self, *, stores: bool, first: Position | None = None) -> tuple[Position, Stored]:
+        """Run all phases forward, and keep what the backward pass needs if `stores`."""
         first = first or forward.start(self.stepper)
         left = self.plan[1][0] if self.plan[1:] else 0
         if stores:
@@ -114,8 +124,8 @@ class Phases:
         if not left:
             return end, Stored(memory)
         rows = jnp.argsort(~end.status.active, stable=True)[:left].astype(jnp.int32)
-        last, later = self._next(rows).solve(stores=stores, first=_take(end, rows, _OF_SAMPLES))
-        return _put(end, rows, last, _OF_SAMPLES), Stored(memory, rows, later)
+        last, later = self._next(rows).solve(stores=stores, first=_take(end, rows, _PER_SAMPLE))
+        return _put(end, rows, last, _PER_SAMPLE), Stored(memory, rows, later)
 
     def reverse(
         self, stored: Stored, end: ForwardEnd, given: Results, reached: BackwardCarry
@@ -142,5 +152,6 @@ class Phases:
             )
             reached = _put(reached, rows, later, own)
         assert stored.memory is not None
-        layout, memory = self.plan[0][1], stored.memory
+        layout = self.plan[0][1]
+        memory = stored.memory
         return backward.reverse(self.stepper, layout, memory, end, given, reached, is_outgrown)

@@ -48,29 +48,31 @@ class SolveTimes(NamedTuple):
 
 
 class Inputs(NamedTuple):
+    """All the arrays of a solve. Each list of params is what some functions closed over."""
+
     y0: PyTree[Array]
     params: list[Array]
     solve_times: SolveTimes
     controller_params: list[Array]
     event_params: list[Array]
     first_check: events.Check | None
-    # Its arrays. None for a `Scheme`, which makes its own.
+    # The arrays of the solver's first state. None for a `Scheme`, which makes its own.
     solver_state: PyTree[Array]
 
 
 class Controls(NamedTuple):
-    """What drives an SDE or a CDE."""
+    """The functions that evaluate the controls of an SDE or a CDE."""
 
     # `levels(params, t)`, as in `brownian`.
     levels: Callable
     # `increment(params, t0, t1, levels at t0, levels at t1)`.
     increment: Callable
-    # Which of the params are theirs.
+    # The slice of the params that the controls close over.
     share: slice
 
 
 class SolverStep(NamedTuple):
-    """A solver's own methods."""
+    """A solver's own step and interpolation, as functions of the params."""
 
     # `step(params, moves, t0, t1, y, solver_state)`, with the results of diffrax's, or None for
     # any that is of no use.
@@ -113,6 +115,7 @@ class Problem:
 
 
 def _require_support(call: Call) -> None:
+    """Raise `UnsupportedError` if the solve has a feature that replay lacks."""
     saveat, controller = call.saveat, call.stepsize_controller
     if type(controller) is diffrax.ClipStepSizeController:
         controller = controller.controller
@@ -139,7 +142,7 @@ def _require_support(call: Call) -> None:
 
 
 def _is_runge_kutta(call: Call) -> bool:
-    """Whether a `Scheme` can stand in for the solver, which is faster than its own step."""
+    """Return whether a `Scheme` can stand in for the solver's own step, which is slower."""
     return type(call.solver) in _RUNGE_KUTTA and diffrax_internals.term_types(call.terms) <= _TERMS
 
 
@@ -156,12 +159,15 @@ def _finds_root(call: Call) -> bool:
 
 
 def looped_subs(call: Call) -> list[diffrax.SubSaveAt]:
-    """Those that save during the solve, and not only at its ends."""
+    """Return each `SubSaveAt` that saves during the solve, and not only at its ends."""
     return [sub for sub in call.subs if sub.steps or sub.ts is not None]
 
 
 def scheme_of(call: Call) -> Scheme | None:
-    """Raises `UnsupportedError` for a solve that replay cannot take."""
+    """Return the solve's Runge-Kutta scheme, or None if the solver's own step must be used.
+
+    Raises `UnsupportedError` for a solve that replay cannot take.
+    """
     _require_support(call)
     if not _is_runge_kutta(call):
         return None
@@ -177,10 +183,11 @@ def scheme_of(call: Call) -> Scheme | None:
 def _solver_step(
     call: Call, t: Array, y: PyTree, with_params: Callable
 ) -> tuple[SolverStep, PyTree]:
-    """With the arrays of the solver's first state."""
+    """Return the solver's closure-converted methods, and the arrays of its first state."""
     solver = with_lean_roots(diffrax_internals.with_bounded_stages(call.solver))
     first, static = eqx.partition(call.solver_state, eqx.is_array_like)
-    first, may_fail = strong(first), []
+    first = strong(first)
+    may_fail = []
 
     def step(moves: Array, t0: Array, t1: Array, y: PyTree, state: PyTree) -> tuple:
         state = eqx.combine(state, static)
@@ -203,8 +210,8 @@ def _solver_step(
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _OfParams:
-    """A closed function, as one of all the solve's params."""
+class _FunctionOfParams:
+    """Calls a closed function with its own slice of all the solve's params."""
 
     closed: Closed
     share: slice
@@ -218,24 +225,30 @@ class _OfParams:
 
 
 def extract(call: Call) -> tuple[Problem, Inputs]:
-    """Raises `UnsupportedError` for a solve that replay cannot take."""
+    """Split a solve into its static `Problem` and its arrays.
+
+    Raises `UnsupportedError` for a solve that replay cannot take.
+    """
     scheme = scheme_of(call)
-    jumps, call = has_jumps(call), with_sound_time_derivatives(call)
+    jumps = has_jumps(call)
+    call = with_sound_time_derivatives(call)
     terms, args, controller = call.terms, call.args, call.stepsize_controller
     t, y, controller_state = strong((call.t0, call.y0, call.controller_state))
-    subs, adaptive, controlled = looped_subs(call), _is_adaptive(call), scheme and scheme.controlled
+    subs = looped_subs(call)
+    adaptive = _is_adaptive(call)
+    controlled = scheme and scheme.controlled
     order = call.solver.error_order(terms)
     params: list[Array] = []
     shared_custom_vjps: list[bool] = []
 
     def with_params(fn: Callable, *example: PyTree) -> Callable:
-        """`fn` as a function of `params` too, which gains the arrays that it closes over."""
+        """Return `fn` as a function of `params` too, and add the arrays it closes over to those."""
         closed, arrays = close(lambda *xs: (fn(*xs),), *example)
         states = [x is y for x in example for _ in jax.tree.leaves(x)]
         shared_custom_vjps.append(has_custom_vjp_apart_from(closed.jaxpr, states))
         share = slice(len(params), len(params) + len(arrays))
         params.extend(arrays)
-        return _OfParams(closed, share)
+        return _FunctionOfParams(closed, share)
 
     controls, example, unit_step = None, None, None
     if controlled:

@@ -1,4 +1,4 @@
-"""How the times of the steps move with t0, t1 and the first step's end.
+"""Differentiates the steps' times with respect to t0, t1 and the first step's end.
 
 A controller derives each step's times from those of the attempt before it, rejected or not. The
 backward pass never sees rejected attempts, so these few derivatives are carried forward instead.
@@ -29,7 +29,7 @@ class Pace(NamedTuple):
 
 
 def _directions(solve_times: SolveTimes, varies: SolveTimes) -> tuple[Pace, Pace]:
-    """The first pace, and the number of the direction in which each of its leaves moves."""
+    """Return the first pace, and each leaf's index among the directions, or -1 if it has none."""
     flags, structure = jax.tree.flatten(Pace(True, True, True, varies.controller_state))
     numbers = [sum(flags[:i]) if flag else -1 for i, flag in enumerate(flags)]
     pace = Pace(solve_times.t0, solve_times.first_end, solve_times.t1, solve_times.controller_state)
@@ -37,6 +37,7 @@ def _directions(solve_times: SolveTimes, varies: SolveTimes) -> tuple[Pace, Pace
 
 
 def first_rates(solve_times: SolveTimes, varies: Any) -> Pace:
+    """Return the derivatives of the first pace, which are a unit vector for each direction."""
     pace, numbers = _directions(solve_times, varies)
     count = max(jax.tree.leaves(numbers)) + 1
 
@@ -49,6 +50,7 @@ def first_rates(solve_times: SolveTimes, varies: Any) -> Pace:
 
 
 def next_rates(advance: Callable[[Pace], Pace], pace: Pace, rates: Pace) -> Pace:
+    """Push `rates` forward through `advance` at `pace`, with one JVP for each direction."""
     floats, rest = eqx.partition(pace, eqx.is_inexact_array)
 
     def moved(floats: Pace) -> Pace:
@@ -58,13 +60,14 @@ def next_rates(advance: Callable[[Pace], Pace], pace: Pace, rates: Pace) -> Pace
 
 
 def pull_time(rate: Rate, t_bar: Time) -> Rate:
+    """Return the cotangent of each direction, from a time's `rate` and its cotangent."""
     return strict_product(rate, t_bar[..., None])
 
 
 def solve_times_bar(
     solve_times: SolveTimes, varies: SolveTimes, bar: Rate | None, save_time_bars: list
 ) -> SolveTimes:
-    """Hands each direction's cotangent to its own leaf of the time grid."""
+    """Return the cotangent of `solve_times`, from those of the directions and the save times."""
 
     def own(x: Array, number: int) -> Array | None:
         return None if bar is None or number < 0 else bar[..., number].astype(x.dtype)

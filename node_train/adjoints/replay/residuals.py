@@ -1,4 +1,4 @@
-"""Splits a vector-Jacobian product into the activations to store and the means to use them."""
+"""Splits a vector-Jacobian product into the residuals to store and the pullback that uses them."""
 
 from collections.abc import Callable
 
@@ -12,20 +12,25 @@ from ...backend.jaxprs import unclosed
 
 
 class Activations:
-    """Differentiates from stored activations. `linearise(point)` gives what `jax.vjp` does."""
+    """Records the residuals of a function that depend on its input, and rebuilds its pullback.
+
+    `linearise(point)` returns a value and a pullback, as `jax.vjp` does.
+    """
 
     def __init__(self, linearise: Callable, example: PyTree) -> None:
         # One trace serves every use. Another might find other residuals, as JAX merges equal ones.
         self._closed, shapes = jax.make_jaxpr(linearise, return_shape=True)(example)
-        self._structure, self._example = jax.tree.structure(shapes), example
+        self._structure = jax.tree.structure(shapes)
+        self._example = example
         # Residuals that do not depend on the point, such as weights, are not worth a copy a stage.
-        jaxpr, residuals = unclosed(self._closed), jax.tree.leaves(shapes[1])
+        jaxpr = unclosed(self._closed)
+        residuals = jax.tree.leaves(shapes[1])
         varying = set(jaxpr.invars[len(jaxpr.invars) - len(jax.tree.leaves(example)) :])
         for equation in jaxpr.eqns:
             if any(isinstance(v, Var) and v in varying for v in equation.invars):
                 varying.update(equation.outvars)
         outputs = jaxpr.outvars[len(jaxpr.outvars) - len(residuals) :]
-        # The shapes of those that are stored, and None for the others.
+        # The shapes of the residuals that are stored, and None for the others.
         self.like = [
             x if isinstance(v, Var) and v in varying else None
             for x, v in zip(residuals, outputs, strict=True)
@@ -38,11 +43,13 @@ class Activations:
         return self._structure.unflatten(map(jnp.asarray, results))
 
     def record(self, point: PyTree) -> tuple[PyTree, list[Array | None]]:
+        """Return the function's value at `point`, and the residuals to store."""
         value, pull = self._linearise(point)
         leaves = zip(jax.tree.leaves(pull), self.like, strict=True)
         return value, [None if like is None else leaf for leaf, like in leaves]
 
     def pullback(self, activations: list[Array | None]) -> Callable:
+        """Return the pullback at the point at which `record` gave `activations`."""
         # Only this linearisation's constant residuals are used; the compiler drops the rest.
         leaves, structure = jax.tree.flatten(self._linearise(self._example)[1])
         merged = [x if kept is None else kept for x, kept in zip(leaves, activations, strict=True)]

@@ -29,6 +29,8 @@ from .stepper import Cotangents, Index, Keep, Start, Trial
 
 
 class Window(NamedTuple):
+    """The records of the latest steps."""
+
     # A row for each evaluated stage of each slot.
     stages: PyTree[Array]
     # The first state and the slopes, if outputs or times are differentiated through them.
@@ -39,7 +41,11 @@ class Window(NamedTuple):
 
 @final
 class RungeKutta:
-    """A stage's record is its input, or with `keep="activations"` the field's activations."""
+    """A `Stepper` for an explicit Runge-Kutta `Scheme`.
+
+    A stage's record is its input, or with `keep="activations"` the field's residuals. The carry is
+    the last slope if the next step reuses it, and otherwise the levels of any Brownian trees.
+    """
 
     def __init__(self, batched: BatchedProblem, scheme: Scheme, keep: Keep) -> None:
         self.batched, self._scheme = batched, scheme
@@ -74,13 +80,14 @@ class RungeKutta:
         return Start(point.t, point.y, params_bar)
 
     def _evaluate(self, point: Point) -> tuple[PyTree, PyTree]:
-        """A slope, and the record from which it can be differentiated."""
+        """Return the slope at `point`, and the record from which it can be differentiated."""
         if self._activations:
             return self._activations.record(point)
         return self.batched.field(self.batched.params, *point), point.y
 
     def window(self, slots: int) -> Window:
-        batched, record = self.batched, jax.eval_shape(self._evaluate, self._first)[1]
+        batched = self.batched
+        record = jax.eval_shape(self._evaluate, self._first)[1]
         # A function of the interpolated state is differentiated at that state.
         interpolates = batched.is_timed or any(output.fn for output in batched.problem.outputs)
         return Window(
@@ -90,6 +97,7 @@ class RungeKutta:
         )
 
     def _row(self, slot: Index, stage: Any) -> Index:
+        """Return the row of `Window.stages` that holds one stage of one slot."""
         return slot * len(self._scheme.evaluated) + (stage - self._scheme.evaluated.start)
 
     def step(
@@ -143,13 +151,15 @@ class RungeKutta:
         stepped_bar = unless_idle(moved, y_bar)
 
         def pull(stage: Any, cotangent: tuple[Time, PyTree], sums: tuple) -> PyTree:
-            (t, slope_bar), record = cotangent, at(window.stages, self._row(slot, stage))
+            t, slope_bar = cotangent
+            record = at(window.stages, self._row(slot, stage))
             if self._activations:
                 params_part, bar = self._activations.pullback(record)(slope_bar)
             else:
                 point = Point(*batched.moved_to_start(moved, t, record), increment)
                 params_part, bar = batched.linearise(point)[1](slope_bar)
-            bar, time_parts = unless_idle(moved, bar), None
+            bar = unless_idle(moved, bar)
+            time_parts = None
             if not batched.may_idle:
                 params_part = unless_idle(moved, params_part)
             if batched.moves_steps:
@@ -181,7 +191,7 @@ class RungeKutta:
         return Cotangents(y0_bar, carry_bar, params_bar), time_bars
 
     def _pull_increment(self, t0: Time, t1: Time, increment_bar: PyTree) -> tuple[PyTree, Any]:
-        """The cotangents of the parameters, and of the step's times if they are differentiated."""
+        """Pull an increment's cotangent back to the params, and to the times if they vary."""
         batched = self.batched
 
         def increment(params: PyTree, times: tuple[Time, Time] | None) -> PyTree:

@@ -17,7 +17,11 @@ from ..trees import Time, add, allocate, combine, dot, put, scale, zeros_like
 def _each_stage(
     stages: range, prepare: Callable, evaluate: Callable, like: PyTree, carry: PyTree, unroll: bool
 ) -> tuple[list[PyTree], PyTree]:
-    """Run `evaluate(i, prepare(i, earlier results), carry)`, which gives a result and a carry."""
+    """Run `evaluate(i, prepare(i, earlier results), carry)` for each stage `i`.
+
+    `evaluate` returns a result shaped as `like`, and a carry. This returns all the results, and the
+    last carry.
+    """
     if unroll or len(stages) == 1:
         results = []
         for i in stages:
@@ -55,14 +59,15 @@ class Scheme:
     interpolation: Callable
     # Whether a slope is the field times the controls' increment, and needs no scaling.
     controlled: bool
-    # Written out in line, stages have less overhead, but the compiler interleaves them and holds
-    # all their activations at once.
+    # Unrolled stages have less overhead, but the compiler interleaves them and holds all their
+    # activations at once.
     unroll: bool = False
 
     @classmethod
     def of(
         cls, solver: Any, *, adaptive: bool, interpolated: bool, jumps: bool, controlled: bool
     ) -> "Scheme":
+        """Return the scheme of a diffrax solver, without a last stage that nothing would read."""
         if isinstance(solver, diffrax.Euler):
             a, b, c = np.zeros((1, 1)), np.ones(1), np.zeros(1)
             return cls(a, b, c, None, False, solver.interpolation_cls, controlled)
@@ -84,11 +89,11 @@ class Scheme:
 
     @property
     def evaluated(self) -> range:
-        """The stages at which a step calls the field."""
+        """Return the stages at which a step calls the field."""
         return range(int(self.fsal), len(self.b))
 
     def length(self, t0: Time, t1: Time) -> Time:
-        """What a step multiplies its slopes by. It is zero for a sample that sits the step out."""
+        """Return the factor on a step's slopes, which is zero for an idle sample."""
         return (t1 > t0).astype(t0.dtype) if self.controlled else t1 - t0
 
     def stage_time(self, stage: int, t0: Time, t1: Time) -> Time:
@@ -97,8 +102,13 @@ class Scheme:
     def step(
         self, field: Callable, t0: Time, t1: Time, y: PyTree, f: PyTree, carry: PyTree
     ) -> tuple[PyTree, list[PyTree], PyTree]:
-        """The next state and every stage's slope. `field(stage, (t, y), carry)` gives a slope."""
-        inherited, length = [f] if self.fsal else [], self.length(t0, t1)
+        """Take a step, and return the next state, every stage's slope and the last `carry`.
+
+        `field(stage, (t, y), carry)` returns a slope and a carry. `f` is the last slope of the step
+        before, which is used if `fsal`.
+        """
+        inherited = [f] if self.fsal else []
+        length = self.length(t0, t1)
 
         def stage_input(i: int, slopes: list[PyTree]) -> tuple[Time, PyTree]:
             z = add(y, scale(length, combine(self.a[i], inherited + slopes)))
@@ -117,9 +127,11 @@ class Scheme:
         slope_bars: list[PyTree],
         carry: PyTree,
     ) -> tuple[list[PyTree], PyTree, PyTree]:
-        """From the cotangent of a step's end, those of its stages' inputs, last first, and of f.
+        """Transpose `step`, given the cotangents of its next state and its slopes.
 
-        `pull(stage, (t, slope_bar), carry)` gives the cotangent of that stage's input.
+        This returns the cotangents of the stages' inputs, last first, that of `f`, and the last
+        `carry`. `pull(stage, (t, slope_bar), carry)` returns the cotangent of that stage's input,
+        and a carry.
         """
         length = self.length(t0, t1)
 
@@ -134,15 +146,16 @@ class Scheme:
         return z_bars, slope_bar(0, z_bars)[1] if self.fsal else None, carry
 
     def length_bar(self, t: Time, slopes: list[PyTree], y_bar: PyTree, z_bars: list) -> Time:
-        """The cotangent of `length`, given those that `transpose` takes and gives."""
+        """Return the cotangent of `length`, from those that `transpose` takes and returns."""
         rows = zip([self.b, *self.a[::-1]], [y_bar, *z_bars], strict=False)
         return add(*(dot(bar, combine(row, slopes), t) for row, bar in rows if row.any()))
 
     def end(self, step: Step, t: Time | None = None) -> PyTree:
+        """Return the state at the end of `step`."""
         return add(step.y0, scale(self.length(step.t0, step.t1), combine(self.b, step.slopes)))
 
     def dense_info(self, step: Step, batch_axes: int) -> dict[str, PyTree]:
-        """What diffrax's own solver would interpolate the step from."""
+        """Return the `dense_info` from which diffrax's own solver would interpolate `step`."""
         found = {"y0": step.y0, "y1": self.end(step)}
         if self.interpolation is diffrax.LocalLinearInterpolation:
             return found
@@ -150,7 +163,7 @@ class Scheme:
         return found | {"k": scale(self.length(step.t0, step.t1), stacked)}
 
     def weights(self, t0: Time, t1: Time, t: Time) -> list[Time]:
-        """The `w` with y(t) = y(t0) + sum(w * slopes), from the solver's own interpolation."""
+        """Return the `w` with y(t) = y(t0) + sum(w * slopes), by the solver's interpolation."""
         # Interpolation is linear, so applying it to unit slopes gives its weights.
         unit = jnp.eye(len(self.b), dtype=t.dtype)
         data = {"y0": jnp.zeros_like(unit[0]), "y1": jnp.asarray(self.b, t.dtype)}

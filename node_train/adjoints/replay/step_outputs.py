@@ -12,7 +12,10 @@ from ..trees import Time, add, select, zeros_like
 
 
 class Reached(NamedTuple):
-    """Where a step leaves those who accept it. Past a jump, `t` is a little after its end."""
+    """The time and the count of accepted steps after a step.
+
+    Past a jump, `t` is a little after the step's end.
+    """
 
     t: Time
     steps: Int[Array, "*grids"]
@@ -21,7 +24,10 @@ class Reached(NamedTuple):
 @final
 @dataclasses.dataclass(frozen=True, eq=False)
 class StepEnds(Outputs):
-    """`SaveAt(steps=)` or `dense`. On the way forward, `times` gives only the number of rows."""
+    """Saves an output at the end of every so many steps, for `SaveAt(steps=)` or `dense`.
+
+    In the forward pass, `times` gives only the number of rows.
+    """
 
     every: int
 
@@ -43,7 +49,10 @@ class StepEnds(Outputs):
         value = self.reader.read(step, step.t1)
         return self._appended(saved._replace(times=times), now, params, reached.t, value)
 
-    def _credit(self, place: Place, step_bar: Step, now: Array, t_bar: Time) -> tuple[Place, Step]:
+    def _add_time_cotangent(
+        self, place: Place, step_bar: Step, now: Array, t_bar: Time
+    ) -> tuple[Place, Step]:
+        """Add the cotangent of the output's time to that of the step's end."""
         assert place.times_bar is not None
         t_bar += jnp.where(now, time_at(place.times_bar, place.cursor), 0)
         return place, step_bar._replace(t1=step_bar.t1 + t_bar)
@@ -65,7 +74,7 @@ class StepEnds(Outputs):
 @final
 @dataclasses.dataclass(frozen=True, eq=False)
 class LastStep:
-    """Each sample's last step, in which a root finder looks for the event.
+    """Saves each sample's last step, in which a root finder looks for the event.
 
     Its times are the step's start and end, and its values are its first state and its slopes.
     """
@@ -73,7 +82,8 @@ class LastStep:
     times: None = None
 
     def blank(self, params: PyTree, step: Step) -> Saved:
-        t, values = step.t0, zeros_like((step.y0, step.slopes))
+        t = step.t0
+        values = zeros_like((step.y0, step.slopes))
         return Saved(jnp.zeros(t.shape, jnp.int32), jnp.stack([t, t], axis=-1), values)
 
     def save(

@@ -20,9 +20,9 @@ class Trial(NamedTuple):
     # What the next step inherits besides the state, such as the last slope or a Brownian level.
     carry: PyTree[Array]
     error: PyTree[Array] | None
-    # As in a `Step`.
+    # These are as `Step.slopes`.
     slopes: list[PyTree[Array]]
-    # None if it cannot fail.
+    # None if the solver's step cannot fail.
     result: diffrax.RESULTS | None = None
 
 
@@ -36,6 +36,8 @@ class Start(NamedTuple):
 
 
 class Cotangents(NamedTuple):
+    """The cotangents of the state and the carry between two steps, and the params' sum so far."""
+
     y: PyTree[Array]
     carry: PyTree[Array]
     params: PyTree[Array]
@@ -46,25 +48,33 @@ class Stepper(Protocol):
 
     batched: BatchedProblem
 
-    def first_carry(self) -> PyTree: ...
+    def first_carry(self) -> PyTree:
+        """Return the carry that the first step inherits."""
+        ...
 
     def checkpoint(self, y: PyTree, carry: PyTree) -> PyTree:
-        """The least from which the solve can go on."""
+        """Return the least that must be stored to go on from this state and carry."""
         ...
 
     def restored(self, t: Time, checkpoint: PyTree) -> tuple[PyTree, PyTree]:
-        """The state and the carry."""
+        """Return the state and the carry at time `t`, from what `checkpoint` returned."""
         ...
 
-    def zero_slopes(self) -> list[PyTree]: ...
+    def zero_slopes(self) -> list[PyTree]:
+        """Return zeros in the shape of a step's `slopes`."""
+        ...
 
     def last_carry_bar(self) -> PyTree:
-        """Zeros, or None if no gradient passes through the carry."""
+        """Return the last carry's cotangent: zeros, or None if no gradient passes through it."""
         ...
 
-    def pull_first_carry(self, carry_bar: PyTree) -> Start: ...
+    def pull_first_carry(self, carry_bar: PyTree) -> Start:
+        """Transpose `first_carry`."""
+        ...
 
-    def window(self, slots: int) -> PyTree: ...
+    def window(self, slots: int) -> PyTree:
+        """Allocate a window with room for the records of so many steps."""
+        ...
 
     def step(
         self, t0: Time, t1: Time, y: PyTree, carry: PyTree, window: PyTree, slot: Index
@@ -73,20 +83,24 @@ class Stepper(Protocol):
         ...
 
     def has_nonfinite_record(self, window: PyTree, slot: Index) -> Bool[Array, ""] | None:
-        """Whether a sample that rejected this step would put NaN into its transpose.
+        """Return whether the record in `slot` has a value that is not finite.
 
-        None if that can never be.
+        A sample that rejected the step would then put NaN into its transpose. The result is None if
+        that can never happen.
         """
         ...
 
     def recorded(self, window: PyTree, slot: Index, t0: Time, t1: Time) -> Step:
-        """A step as its outputs see it. Its state and slopes are zeros unless they need them."""
+        """Return the step in `slot`, for transposing its outputs.
+
+        Its state and slopes are placeholders unless the outputs or the times need them.
+        """
         ...
 
     def transpose(
         self, window: PyTree, slot: Index, step: Step, seen: Step | None, bars: Cotangents
     ) -> tuple[Cotangents, tuple[Time, Time] | None]:
-        """Go back over a step, whose outputs gave it the cotangent `seen`.
+        """Pull `bars` back through a step, to which its outputs gave the cotangent `seen`.
 
         Also returns the cotangents of its start and end, if those are differentiated.
         """

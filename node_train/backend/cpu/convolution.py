@@ -1,4 +1,4 @@
-"""A convolution as a matrix product, which on a CPU is often several times faster than XLA's own.
+"""Computes a convolution as a matrix product, which on a CPU is often several times faster.
 
 Every convolution pairs the input at `place * stride + tap * dilation` with the kernel at `tap`,
 and gives the output at `place`. Usually the taps are few, and each is a shifted copy of the input.
@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-# With so few on one side, as in an image, rows of channels are too short to be worth putting last.
+# With so few channels on one side, as in an image, it does not pay to put channels last.
 FEW_CHANNELS = 4
 # Each shift is an operation to compile, and a copy of the input to hold.
 _MOST_SHIFTS = 64
@@ -30,7 +30,7 @@ Output = Float[Array, "group out sample *places"]
 
 
 def can_rewrite(lhs: Any, rhs: Any, out: Any, **params: Any) -> bool:
-    """For the shapes and parameters of a `conv_general_dilated`."""
+    """Return whether `convolve` supports a `conv_general_dilated` of these shapes and params."""
     numbers = params["dimension_numbers"]
     taps = math.prod(rhs.shape[axis] for axis in numbers.rhs_spec[2:])
     places = math.prod(out.shape[axis] for axis in numbers.out_spec[2:])
@@ -41,7 +41,7 @@ def can_rewrite(lhs: Any, rhs: Any, out: Any, **params: Any) -> bool:
 
 
 def fewer_channels(lhs: Any, rhs: Any, out: Any, **params: Any) -> int:
-    """Of the input's and the output's."""
+    """Return the smaller of the input's and the output's numbers of channels."""
     numbers = params["dimension_numbers"]
     out_channels, channels, *taps = (rhs.shape[axis] for axis in numbers.rhs_spec)
     samples, _, *places = (out.shape[axis] for axis in numbers.out_spec)
@@ -51,7 +51,7 @@ def fewer_channels(lhs: Any, rhs: Any, out: Any, **params: Any) -> int:
 
 
 def convolve(lhs: Array, rhs: Array, **params: Any) -> Array:
-    """`conv_general_dilated_p.bind(lhs, rhs, **params)`, where `can_rewrite` holds."""
+    """Return `conv_general_dilated_p.bind(lhs, rhs, **params)`, if `can_rewrite` holds."""
     numbers = params["dimension_numbers"]
     lhs, rhs = lhs.transpose(numbers.lhs_spec), rhs.transpose(numbers.rhs_spec)
     batch_groups, groups = params["batch_group_count"], params["feature_group_count"]
@@ -83,6 +83,8 @@ def with_channels_first(lhs: Array, rhs: Array, **params: Any) -> Array:
 
 
 class _Geometry:
+    """The spatial sizes, strides and padding of one convolution."""
+
     def __init__(self, space: Sizes, taps: Sizes, params: dict[str, Any]) -> None:
         self.strides, self.dilation = params["window_strides"], params["rhs_dilation"]
         self._padding = [
@@ -92,7 +94,8 @@ class _Geometry:
         low, high, gaps = np.array(self._padding).T
         self.padded_space = low + high + np.array(space) + (np.array(space) - 1) * gaps
         reach = (np.array(taps) - 1) * self.dilation + 1
-        self.taps, self.places = taps, ((self.padded_space - reach) // self.strides + 1).tolist()
+        self.taps = taps
+        self.places = ((self.padded_space - reach) // self.strides + 1).tolist()
 
     def pad(self, x: Array) -> Array:
         return _pad(x, self._padding)
@@ -103,6 +106,7 @@ def _pad(x: Array, padding: list[tuple[int, int, int]]) -> Array:
 
 
 def _matrices(x: Array, row_axes: int) -> Array:
+    """Reshape `x` to a matrix for each group, with the next `row_axes` axes as its rows."""
     return x.reshape(len(x), math.prod(x.shape[1 : 1 + row_axes]), -1)
 
 
@@ -116,6 +120,7 @@ def _window(x: Array, start: np.ndarray, counts: Sizes, steps: Sizes) -> Array:
 
 
 def _over_taps(signal: Signal, kernel: Kernel, geometry: _Geometry, product: Any) -> Output:
+    """Convolve with one shifted copy for each tap of the kernel."""
     kernel = kernel.reshape(*kernel.shape[:3], -1)
     offsets = _offsets(geometry.taps, geometry.dilation)
 
@@ -132,7 +137,9 @@ def _over_taps(signal: Signal, kernel: Kernel, geometry: _Geometry, product: Any
 
 
 def _over_places(signal: Signal, kernel: Kernel, geometry: _Geometry, product: Any) -> Output:
-    signal, offsets = geometry.pad(signal), _offsets(geometry.places, geometry.strides)
+    """Convolve with one shifted copy for each place in the output, as for a kernel's gradient."""
+    signal = geometry.pad(signal)
+    offsets = _offsets(geometry.places, geometry.strides)
     taps, dilation = geometry.taps, geometry.dilation
 
     def spread(offset: np.ndarray) -> Array:

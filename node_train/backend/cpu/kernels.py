@@ -12,7 +12,7 @@ _MOST_ELEMENTS = 2048
 # XLA takes far longer than in proportion to compile a kernel with more products than this.
 _MOST_PRODUCTS = 96
 _LOOPS = ("while", "scan")
-# These hand on arrays of any size without computing them.
+# These primitives pass arrays of any size on without computing them.
 _PASSING = """
     while scan cond dynamic_update_slice empty empty2 stop_gradient mark_solve
     nonbatchable nondifferentiable_backward
@@ -32,7 +32,9 @@ _PASSING_NAMES, _COMPUTING_NAMES = {*CALLS, *_PASSING.split()}, set(_COMPUTING.s
 
 
 def _is_small_and_plain(equation: JaxprEqn) -> bool:
-    name, made = equation.primitive.name, [v.aval for v in equation.outvars]
+    """Return whether a kernel can hold this operation, and it is small enough to gain."""
+    name = equation.primitive.name
+    made = [v.aval for v in equation.outvars]
     if equation.effects or name not in _PASSING_NAMES | _COMPUTING_NAMES:
         return False
     if name == "dot_general":
@@ -45,12 +47,15 @@ def _inside(loop_params: Mapping[str, Any]) -> list[JaxprEqn]:
 
 
 def suits(loop_params: Mapping[str, Any]) -> bool:
+    """Return whether the loop with these params should be compiled as one kernel."""
     inside = _inside(loop_params)
     products = sum(equation.primitive.name == "dot_general" for equation in inside)
     return products <= _MOST_PRODUCTS and all(map(_is_small_and_plain, inside))
 
 
 def _suited_operations(jaxpr: Jaxpr) -> int:
+    """Count the operations inside loops that suit one kernel."""
+
     def under(equation: JaxprEqn) -> int:
         if equation.primitive.name in _LOOPS and suits(equation.params):
             return len(_inside(equation.params))
@@ -60,6 +65,8 @@ def _suited_operations(jaxpr: Jaxpr) -> int:
 
 
 def _looped_operations(jaxpr: Jaxpr) -> int:
+    """Count the operations inside any loop."""
+
     def under(equation: JaxprEqn) -> int:
         if equation.primitive.name in _LOOPS:
             return len(_inside(equation.params))
@@ -69,5 +76,8 @@ def _looped_operations(jaxpr: Jaxpr) -> int:
 
 
 def would_matter(jaxpr: Jaxpr) -> bool:
-    """Whether the loops that suit are more than the bookkeeping that every solve has."""
+    """Return whether the loops that suit one kernel hold over a third of the looped operations.
+
+    Less than that may be only the bookkeeping that every solve has.
+    """
     return 3 * _suited_operations(jaxpr) > _looped_operations(jaxpr)

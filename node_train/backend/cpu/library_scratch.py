@@ -18,7 +18,7 @@ _NOT_COMPUTED = ("parameter", "bitcast", "constant")
 _PANEL_COLUMNS, _VECTOR_COLUMNS = 64, 16
 # With so few rows on the left, the right side is read where it is.
 _UNPACKED_ROWS = 32
-# Of a transposed left side: the most that were measured.
+# The most copies of a transposed left operand that were measured.
 _TRANSPOSED_COPIES = 2
 
 
@@ -36,7 +36,7 @@ class _Instruction:
 
 
 def library_scratch_bytes(program_text: str) -> int:
-    """The most that any one call into the library may take."""
+    """Return the most scratch space that any one call into the library may take."""
     called = set(_LIBRARY_CALL.findall(program_text))
     computations = (text.strip() for text in program_text.split("\n\n"))
     bodies = (text for text in computations if text.partition(" ")[0] in called)
@@ -55,6 +55,7 @@ def _instructions(body: str) -> dict[str, _Instruction]:
 
 
 def _call_bytes(instructions: dict[str, _Instruction]) -> int:
+    """Estimate the scratch space of the library call that consists of `instructions`."""
     # What is fused may be stored after all. The last instruction is the result.
     fused = list(instructions.values())[:-1]
     stored = (each.size_bytes for each in fused if each.operation not in _NOT_COMPUTED)
@@ -69,6 +70,7 @@ def _call_bytes(instructions: dict[str, _Instruction]) -> int:
 
 
 def _product_bytes(product: _Instruction, left: _Instruction, right: _Instruction) -> int:
+    """Estimate the bytes of the copies that the library makes of a product's operands."""
     left_axes, right_axes = map(_integers, _CONTRACTED.findall(product.text))
     depth = max(math.prod(left.shape[axis] for axis in left_axes), 1)
     rows, columns = math.prod(left.shape) // depth, math.prod(right.shape) // depth

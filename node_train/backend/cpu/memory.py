@@ -26,7 +26,8 @@ from ..polling import Result, highest_during
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # glibc maps larger blocks afresh. It starts at the first size, and raises it as far as the second.
 _LEAST_KEPT_BYTES, USUAL_KEPT_BYTES = 2**17, 2**25
-_RELEASE_S, _POLL_S = 0.1, 2e-4
+_RELEASE_S = 0.1
+_POLL_S = 2e-4
 # With its own settings malloc may never give a workspace back, so the wait for that is short.
 _BRIEF_RELEASE_S = 0.02
 # Resident memory wanders by this much, which the margin covers.
@@ -35,20 +36,22 @@ _NOISE_BYTES = 2**20
 _UNTRIMMED_BYTES = 2**18
 # JAX queues at most 32 calls, and has at most as many threads to run them.
 _MOST_WORKSPACES = 64
-# It seldom keeps more than a few, so a budget with room for so many has memory to spare.
+# malloc seldom keeps more than a few workspaces, so a budget with room for so many has memory to
+# spare.
 _SPARE_WORKSPACES = 8
 # XLA's thread frees a call's workspace within this time.
 _SETTLE_S = 0.025
 
 
 def free_bytes() -> int:
+    """Return the bytes of RAM that this process could still take."""
     return min(psutil.virtual_memory().available, _container_room_bytes())
 
 
 def _container_room_bytes(
     root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
 ) -> int:
-    """In a container or a Slurm job, the machine's free RAM is not all ours.
+    """Return the bytes left under the limits of a container's or a Slurm job's control groups.
 
     File cache is given back under pressure, so only anonymous memory counts as used.
     """
@@ -83,7 +86,10 @@ def _set_thresholds(libc: Any, mmap_bytes: int, trim_bytes: int) -> None:
 
 
 def _usual_thresholds() -> tuple[int, int]:
-    """glibc cannot be asked, so these are the environment's, or those that it would rise to."""
+    """Return the mmap and trim thresholds that malloc has when they are left alone.
+
+    glibc cannot be asked, so these are the environment's, or those that it would rise to.
+    """
 
     def given(name: str) -> int | None:
         tunable = re.search(rf"glibc\.malloc\.{name}=(\w+)", os.environ.get("GLIBC_TUNABLES", ""))
@@ -108,7 +114,10 @@ _earlier_peak_bytes = 0
 
 
 def process_peak_bytes() -> int | None:
-    """Of the whole process, with Python and the compiler. None off Linux."""
+    """Return the process's peak resident memory, or None without Linux and glibc.
+
+    The figure includes Python and the compiler.
+    """
     global _earlier_peak_bytes
     if _glibc():
         _earlier_peak_bytes = max(_earlier_peak_bytes, _status_bytes(b"VmHWM:"))
@@ -136,7 +145,9 @@ class CpuMemory:
     planning_peak_bytes = None
 
     def __init__(self, budget_bytes: int, devices: int = 1) -> None:
-        self._budget_bytes, self._devices, self._libc = budget_bytes, devices, _glibc()
+        self._budget_bytes = budget_bytes
+        self._devices = devices
+        self._libc = _glibc()
         self._needed_bytes = self._fresh_bytes = self._trimmed_to_bytes = self._peak_bytes = 0
         self._least_resident_bytes: int | None = None
         # While measuring: the resident memory at the start, less the arrays that were live in it.
@@ -149,17 +160,17 @@ class CpuMemory:
         self.warm_up_peak_bytes: int | None = None
 
     def expect(self, *footprints: Footprint) -> None:
-        """Name all that will run: what a small one leaves behind must suit the largest."""
+        """Declare every program that will run, so that room is always left for the largest."""
         self._needed_bytes = max(footprint.needed_bytes for footprint in footprints)
         self._fresh_bytes = max(footprint.fresh_bytes for footprint in footprints)
 
     def pause(self) -> None:
-        """Call this before compiling: the compiler's own memory is not the budget's concern."""
+        """Stop measuring. Call this before compiling, which the budget does not cover."""
         self.peak_bytes()
         self._base_bytes = self._least_resident_bytes = None
 
     def measure_from_here(self, live_bytes: int) -> None:
-        """The peak is then `live_bytes` plus the growth of the process's peak resident memory."""
+        """Start measuring a peak of `live_bytes` plus the growth of peak resident memory."""
         if not self._libc:
             return
         # Memory that is about to be freed would raise the base, and hide as much of the peak: the
@@ -172,9 +183,11 @@ class CpuMemory:
         process_peak_bytes()
         with contextlib.suppress(OSError):  # A sandbox may forbid it.
             Path("/proc/self/clear_refs").write_text("5")
-            self._base_bytes, self._live_bytes = now - live_bytes, live_bytes
+            self._base_bytes = now - live_bytes
+            self._live_bytes = live_bytes
 
     def peak_bytes(self) -> int | None:
+        """Return the highest peak that was measured, or None if none was."""
         self._peak_bytes = max(self._peak_bytes, self._recent_peak_bytes())
         return max(self._peak_bytes, self.warm_up_peak_bytes or 0) or None
 
@@ -182,7 +195,10 @@ class CpuMemory:
         return 0 if self._base_bytes is None else self._status_bytes(b"VmHWM:") - self._base_bytes
 
     def run(self, call: Callable[[], Result], *, is_warm_up: bool = False) -> Result:
-        """`call()`. Around a warm-up, all freed memory is given back."""
+        """Return `call()`, and give freed memory back to the system if the budget needs it.
+
+        Around a warm-up, all freed memory is given back.
+        """
         spare_bytes = self._budget_bytes - self._needed_bytes
         is_ample = spare_bytes > _MOST_WORKSPACES * self._fresh_bytes
         if not self._libc or (is_ample and not is_warm_up):
@@ -218,7 +234,11 @@ class CpuMemory:
         return result
 
     def _run_measured(self, call: Callable[[], Result], may_reuse: bool) -> Result:
-        """A workspace that malloc kept is resident already, so only its own count shows the use."""
+        """Return `call()`, and record its peak in `warm_up_peak_bytes`.
+
+        A workspace that malloc kept is resident already. If the call `may_reuse` one, only malloc's
+        own count shows that, so the count is polled too.
+        """
         before = self._allocated_bytes() if may_reuse else 0
         result, highest = highest_during(call, self._allocated_bytes) if before else (call(), 0)
         peaks = self._recent_peak_bytes(), self._live_bytes + highest - before
@@ -232,6 +252,7 @@ class CpuMemory:
             self._restore_thresholds = None
 
     def _keep_little(self, spare_bytes: int) -> None:
+        """Lower malloc's thresholds, so that it gives large freed blocks back at once."""
         # Not the least at once: libraries take scratch space for every matrix product.
         size_bytes = min(self._fresh_bytes // 8, max(spare_bytes // 16, _NOISE_BYTES))
         size_bytes = min(max(size_bytes, _LEAST_KEPT_BYTES), USUAL_KEPT_BYTES)
@@ -241,6 +262,7 @@ class CpuMemory:
         )
 
     def _wait_for(self, growth_bytes: int, longest_s: float) -> None:
+        """Trim the heap until its growth is at most `growth_bytes`, or the time is up."""
         started = time.perf_counter()
         while self._growth_bytes() > growth_bytes and time.perf_counter() - started < longest_s:
             time.sleep(_POLL_S)
@@ -249,7 +271,7 @@ class CpuMemory:
         self.waited_s += time.perf_counter() - started
 
     def _allocated_bytes(self) -> int:
-        """Zero before glibc 2.33."""
+        """Return the bytes in use by malloc's count, per device, or zero before glibc 2.33."""
         if not (ask := getattr(self._libc, "mallinfo2", None)):
             return 0
         ask.restype = _MallocInfo
@@ -261,11 +283,14 @@ class CpuMemory:
         return _status_bytes(field) // self._devices
 
     def _start_counting(self) -> int:
+        """Trim the heap, and return the resident bytes from which growth is now counted."""
         self._libc.malloc_trim(0)
-        self._least_resident_bytes, self._trimmed_to_bytes = self._status_bytes(b"VmRSS:"), 0
+        self._least_resident_bytes = self._status_bytes(b"VmRSS:")
+        self._trimmed_to_bytes = 0
         return self._least_resident_bytes
 
     def _growth_bytes(self) -> int:
+        """Return how far resident memory is above its lowest since counting started."""
         resident = self._status_bytes(b"VmRSS:")
         self._least_resident_bytes = min(self._least_resident_bytes or resident, resident)
         return resident - self._least_resident_bytes

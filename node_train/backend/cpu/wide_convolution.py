@@ -1,4 +1,4 @@
-"""A convolution with its channels last, which is how a CPU does one of many channels quickly.
+"""Computes a convolution with its channels last, which is fast on a CPU if they are many.
 
 XLA puts channels last by itself only outside loops. Inside a solver's loop, a convolution in any
 other layout is computed one element at a time, ten times as slowly or more.
@@ -30,7 +30,7 @@ def channels_last(dims: int) -> jax.lax.ConvDimensionNumbers:
 
 
 def suits_product(lhs: Any, rhs: Any, out: Any, **params: Any) -> bool:
-    """For a convolution of which `convolution.can_rewrite` holds."""
+    """Return whether `convolve` can use a product, given that `convolution.can_rewrite` holds."""
     numbers = params["dimension_numbers"]
     spacings = [params[name] for name in ("window_strides", "lhs_dilation", "rhs_dilation")]
     is_plain = params["feature_group_count"] == params["batch_group_count"] == np.max(spacings) == 1
@@ -40,8 +40,12 @@ def suits_product(lhs: Any, rhs: Any, out: Any, **params: Any) -> bool:
 
 
 def convolve(lhs: Array, rhs: Array, *, as_product: bool, **params: Any) -> Array:
-    """`conv_general_dilated_p.bind(lhs, rhs, **params)`. A product holds copies of the input."""
-    given, numbers = params["dimension_numbers"], channels_last(lhs.ndim - 2)
+    """Return `conv_general_dilated_p.bind(lhs, rhs, **params)`, computed with channels last.
+
+    With `as_product` it is a matrix product, which holds shifted copies of the input.
+    """
+    given = params["dimension_numbers"]
+    numbers = channels_last(lhs.ndim - 2)
     lhs = jnp.moveaxis(lhs, given.lhs_spec, numbers.lhs_spec)
     rhs = jnp.moveaxis(rhs, given.rhs_spec, numbers.rhs_spec)
     if as_product:
@@ -71,7 +75,10 @@ def _without_negative_padding(lhs: Array, rhs: Array, params: dict[str, Any]) ->
 
 
 def with_channels_last(fn: Callable) -> Callable:
-    """For code that no plan compiles. It reaches the convolutions that `fn` calls directly."""
+    """Wrap `fn` so that its convolutions have channels last, for code that no plan compiles.
+
+    Convolutions inside a nested jaxpr, such as a `jit` or a loop, are not changed.
+    """
 
     def rewritten(*args: Any) -> Any:
         closed, like, static = eqx.filter_make_jaxpr(lambda: fn(*args))()
@@ -81,7 +88,8 @@ def with_channels_last(fn: Callable) -> Callable:
             return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
 
         for equation in closed.jaxpr.eqns:
-            primitive, operands = equation.primitive, read(equation.invars)
+            primitive = equation.primitive
+            operands = read(equation.invars)
             if primitive is jax.lax.conv_general_dilated_p:
                 found = convolve(*operands, as_product=False, **equation.params)
             else:
@@ -94,11 +102,12 @@ def with_channels_last(fn: Callable) -> Callable:
 
 
 def _places(image: Image, kernel: Kernel, padding: Padding) -> list[int]:
+    """Return the height and width of the output."""
     return (np.sum(padding, 1) + image.shape[1:-1] - kernel.shape[:-2] + 1).tolist()
 
 
 def _window(x: Image, axis: int, start: int, length: int) -> Image:
-    """Zero where it reaches beyond `x`."""
+    """Return a slice of `x` along `axis`, with zeros where it reaches beyond `x`."""
     edges = [(0, 0, 0)] * x.ndim
     start = min(max(start, -length), x.shape[axis])
     edges[axis] = (-start, start + length - x.shape[axis], 0)
@@ -106,12 +115,17 @@ def _window(x: Image, axis: int, start: int, length: int) -> Image:
 
 
 def _side_by_side(x: Image, axis: int, starts: range, length: int) -> Image:
+    """Concatenate shifted slices of `x` along the channel axis."""
     return jnp.concatenate([_window(x, axis, start, length) for start in starts], -1)
 
 
 def _over_taps(image: Image, kernel: Kernel, padding: Padding, precision: Any) -> Image:
-    """Columns are shifted before the product and rows after it: 3 + 3 copies, and not 3 x 3."""
-    ((top, _), (left, _)), (height, width) = padding, _places(image, kernel, padding)
+    """Convolve by shifting columns before the product and rows after it.
+
+    A 3 x 3 kernel then takes 3 + 3 copies, and not 9.
+    """
+    (top, _), (left, _) = padding
+    height, width = _places(image, kernel, padding)
     rows, columns, _, outs = kernel.shape
     copies = _side_by_side(image, 2, range(-left, columns - left), width)
     weights = jnp.moveaxis(kernel, 0, 2).reshape(-1, rows * outs)
@@ -121,8 +135,9 @@ def _over_taps(image: Image, kernel: Kernel, padding: Padding, precision: Any) -
 
 
 def _over_places(image: Image, kernel: Kernel, padding: Padding, precision: Any) -> Image:
-    """A kernel's gradient: the "kernel" is as large as the image, and the places are few."""
-    ((top, _), (left, _)), (height, width) = padding, _places(image, kernel, padding)
+    """Convolve where the kernel is large and the output small, as in a kernel's gradient."""
+    (top, _), (left, _) = padding
+    height, width = _places(image, kernel, padding)
     # What is summed over comes first: the true samples, which stand where channels usually do.
     image, kernel = image.swapaxes(0, 3), jnp.moveaxis(kernel, 2, 0)
     across = _side_by_side(image, 2, range(-left, width - left), kernel.shape[2])

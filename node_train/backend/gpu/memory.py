@@ -18,10 +18,11 @@ from ..polling import Result, highest_during
 _MIB = 2**20
 _TIMEOUT_S = 30
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
-# Outside the pool: the CUDA context, and the code of cuDNN and cuBLAS. This is an estimate.
+# An estimate of what lies outside the pool: the CUDA context, and the code of cuDNN and cuBLAS.
 CONTEXT_BYTES = 2**30
 _FRACTION = "XLA_CLIENT_MEM_FRACTION"
-# What we set it to, which tells it from the user's own setting, also in a child process.
+# A copy of the fraction that `size_pool` set, which tells it from the user's own, also in a child
+# process.
 _OUR_FRACTION = "NODE_TRAIN_MEM_FRACTION"
 _OTHER_SETTINGS = ("XLA_PYTHON_CLIENT_MEM_FRACTION", _PREALLOCATE, "XLA_PYTHON_CLIENT_ALLOCATOR")
 # The autotuner pads each operand with 8 MiB on both sides, which a small pool has no room for.
@@ -31,7 +32,8 @@ _POOL_FLAGS = {"--xla_gpu_redzone_padding_bytes": "65536"}
 if jaxlib.version.__version_info__ >= (0, 11, 2):
     _POOL_FLAGS["--xla_gpu_enable_allocator_spatial_partitioning"] = "false"
 # The autotuner puts red zones around its buffers, and a pool with no slack fails by fragmentation.
-_SLACK_SHARE, SLACK_BYTES = 0.05, 64 * _MIB
+_SLACK_SHARE = 0.05
+SLACK_BYTES = 64 * _MIB
 # The allocator hands out a whole gap unless the rest is as large as the request, or as this.
 _LEAST_SPLIT_BYTES = 128 * _MIB
 
@@ -47,7 +49,7 @@ def has_cuda_plugin() -> bool:
 
 
 def ask_driver(query: str) -> list[list[str]]:
-    """The rows of one of nvidia-smi's `--query-` options. There are none without a driver."""
+    """Return the rows of one of nvidia-smi's `--query-` options, or none if it fails."""
     command = ["nvidia-smi", f"--query-{query}", "--format=csv,noheader,nounits"]
     try:
         done = subprocess.run(
@@ -59,7 +61,10 @@ def ask_driver(query: str) -> list[list[str]]:
 
 
 def visible_gpus() -> list[GpuStatus]:
-    """In CUDA's order. Empty if that or any GPU is not known, as with MIG or shared memory."""
+    """Return the GPUs that CUDA can see, in its order.
+
+    The list is empty if that order or any GPU's memory is unknown, as with MIG or shared memory.
+    """
     rows = ask_driver("gpu=index,uuid,name,memory.total,memory.free")
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     wanted = [word.strip() for word in (visible or "").split(",") if word.strip()]
@@ -78,11 +83,12 @@ def visible_gpus() -> list[GpuStatus]:
 
 
 def is_reserved() -> bool:
+    """Return whether `size_pool` set the pool's size, in this process or in a parent."""
     return _FRACTION in os.environ and os.environ[_FRACTION] == os.environ.get(_OUR_FRACTION)
 
 
 def is_configured() -> bool:
-    """By the user."""
+    """Return whether the user has set an environment variable of JAX's GPU allocator."""
     names = _OTHER_SETTINGS if is_reserved() else (_FRACTION, *_OTHER_SETTINGS)
     return any(os.environ.get(name) for name in names)
 
@@ -94,7 +100,10 @@ def may_use_cuda() -> bool:
 
 
 def gpus_to_reserve() -> list[GpuStatus]:
-    """None if the pool is not ours to size. Asking does not start JAX."""
+    """Return the GPUs whose pool may be sized, without starting JAX.
+
+    There are none if JAX will not use CUDA, or if the user has configured the allocator.
+    """
     if is_reserved() and is_configured():
         del os.environ[_FRACTION]  # Inherited, and JAX refuses to have two fractions.
     return visible_gpus() if may_use_cuda() and not is_configured() else []
@@ -113,16 +122,18 @@ def size_pool(budget_bytes: int, room_bytes: int, total_bytes: int) -> None:
 
 
 def free_bytes(device: Any) -> int | None:
-    """What `device`'s allocator could still hand out, or None if it does not say."""
+    """Return the bytes that `device`'s allocator could still hand out, or None if unknown."""
     stats = device.memory_stats()
     if not (stats and stats.get("bytes_limit")):
         return None
     # On a shared GPU the limit is still a share of the whole GPU, which JAX cannot have.
-    capacity, pool_bytes = stats["bytes_limit"], stats.get("pool_bytes")
+    capacity = stats["bytes_limit"]
+    pool_bytes = stats.get("pool_bytes")
     if pool_bytes and os.environ.get(_PREALLOCATE, "true").lower() not in ("false", "0"):
         capacity = min(capacity, pool_bytes)
     elif pool_bytes is not None:
-        gpus, index = visible_gpus(), getattr(device, "local_hardware_id", None) or 0
+        gpus = visible_gpus()
+        index = getattr(device, "local_hardware_id", None) or 0
         if index < len(gpus):
             capacity = min(capacity, pool_bytes + gpus[index].free_bytes)
     return capacity - stats["bytes_in_use"]
@@ -149,6 +160,7 @@ class GpuMemory:
         return max((device.memory_stats() or {}).get(name, 0) for device in self._devices)
 
     def _note_rise(self) -> None:
+        """Credit any rise of the allocator's peak to training or to planning."""
         counter = self._read("peak_bytes_in_use")
         if counter > self._counter_bytes and self._is_training:
             self._peak_bytes = counter

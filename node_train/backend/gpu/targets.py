@@ -70,7 +70,10 @@ def _describe(figures: dict[str, Any]) -> str:
 
 
 def capture(device: Any) -> str:
-    """Describe a real GPU. Figures that JAX does not report are those of the nearest GPU."""
+    """Return XLA's description of a real GPU, as text that `load` can read from a file.
+
+    Figures that JAX does not report are those of the nearest built-in GPU.
+    """
     major, minor = map(int, device.compute_capability.split("."))
     if gpus := visible_gpus():
         memory = gpus[0].total_bytes
@@ -92,21 +95,24 @@ def capture(device: Any) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class TargetGpu:
+    """A GPU for which a step can be compiled, but on which it cannot be run."""
+
     name: str
     memory_bytes: int
     device: Any
 
     @property
     def pool_bytes(self) -> int:
-        """What JAX takes by default, and so what a share or "auto" is of."""
+        """Return the size of JAX's default pool, to which a budget of a share or "auto" refers."""
         return int(_POOL_SHARE * self.memory_bytes)
 
     @property
     def free_bytes(self) -> int:
-        """The most that `nt.reserve` could give it."""
+        """Return the most bytes that `nt.reserve` could set aside on this GPU."""
         return max(self.memory_bytes - CONTEXT_BYTES, self.pool_bytes)
 
     def place(self, arrays: list[Any]) -> list[jax.ShapeDtypeStruct]:
+        """Return abstract arrays like `arrays` that lie on this GPU."""
         sharding = jax.sharding.make_single_device_sharding(self.device)
         return [
             jax.ShapeDtypeStruct(x.shape, jax.typeof(x).dtype, sharding=sharding) for x in arrays
@@ -114,7 +120,10 @@ class TargetGpu:
 
 
 def expect_no_gpu_without_driver() -> None:
-    """Otherwise JAX prints a traceback and unloads the compiler. Call it before JAX starts."""
+    """Restrict JAX to the CPU if it has a CUDA plugin but no driver.
+
+    Otherwise JAX prints a traceback and unloads the compiler. Call this before JAX starts.
+    """
     if has_cuda_plugin() and not jax.config.jax_platforms:  # pyright: ignore
         try:
             ctypes.CDLL("libcuda.so.1")
@@ -124,7 +133,7 @@ def expect_no_gpu_without_driver() -> None:
 
 @functools.cache
 def load(target: str) -> TargetGpu:
-    """The GPU that `target` names, or that the file at that path describes."""
+    """Return the GPU that `target` names, or that the file at that path describes."""
     if target.lower() in _GPUS:
         text = _describe(_GPUS[target.lower()])
     else:
@@ -155,10 +164,13 @@ def load(target: str) -> TargetGpu:
 
 @contextlib.contextmanager
 def compiling_for(target: str | None) -> Iterator[None]:
-    """Enter this once around all the tracing and compiling for a target, if there is one."""
+    """Set JAX up for an absent GPU, if there is a `target`.
+
+    Enter this once, around all the tracing and compiling.
+    """
     with contextlib.ExitStack() as stack:
         if target:
-            # Their callbacks cannot be lowered for an absent GPU.
+            # The callbacks of run-time checks cannot be lowered for an absent GPU.
             stack.enter_context(without_run_time_errors())
             # JAX would write such a program to its cache, and fail to read it back.
             setting = "jax_persistent_cache_min_compile_time_secs"
