@@ -1,6 +1,7 @@
-"""Says what is going on during a long wait."""
+"""Reports progress, and says what is going on during a long wait."""
 
 import contextlib
+import logging
 import sys
 import threading
 import time
@@ -11,10 +12,25 @@ from tqdm import tqdm
 _INTERVAL_S = 7.0
 
 
+class _BesideProgressLine(logging.Handler):
+    """Writes to standard error without breaking the progress line."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        # A job's output often goes to the disk that has just filled up.
+        with contextlib.suppress(OSError):
+            tqdm.write(self.format(record), file=sys.stderr)
+
+
+# Progress is shown by default, and only once however the root logger is set up.
+_logger = logging.getLogger("node_train")
+_logger.addHandler(_BesideProgressLine())
+_logger.setLevel(_logger.level or logging.INFO)
+_logger.propagate = False
+
+
 def say(message: str) -> None:
-    # A job's output often goes to the disk that has just filled up.
-    with contextlib.suppress(OSError):
-        tqdm.write(message, file=sys.stderr)
+    """Report progress through the logger "node_train"."""
+    _logger.info("%s", message)
 
 
 @contextlib.contextmanager

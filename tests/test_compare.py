@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import node_train as nt
+from node_train.planning.device import Device
 from node_train.planning.distance import distance
-from node_train.planning.program import Program
 
 RATE, Y0 = jnp.array(0.5), jnp.ones(4096)
 
@@ -34,7 +34,7 @@ def test_the_table_shows_the_difference_that_the_continuous_adjoint_makes():
 def test_stock_diffrax_is_not_run_if_it_cannot_trace_the_step_or_does_not_fit(monkeypatch):
     found = nt.compare(jax.jacfwd(end), RATE, Y0, progress=False)
     assert (found.stock_s, found.difference) == (None, None) and "cannot trace" in str(found)
-    monkeypatch.setattr(Program, "free_bytes", lambda self: 2**24)
+    monkeypatch.setattr(Device, "free_bytes", lambda self: 2**24)
     found = nt.compare(jax.grad(end), RATE, jnp.ones(2**16), strategy="stages", progress=False)
     assert found.stock_s is None and found.stock_bytes > 2**24 and "not fit" in str(found)
 

@@ -260,7 +260,7 @@ def test_on_a_gpu_only_short_steps_start_with_command_buffers():
     assert found.likeliest == PLAIN
     assert found.rivals(PLAIN, thorough=False) == [CompileOptions.COMMAND_BUFFERS]
     step = TracedStep.of(Program(convolved, ARGS), auto := AllowedStrategies.of("auto"))
-    step.program.platform, (solve,) = "gpu", step.solves
+    step.program.device.platform, (solve,) = "gpu", step.solves
     for samples, first in (1, CompileOptions.COMMAND_BUFFERS), (4096, PLAIN):
         counts = StepCounts([solve.mapped(samples, has_own_times=False)], forward_s=1.0)
         assert planner._space(step.program, auto, step, counts, 10, True).first.options == first

@@ -15,8 +15,9 @@ from helpers import KEY, decay_batch, decay_loss, events, flat, losses, train
 import node_train as nt
 from node_train.adjoints.step_limit import StepLimitAdjoint
 from node_train.backend.compile_options import PLAIN, CompileOptions, SuitableOptions
-from node_train.planning.program import Executable, Program
-from node_train.training import backup, devices, run_plan, runner
+from node_train.planning.executable import Executable
+from node_train.planning.program import Program
+from node_train.training import backup, devices, run_memory, runner
 from node_train.training.batches import Inputs
 from node_train.training.state import TrainState
 
@@ -29,13 +30,13 @@ def as_card(monkeypatch):
     """Call it to make the runs that follow behave as on a card."""
     start = devices.Devices.__init__
 
-    def with_own_memory(self, *args):
+    def as_accelerator(self, *args):
         start(self, *args)
-        self.has_own_memory = True
+        self.is_accelerator = True
 
     def switch():
-        monkeypatch.setattr(devices.Devices, "__init__", with_own_memory)
-        monkeypatch.setattr(run_plan, "_LEAST_DONATED_BYTES", 0)
+        monkeypatch.setattr(devices.Devices, "__init__", as_accelerator)
+        monkeypatch.setattr(run_memory, "_LEAST_DONATED_BYTES", 0)
         # The host's copy is then several calls old when it is needed.
         monkeypatch.setattr(backup, "_COPY_SHARE", 1e-9)
 

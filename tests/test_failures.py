@@ -18,7 +18,7 @@ from helpers import (
 )
 
 import node_train as nt
-from node_train.planning.program import Executable
+from node_train.planning.executable import Executable
 from node_train.training.batches import Inputs
 
 

@@ -10,7 +10,7 @@ import pytest
 from helpers import decay_batch, decay_loss, decay_model, events, flat, lines, losses, train
 
 import node_train as nt
-from node_train.training import run_plan
+from node_train.training import run_planner
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +63,7 @@ def test_how_a_step_is_run_does_not_change_the_update(plain, tmp_path, options):
 def test_a_long_run_shares_calls_if_its_steps_are_short(
     plain, tmp_path, monkeypatch, bound_s, updates
 ):
-    module = run_plan
+    module = run_planner
     monkeypatch.setattr(module, "_LONG_RUN_STEPS", 25)
     monkeypatch.setattr(module, "DISPATCH_BOUND_S", bound_s)
     train(tmp_path, 25)

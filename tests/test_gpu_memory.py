@@ -17,7 +17,7 @@ from node_train.backend.cpu import memory as cpu_memory
 from node_train.backend.gpu import memory as gpu_memory
 from node_train.cli import experiment, main, start
 from node_train.cli.start import keep_cpu_backend
-from node_train.planning import budget, program
+from node_train.planning import budget
 from node_train.runs.records import Summary
 from node_train.tasks.task import Finished
 
@@ -121,7 +121,7 @@ def test_a_shared_card_has_its_pool_and_not_its_limit(driver, monkeypatch):
 
 def test_without_statistics_only_an_explicit_budget_is_taken(monkeypatch):
     assert budget.free_bytes(card()) is None
-    monkeypatch.setattr(program, "free_bytes", lambda device: None)
+    monkeypatch.setattr("node_train.planning.device.free_bytes", lambda device: None)
     for share in ("auto", "50%"):
         with pytest.raises(ValueError, match=r"no statistics.*explicit budget"):
             train(budget=share)

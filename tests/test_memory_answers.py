@@ -15,7 +15,7 @@ import pytest
 from helpers import KEY, decay_model
 
 import node_train as nt
-from node_train.planning.batch_size import largest_within
+from node_train.planning.largest import largest_within
 from node_train.planning.peak import Peak
 from node_train.planning.program import Program
 from node_train.planning.tracing import TracedStep
@@ -95,7 +95,7 @@ def test_the_search_for_a_size_is_close_and_quick(seed):
         asked.append(size)
         return 3 * MIB + slope * size + curve * size**2
 
-    found = largest_within(need, int(rng.integers(1, 512)), limit)
+    found = largest_within(need, limit, int(rng.integers(1, 512)))
     assert len(asked) <= 7 and found in asked
     assert need(found) <= limit < need(1.03 * found + 1)
 

@@ -12,7 +12,8 @@ import node_train as nt
 from node_train.backend import compile_options
 from node_train.backend.compile_options import PLAIN, CompileOptions, SuitableOptions
 from node_train.backend.gpu.memory import GpuMemory
-from node_train.planning.program import Executable, Program
+from node_train.planning.executable import Executable
+from node_train.planning.program import Program
 from node_train.training.batches import Inputs
 
 

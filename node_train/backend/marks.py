@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive
 from jax.interpreters import ad, mlir
+from jax.ref import AbstractRef
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Int
 
@@ -60,7 +61,7 @@ def step_counts(closed: Any, args: Sequence[Any]) -> Counts:
     """Return all the counts of a closed jaxpr's solves, and leave its `Ref`s as they are."""
 
     def copied(x: Any) -> Any:
-        return jax.new_ref(x[...]) if isinstance(jax.typeof(x), jax.ref.AbstractRef) else x
+        return jax.new_ref(x[...]) if isinstance(jax.typeof(x), AbstractRef) else x
 
     consts, args = (list(map(copied, xs)) for xs in (closed.consts, args))
     return _Evaluator(has_only_counts=True).run(unclosed(closed), args, consts)[1]

@@ -1,4 +1,4 @@
-"""Lets XLA compile one program while others are prepared, as one compilation leaves cores idle."""
+"""Lets XLA compile one program while others are traced, as one compilation leaves cores idle."""
 
 import concurrent.futures
 from collections.abc import Callable
@@ -8,15 +8,15 @@ T = TypeVar("T")
 _running: set[concurrent.futures.Future] = set()
 
 
-def beside(work: Callable[[], T], meanwhile: Callable[[], None]) -> T:
-    """`work` gets another thread, so it must trace nothing: JAX's settings are per thread."""
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        _running.add(future := pool.submit(work))
-        future.add_done_callback(_running.discard)
-        meanwhile()
-        return future.result()
+def submit(work: Callable[[], T]) -> concurrent.futures.Future[T]:
+    """Start `work` in another thread. It must trace nothing, as JAX's settings are per thread."""
+    pool = concurrent.futures.ThreadPoolExecutor(1)
+    _running.add(future := pool.submit(work))
+    future.add_done_callback(_running.discard)
+    pool.shutdown(wait=False)
+    return future
 
 
 def wait() -> None:
-    """Call this before measuring the process's memory."""
+    """Wait for all such work, which would disturb a measurement of the process's memory."""
     concurrent.futures.wait(list(_running))

@@ -16,16 +16,11 @@ from ..strategies.allowed import AllowedStrategies, StrategyArgument
 from ..strategies.candidate import Candidate
 from .arguments import is_dynamic
 from .budget import Budget
+from .largest import largest_within
 from .messages import ran_out_while_planning, refusal
 from .parts import least_part, most_samples
 from .program import Program
 from .tracing import TracedStep
-
-# The search ends when it knows the answer this closely.
-_PRECISION = 0.03
-_MOST_COMPILATIONS = 8
-# JAX counts the elements along an axis in 32 bits.
-_MOST_SAMPLES = 2**31 - 1
 
 
 def largest_batch(
@@ -121,12 +116,12 @@ def most_samples_within(
 ) -> int:
     """By the smallest of the candidates that the planner tries, whose need is close to linear."""
     program = program_of(example)
-    limit_bytes = min(program.budget_bytes(budget), program.free_bytes())
+    limit_bytes = min(program.device.budget_bytes(budget), program.device.free_bytes())
     traced = TracedStep.of(program.on_this_machine(), allowed)
     strategy, options = traced.group[0], PLAIN
     if strategy.allows_compile_options:
         likeliest = SuitableOptions.of(
-            traced.traced.jaxpr, program.platform, traced.is_shared
+            traced.traced.jaxpr, program.device.platform, traced.is_shared
         ).likeliest
         options = likeliest & ~(CompileOptions.PRODUCTS | CompileOptions.CHANNELS_LAST)
     candidate = allowed.pinned or Candidate(strategy, options)
@@ -135,7 +130,7 @@ def most_samples_within(
     def compiled(candidate: Candidate, samples: int) -> Footprint | None:
         """On a GPU, compiling tunes kernels on real buffers, and so can run out of memory."""
         program = program_of(samples)
-        flags = candidate.compiler_options(program.platform)
+        flags = candidate.compiler_options(program.device.platform)
         with may_run_out():
             traced = program.trace(candidate.adjoint())
             return program.compile(traced, candidate.options, flags).footprint
@@ -150,7 +145,7 @@ def most_samples_within(
         footprint = compiled(candidate, samples)
         return footprint and footprint.safe_budget_bytes
 
-    if found := largest_within(needed_bytes, example, limit_bytes):
+    if found := largest_within(needed_bytes, limit_bytes, example):
         return found
     least = compiled(candidate, 1)
     raise (
@@ -158,36 +153,3 @@ def most_samples_within(
         if least
         else ran_out_while_planning(2 * limit_bytes)
     )
-
-
-def largest_within(needed_bytes: Callable[[int], int | None], start: int, limit_bytes: int) -> int:
-    """Return about the largest size whose need was seen to be within the limit, or 0.
-
-    A need of None says only that the size is too large.
-    """
-    tried, size = {}, max(start, 1)
-    while True:
-        tried[size] = needed_bytes(size)
-        needs = {n: need for n, need in tried.items() if need is not None}
-        low = max((n for n, need in needs.items() if need <= limit_bytes), default=0)
-        high = min((n for n in tried if n > low), default=_MOST_SAMPLES + 1)
-        is_close = high - low <= max(_PRECISION * low, 1)
-        if is_close or (low and len(tried) >= _MOST_COMPILATIONS):
-            return low
-        guess = _crossing(needs, limit_bytes) if len(needs) > 1 else 4 * size if low else size / 4
-        if guess >= high and high not in needs:
-            guess = (low + high) / 2
-        if low and low <= guess <= (1 + _PRECISION) * low:
-            return low
-        size = int(min(max(guess * (1 - _PRECISION / 3), low + 1), high - 1))
-
-
-def _crossing(needs: dict[int, int], limit_bytes: int) -> float:
-    """Where a parabola through the latest sizes meets the limit. A loss may compare all pairs."""
-    sizes, values = np.array(list(needs.items())[-3:], float).T
-    for degree in range(len(sizes) - 1, 0, -1):
-        curve = np.polynomial.Polynomial.fit(sizes, values - limit_bytes, degree)
-        rising = [x.real for x in curve.roots() if not x.imag and curve.deriv()(x.real) > 0]
-        if rising:
-            return rising[0]
-    return 4 * sizes.max() if values.max() <= limit_bytes else sizes.min() / 4

@@ -59,8 +59,8 @@ class Comparison:
             ("planned", self.planned_s, self.planned_bytes),
             ("stock", self.stock_s, self.stock_bytes),
         ):
-            cells = time_s and format_seconds(time_s), size and format_bytes(size)
-            rows.append((name, cells[0] or "-", cells[1] or "-"))
+            time_cell = format_seconds(time_s) if time_s else "-"
+            rows.append((name, time_cell, format_bytes(size) if size else "-"))
         lines = [f"{name:<8}{time_s:>12}{size:>12}" for name, time_s, size in rows]
         verdict = self.stock_failure or f"Their outputs differ by {self.difference:.1e} at most."
         return "\n".join([f"On {self.plan.device}, with {self.plan.candidate}:", *lines, verdict])
@@ -154,7 +154,7 @@ def _stock(
             return None, None, f"Stock diffrax cannot trace the step: {first_line}"
         stock = lowered.compile()
         size = program.footprint(stock.compiled, found.executable.traced).predicted_bytes
-        if size > program.free_bytes():
+        if size > program.device.free_bytes():
             return None, size, "Stock diffrax does not fit the device."
         return stock, size, None
     return None, None, "Stock diffrax ran out of memory."

@@ -1,9 +1,10 @@
 """Compiles, times and measures a step's candidates for the search."""
 
 import collections
+import concurrent.futures
 import contextlib
 import dataclasses
-import functools
+import time
 from collections.abc import Callable, Iterator, Sequence
 
 import jax
@@ -14,9 +15,11 @@ from ..backend.footprint import Footprint, may_run_out
 from ..strategies import Solve
 from ..strategies.candidate import Candidate
 from ..units import format_bytes, format_seconds
+from . import background
 from .distance import agree
+from .executable import Executable, Traced
 from .parts import most_samples
-from .program import Executable, Program, Traced
+from .program import Program
 from .real_peak import with_real_peak
 from .timing import time_candidate
 from .tracing import MarkSolvesAdjoint
@@ -47,15 +50,12 @@ class CompiledCandidates:
         rough_bytes: int,
         solves: Sequence[Solve],
         returns_counts: bool = False,
-        meanwhile: Callable[[Candidate], None] | None = None,
     ) -> None:
         self._program, self._say, self._samples = program, say, most_samples(solves)
         self._returns_counts = returns_counts
         self._is_adaptive = any(solve.steps_vary for solve in solves)
         self._limit_bytes, self._rough_bytes = limit_bytes, rough_bytes
-        # With ample memory the first candidate tends to win. On a GPU, compiling runs kernels.
-        is_likely = limit_bytes >= rough_bytes and program.platform == "cpu"
-        self._meanwhile = meanwhile if is_likely and not program.spans_hosts else None
+        self._started: dict[str, concurrent.futures.Future[Executable]] = {}
         self._traces: dict[str, Traced] = {}
         self._executables: dict[str, Executable] = {}
         self._measured: set[str] = set()
@@ -72,7 +72,7 @@ class CompiledCandidates:
         """With an even share of the tracing. All hosts get the same."""
         trace_s = sum(traced.trace_s for traced in self._traces.values())
         times = [x.compile_s + trace_s / len(self._executables) for x in self._executables.values()]
-        return list(map(self._program.agreed_max, times))
+        return list(map(self._program.device.agreed_max, times))
 
     def executable(self, candidate: Candidate) -> Executable:
         """Of a candidate that has a footprint. Unless measured, it is taken to be like the rest."""
@@ -101,19 +101,36 @@ class CompiledCandidates:
         return f"{size} and a margin of {margin}: does not fit in {format_bytes(self._limit_bytes)}"
 
     def _trace(self, candidate: Candidate) -> Traced:
-        if not self._returns_counts:
-            return self._program.trace(candidate.adjoint())
-        marked = self._program.trace(MarkSolvesAdjoint(candidate.adjoint(), ()))
-        return self._program.with_step_counts(marked)
+        """Trace the step, once for all candidates that differ only in how they are compiled."""
+        program, key = self._program, repr(candidate.with_(options=PLAIN, memory_first=False))
+        if key not in self._traces and self._returns_counts:
+            marked = program.trace(MarkSolvesAdjoint(candidate.adjoint(), ()))
+            self._traces[key] = program.with_step_counts(marked)
+        elif key not in self._traces:
+            self._traces[key] = program.trace(candidate.adjoint())
+        return self._traces[key]
+
+    def _compiler(self, candidate: Candidate) -> Callable[[], Executable]:
+        """Trace and lower a candidate, and return the function that compiles it."""
+        program, traced = self._program, self._trace(candidate)
+        started = time.perf_counter()
+        lowered = program.lower(traced, candidate.options)
+        lower_s = time.perf_counter() - started
+
+        def compile_() -> Executable:
+            flags = candidate.compiler_options(program.device.platform)
+            executable = program.compile(traced, candidate.options, flags, lowered)
+            return dataclasses.replace(executable, compile_s=lower_s + executable.compile_s)
+
+        return compile_
+
+    def start_compiling(self, candidate: Candidate) -> None:
+        """Let XLA compile a candidate in another thread, until its footprint is asked for."""
+        self._started[repr(candidate)] = background.submit(self._compiler(candidate))
 
     def _compile(self, candidate: Candidate) -> Executable:
-        program, key = self._program, repr(candidate.with_(options=PLAIN, memory_first=False))
-        if key not in self._traces:
-            self._traces[key] = self._trace(candidate)
-        flags = candidate.compiler_options(program.platform)
-        meanwhile = self._meanwhile and functools.partial(self._meanwhile, candidate)
-        self._meanwhile = None
-        return program.compile(self._traces[key], candidate.options, flags, meanwhile)
+        started = self._started.pop(repr(candidate), None)
+        return started.result() if started else self._compiler(candidate)()
 
     def check_peak(self, candidate: Candidate) -> None:
         key, program = repr(candidate), self._program
@@ -142,7 +159,7 @@ class CompiledCandidates:
                 candidate,
                 self.times,
                 lambda each, calls: program.least_s(self.executable(each), calls),
-                needs_warm_up=program.platform != "cpu",
+                needs_warm_up=program.device.platform != "cpu",
             )
             self._say(f"  it takes {format_seconds(self.times[candidate])}")
             self._require_agreement(candidate)
@@ -154,7 +171,7 @@ class CompiledCandidates:
         twins = [
             x for x in self.times if x.strategy.name == name and x.options != candidate.options
         ]
-        if not twins or program.spans_hosts:
+        if not twins or program.device.spans_hosts:
             return
         twin = min(twins, key=lambda other: len(other.options ^ candidate.options))
         outputs = [program.outputs(self.executable(each)) for each in (candidate, twin)]
@@ -172,7 +189,7 @@ class CompiledCandidates:
                 yield
             failure = "The device ran out of memory" if attempt.ran_out else None
         except jax.errors.JaxRuntimeError as error:
-            if not self.times or self._program.spans_hosts:
+            if not self.times or self._program.device.spans_hosts:
                 raise
             failure = f"XLA failed ({str(error).splitlines()[0]})"
         if failure:

@@ -52,7 +52,7 @@ def _gap_and_norm(found: object, expected: object) -> tuple[float, float]:
 
 
 def _numbers(leaf: object) -> np.ndarray:
-    if isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+    if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
         leaf = jax.random.key_data(leaf)
     array = np.asarray(leaf)
     return array.astype(complex if np.iscomplexobj(array) else float)

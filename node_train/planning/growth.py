@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -27,7 +28,7 @@ class GrowthWatch:
     def __init__(self, plan: Plan) -> None:
         self._plan, self._solves = plan, list(plan.solves)
         self._steps = [solve.steps(rejected_too=True) for solve in plan.solves]
-        self._pending: jax.Array | None = None
+        self._pending: Any = None
 
     def expect(self, counts: jax.Array | None) -> None:
         # If the host runs ahead, the latest counts are never ready, so the earliest are kept.

@@ -14,8 +14,8 @@ from ..backend import lowering
 from ..backend.default_adjoint import planned_adjoint, with_adjoint, with_adjoint_argument
 from ..strategies.allowed import AllowedStrategies, StrategyArgument
 from .budget import Budget, parse_budget
+from .executable import Executable
 from .planned_function import Entry, PlannedFunction, Settings
-from .program import Executable
 from .result import Plan
 from .step_call import StepCall, with_call
 

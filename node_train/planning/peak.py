@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ..backend import sources
 from ..backend.buffers import Array, Lifetimes
-from .program import Executable
+from .executable import Executable
 
 _PROFILE_POINTS = 200
 

@@ -23,9 +23,10 @@ from ..waiting import say, waiting
 from .arguments import changed_layout, changed_shapes, names_of, require_concrete, require_hashable
 from .budget import Budget, BudgetError, oversized
 from .changing_numbers import NumberHistory, TracedNumbers, passed_on_if_alike
+from .device import Device
 from .distance import agree
 from .growth import GrowthWatch
-from .planner import plan_program
+from .planner import Planner
 from .program import Program
 from .result import Plan
 from .step_call import StepCall, with_call
@@ -65,7 +66,7 @@ class PlannedFunction:
         self._lock = threading.RLock()
         self.table: PlanTable[Hashable, Entry] = PlanTable(GpuMemory([]))
         self._histories: dict[Hashable, NumberHistory] = {}
-        self._devices: tuple[str, int] | None = None
+        self._device_kind: tuple[str, int] | None = None
         self.latest: Entry | None = None
 
     def run(self, call: StepCall) -> PyTree:
@@ -133,19 +134,15 @@ class PlannedFunction:
             return self.table[key]
 
     def _adopt(self, call: StepCall, key: Any, plan: Plan) -> Entry:
-        program = self._program(call)
-        if (devices := (program.platform, program.local_device_count)) != self._devices:
-            is_first, self._devices = self._devices is None, devices
+        """Put a plan into the table, whose memory follows the device of the latest plan."""
+        device = Device(call.arrays, self._settings.target)
+        is_real_first = not self.table and not device.target
+        if is_real_first and (warning := oversized(device.first, plan.budget_bytes)):
+            warnings.warn(warning, stacklevel=2)
+        if (device.platform, device.local_count) != self._device_kind:
+            self._device_kind = device.platform, device.local_count
             self.table.memory.close()
-            self.table.memory = GpuMemory([program.device])
-            if program.platform == "cpu":
-                self.table.memory = CpuMemory(plan.budget_bytes, program.local_device_count)
-            if (
-                is_first
-                and not program.gpu
-                and (text := oversized(program.device, plan.budget_bytes))
-            ):
-                warnings.warn(text, stacklevel=2)
+            self.table.memory = device.memory(plan.budget_bytes)
         if key not in self.table and key[1]:
             self._histories.setdefault(key[0], NumberHistory()).static.append(call.numbers)
         self.table.adopt(key, entry := Entry(plan, call.keywords, GrowthWatch(plan)))
@@ -182,7 +179,7 @@ class PlannedFunction:
                 compiling_for(settings.target),
                 waiting("tracing and compiling", is_shown=settings.progress),
             ):
-                return plan_program(
+                return Planner(
                     program,
                     allowed,
                     budget,
@@ -190,7 +187,7 @@ class PlannedFunction:
                     progress=settings.progress,
                     returns_counts=settings.follows_growth,
                     longer=longer,
-                )
+                ).plan()
 
         if plans:
             self.table.memory.pause()

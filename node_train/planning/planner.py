@@ -1,13 +1,12 @@
 """Plans one program: traces it, counts its solver steps, searches, and remembers the winner."""
 
+import contextlib
 import dataclasses
 import functools
 import math
-import sys
 from collections.abc import Callable, Sequence
 
 import jax
-from tqdm import tqdm
 
 from ..backend import effects
 from ..backend.compile_options import CompileOptions, SuitableOptions
@@ -20,6 +19,7 @@ from ..strategies.allowed import AllowedStrategies
 from ..strategies.candidate import Candidate
 from ..strategies.fixed import NO_STRATEGY
 from ..units import format_bytes, format_seconds
+from ..waiting import say
 from . import cache, messages
 from .budget import Budget, BudgetError, limit_advice
 from .compiled import CompiledCandidates, DisagreementError
@@ -28,7 +28,7 @@ from .parts import most_samples
 from .peak import Peak
 from .program import Program
 from .result import Plan, itemise
-from .search import SearchResult, search
+from .search import SearchResult, first_candidate, search
 from .sizing import Space
 from .timing import Costs, MachineLoad, fresh_byte_s
 from .tracing import StepCounts, TracedStep
@@ -41,91 +41,165 @@ _ESTIMATE = (
 )
 
 
-def plan_program(
-    program: Program,
-    allowed: AllowedStrategies,
-    budget: Budget,
-    *,
-    calls: int | None,
-    progress: bool,
-    allows_segments: bool = True,
-    meanwhile: Callable[[Candidate], None] | None = None,
-    returns_counts: bool = False,
-    longer: Sequence[Solve] = (),
-) -> Plan:
-    """Return the fastest plan of a program that fits `budget`, or raise `BudgetError`.
+class Planner:
+    """Finds the plan for one program.
+
+    Making a planner traces the step and counts its solver steps. `plan` then searches.
 
     Args:
+        program: The step and its example arguments.
+        allowed: The strategies to choose from.
+        budget: The memory that the plan may take.
         calls: How often the program will be called, if that is known.
-        meanwhile: May be called with the likely winner while that compiles.
+        progress: Whether to say what is being done.
+        allows_segments: Whether the field may be rematerialised, which needs a compiler flag.
         returns_counts: Whether the program is to return its step counts, if they can matter.
         longer: Its solves with the step counts of an earlier call, to be planned for at least.
     """
 
-    def say(message: str) -> None:
-        if progress:
-            tqdm.write(f"plan: {message}", file=sys.stderr)
+    def __init__(
+        self,
+        program: Program,
+        allowed: AllowedStrategies,
+        budget: Budget,
+        *,
+        calls: int | None,
+        progress: bool,
+        allows_segments: bool = True,
+        returns_counts: bool = False,
+        longer: Sequence[Solve] = (),
+    ) -> None:
+        def report(message: str) -> None:
+            if progress:
+                say(f"plan: {message}")
 
-    budget_bytes, free_bytes = program.budget_bytes(budget), program.free_bytes()
-    limit_bytes = min(budget_bytes, free_bytes)
-    step = TracedStep.of(program.on_this_machine(), allowed)
-    if step.group == (NO_STRATEGY,):
-        allowed = AllowedStrategies.exactly(Candidate(NO_STRATEGY))
-    if not step.is_differentiated:
-        # Nothing is stored, so there is no size to choose and no need to count.
-        allowed = dataclasses.replace(allowed, groups=(step.group[:1],), is_resized=False)
-        step, counts = dataclasses.replace(step, group=step.group[:1]), StepCounts(step.solves)
-    elif program.gpu:
-        counts = _count_for_target(program, allowed, step, say)
-    else:
-        counts = _count_steps(step, limit_bytes, say)
-    if longer:
-        counts = counts._replace(solves=list(map(_longer_of, counts.solves, longer)))
-    space = _space(program, allowed, step, counts, calls, allows_segments)
-    compiled = CompiledCandidates(
-        program,
-        say,
-        limit_bytes=limit_bytes,
-        rough_bytes=space.rough_bytes,
-        solves=space.solves,
-        # Hosts could not agree on when to plan again without waiting for one another.
-        returns_counts=returns_counts and allowed.is_resized and not program.spans_hosts,
-        meanwhile=meanwhile,
-    )
-    is_measured = program.runnable and not effects.has_effects(step.traced.jaxpr)
-    remembers = allowed.is_timed and is_measured and not program.spans_hosts
-    key = _key(step, space, limit_bytes) if remembers else None
-    (found, fits), notes = _search_with_sound_options(program, space, compiled, limit_bytes, key)
-    if not fits:
-        raise _refusal(program, step, space, compiled, found, budget_bytes, free_bytes)
+        self._program, device = program, program.device
+        self._budget_bytes = device.budget_bytes(budget)
+        self._free_bytes = device.free_bytes()
+        self._limit_bytes = min(self._budget_bytes, self._free_bytes)
 
-    if free_bytes < budget_bytes:
-        advice = "" if space.on_cpu or program.gpu else limit_advice()
-        notes.append(f"Only {format_bytes(free_bytes)} is free, so it keeps to that.{advice}")
-    if program.gpu:
-        notes.append(_ESTIMATE)
-    executable = compiled.executable(found)
-    footprint = executable.footprint
-    compile_times = [*compiled.compile_times(), *(each.compile_s for each in counts.compiled)]
-    return Plan(
-        step=executable,
-        adjoint=found.adjoint(),
-        budget_bytes=budget_bytes,
-        predicted_bytes=footprint.predicted_bytes,
-        margin_bytes=footprint.needed_bytes - footprint.predicted_bytes,
-        parts=itemise(footprint, found, space.solves),
-        device=program.device_name,
-        compilations=len(compile_times),
-        compile_s=step.traced.trace_s + sum(compile_times),
-        notes=(*compiled.failures.values(), *step.notes, *notes),
-        executable=executable,
-        candidate=found,
-        solves=tuple(space.solves),
-        is_estimate=program.gpu is not None,
-        peak=functools.cache(
-            functools.partial(Peak.of, executable, step.solve_lines, program.definition_line)
-        ),
-    )
+        step = TracedStep.of(program.on_this_machine(), allowed)
+        if step.group == (NO_STRATEGY,):
+            allowed = AllowedStrategies.exactly(Candidate(NO_STRATEGY))
+        if not step.is_differentiated:
+            # Nothing is stored, so there is no size to choose and no need to count.
+            step = dataclasses.replace(step, group=step.group[:1])
+            allowed = dataclasses.replace(allowed, groups=(step.group,), is_resized=False)
+            counts = StepCounts(step.solves)
+        elif device.target:
+            counts = _count_for_target(program, allowed, step, report)
+        else:
+            counts = _count_steps(step, self._limit_bytes, report)
+        if longer:
+            counts = counts._replace(solves=list(map(_longer_of, counts.solves, longer)))
+
+        self._step, self._counters = step, counts.compiled
+        self._space = _space(program, allowed, step, counts, calls, allows_segments)
+        self._compiled = CompiledCandidates(
+            program,
+            report,
+            limit_bytes=self._limit_bytes,
+            rough_bytes=self._space.rough_bytes,
+            solves=self._space.solves,
+            # Hosts could not agree on when to plan again without waiting for one another.
+            returns_counts=returns_counts and allowed.is_resized and not device.spans_hosts,
+        )
+        is_measured = program.runnable and not effects.has_effects(step.traced.jaxpr)
+        remembers = allowed.is_timed and is_measured and not device.spans_hosts
+        self._key = _key(step, self._space, self._limit_bytes) if remembers else None
+
+    def start_likeliest(self) -> Candidate | None:
+        """Start compiling the likely winner in another thread, and return it if there is one.
+
+        With ample memory the first candidate tends to win. On a GPU, compiling runs kernels, so
+        nothing else may be compiled beside it.
+        """
+        space, device = self._space, self._program.device
+        if self._limit_bytes < space.rough_bytes or not space.on_cpu or device.spans_hosts:
+            return None
+        known = _recall(space, self._key) if self._key else None
+        likeliest = known or first_candidate(space, self._limit_bytes)
+        with contextlib.suppress(LoweringError):  # The search will meet it again, and go without.
+            self._compiled.start_compiling(likeliest)
+        return likeliest
+
+    def plan(self) -> Plan:
+        """Return the fastest plan that fits, or raise `BudgetError`."""
+        program, step, compiled = self._program, self._step, self._compiled
+        device, solves = program.device, self._space.solves
+        (found, fits), notes = self._search(self._space, self._key)
+        if not fits:
+            raise self._refusal(found)
+        if self._free_bytes < self._budget_bytes:
+            advice = "" if self._space.on_cpu or device.target else limit_advice()
+            free = format_bytes(self._free_bytes)
+            notes.append(f"Only {free} is free, so it keeps to that.{advice}")
+        if device.target:
+            notes.append(_ESTIMATE)
+        executable = compiled.executable(found)
+        footprint = executable.footprint
+        compile_times = [*compiled.compile_times(), *(each.compile_s for each in self._counters)]
+        return Plan(
+            step=executable,
+            adjoint=found.adjoint(),
+            budget_bytes=self._budget_bytes,
+            predicted_bytes=footprint.predicted_bytes,
+            margin_bytes=footprint.needed_bytes - footprint.predicted_bytes,
+            parts=itemise(footprint, found, solves),
+            device=device.name,
+            compilations=len(compile_times),
+            compile_s=step.traced.trace_s + sum(compile_times),
+            notes=(*compiled.failures.values(), *step.notes, *notes),
+            executable=executable,
+            candidate=found,
+            solves=tuple(solves),
+            is_estimate=device.target is not None,
+            peak=functools.cache(
+                functools.partial(Peak.of, executable, step.solve_lines, program.definition_line)
+            ),
+        )
+
+    def _search(self, space: Space, key: list | None) -> tuple[SearchResult, list[str]]:
+        """Search, and begin again without any compile option that fails or changes the results."""
+        compiled = self._compiled
+        try:
+            result, notes = _recall_or_search(space, compiled, self._limit_bytes, key)
+            is_untried = result.fits and result.candidate not in compiled.times
+            if is_untried and CompileOptions.COMMAND_BUFFERS in result.candidate.options:
+                compiled.time(result.candidate)  # Only a run shows whether XLA can capture it.
+            return result, notes
+        except DisagreementError as error:
+            options, note = space.options.without(error.options), str(error)
+        except (jax.errors.JaxRuntimeError, LoweringError) as error:
+            if failure := failed_check(error):
+                raise failure from None
+            if not space.options.possible or self._program.device.spans_hosts:
+                raise
+            # Another XLA may not know an option, or may fail with it.
+            options, key = SuitableOptions(), None
+            note = f"XLA failed ({str(error).splitlines()[0]}), so it has no compile options."
+        result, notes = self._search(dataclasses.replace(space, options=options), key)
+        return result, [note, *notes]
+
+    def _refusal(self, least: Candidate) -> BudgetError:
+        """Return the error that says what the candidate with the least need would take."""
+        if not (footprint := self._compiled.footprint(least)):
+            return messages.ran_out_while_planning(2 * self._limit_bytes)
+        step, solves = self._step, self._space.solves
+        samples = most_samples(solves)
+        solved_share = min((least.samples_at_once or samples) / samples, 1)
+        real_solves = [solve for solve in solves if solve.state_bytes]
+        executable = self._compiled.executable(least)
+        return messages.refusal(
+            footprint,
+            self._budget_bytes,
+            self._free_bytes,
+            least.as_stored(solves) if least.samples_at_once == 1 else real_solves,
+            itemise(footprint, least, solves),
+            messages.largest_outside_solves(step.traced.jaxpr, solved_share),
+            Peak.of(executable, step.solve_lines, self._program.definition_line),
+            least.samples_at_once,
+        )
 
 
 def _longer_of(solve: Solve, seen: Solve) -> Solve:
@@ -136,49 +210,24 @@ def _longer_of(solve: Solve, seen: Solve) -> Solve:
     )
 
 
-def _search_with_sound_options(
-    program: Program, space: Space, compiled: CompiledCandidates, limit_bytes: int, key: list | None
-) -> tuple[SearchResult, list[str]]:
-    """Search, and begin again without any compile option that fails or changes the results."""
-    try:
-        result, notes = _recall_or_search(space, compiled, limit_bytes, key)
-        is_untried = result.fits and result.candidate not in compiled.times
-        if is_untried and CompileOptions.COMMAND_BUFFERS in result.candidate.options:
-            compiled.time(result.candidate)  # Only a run shows whether its loops can be captured.
-        return result, notes
-    except DisagreementError as error:
-        options, note = space.options.without(error.options), str(error)
-    except (jax.errors.JaxRuntimeError, LoweringError) as error:
-        if failure := failed_check(error):
-            raise failure from None
-        if not space.options.possible or program.spans_hosts:
-            raise
-        # Another XLA may not know an option, or may fail with it.
-        options, key = SuitableOptions(), None
-        note = f"XLA failed ({str(error).splitlines()[0]}), so it has no compile options."
-    space = dataclasses.replace(space, options=options)
-    result, notes = _search_with_sound_options(program, space, compiled, limit_bytes, key)
-    return result, [note, *notes]
-
-
-def _count_steps(step: TracedStep, limit_bytes: int, say: Callable[[str], None]) -> StepCounts:
+def _count_steps(step: TracedStep, limit_bytes: int, report: Callable[[str], None]) -> StepCounts:
     if step.program.runnable and step.group != (NO_STRATEGY,):
-        say("counting solver steps")
+        report("counting solver steps")
         with may_run_out():
             return step.counted(limit_bytes)
     return StepCounts(step.solves)
 
 
 def _count_for_target(
-    program: Program, allowed: AllowedStrategies, step: TracedStep, say: Callable[[str], None]
+    program: Program, allowed: AllowedStrategies, step: TracedStep, report: Callable[[str], None]
 ) -> StepCounts:
     """A CPU could take an hour to solve a batch that is made for a GPU."""
     share = _MOST_COUNTED_BYTES / step.program.rough_bytes(step.traced)
     thinned = program.thinned_to(share) if share < 1 else None
     few = thinned and TracedStep.of(thinned, allowed)
     if not few or len(few.solves) != len(step.solves):
-        return _count_steps(step, step.program.free_bytes(), say)
-    counts = _count_steps(few, step.program.free_bytes(), say)
+        return _count_steps(step, step.program.device.free_bytes(), report)
+    counts = _count_steps(few, step.program.device.free_bytes(), report)
     solves = [
         dataclasses.replace(solve, attempts=counted.attempts, accepted=counted.accepted)
         for solve, counted in zip(step.solves, counts.solves, strict=True)
@@ -194,22 +243,22 @@ def _space(
     calls: int | None,
     allows_segments: bool,
 ) -> Space:
-    will_grow, on_cpu = (calls or 0) >= _LONG_RUN_STEPS, program.platform == "cpu"
+    will_grow, on_cpu = (calls or 0) >= _LONG_RUN_STEPS, program.device.platform == "cpu"
     solves = [
         dataclasses.replace(
-            solve, will_grow=will_grow, narrowing=narrowing_for(solve, program.platform)
+            solve, will_grow=will_grow, narrowing=narrowing_for(solve, program.device.platform)
         )
         for solve in counts.solves
     ]
     options, costs = SuitableOptions(), Costs()
     if step.group[0].allows_compile_options:
-        options = SuitableOptions.of(step.traced.jaxpr, program.platform, step.is_shared)
+        options = SuitableOptions.of(step.traced.jaxpr, program.device.platform, step.is_shared)
     is_tried = allowed.is_timed and counts.forward_s and not effects.has_effects(step.traced.jaxpr)
-    if is_tried and all(has_short_steps(solve, program.platform) for solve in solves):
+    if is_tried and all(has_short_steps(solve, program.device.platform) for solve in solves):
         # These gain most from it, and a short run has no time to try a second candidate.
         options = options.preferring(CompileOptions.COMMAND_BUFFERS)
     if on_cpu and counts.forward_s:
-        costs = Costs(byte_s=program.agreed_max(fresh_byte_s()))
+        costs = Costs(byte_s=program.device.agreed_max(fresh_byte_s()))
         # Fixed steps are counted without a call of the field, so their time says nothing.
         if all(solve.steps_vary for solve in solves):
             costs = dataclasses.replace(costs, forward_s=counts.forward_s)
@@ -228,7 +277,7 @@ def _key(step: TracedStep, space: Space, limit_bytes: int) -> list:
         round(math.log10(space.calls or 0.1)),
         [bool(solve.narrowing) for solve in space.solves],
     )
-    return [fingerprint(step.traced.closed), step.program.device_name, *ranges]
+    return [fingerprint(step.traced.closed), step.program.device.name, *ranges]
 
 
 def _recall_or_search(
@@ -252,30 +301,3 @@ def _recall(space: Space, key: list) -> Candidate | None:
     except (KeyError, TypeError):
         return None  # There is none, or another version wrote it.
     return found and found.with_(options=found.options & space.options.possible)
-
-
-def _refusal(
-    program: Program,
-    step: TracedStep,
-    space: Space,
-    compiled: CompiledCandidates,
-    least: Candidate,
-    budget_bytes: int,
-    free_bytes: int,
-) -> BudgetError:
-    if not (footprint := compiled.footprint(least)):
-        return messages.ran_out_while_planning(2 * min(budget_bytes, free_bytes))
-    solves, samples = space.solves, most_samples(space.solves)
-    solved_share = min((least.samples_at_once or samples) / samples, 1)
-    return messages.refusal(
-        footprint,
-        budget_bytes,
-        free_bytes,
-        least.as_stored(solves)
-        if least.samples_at_once == 1
-        else [s for s in solves if s.state_bytes],
-        itemise(footprint, least, solves),
-        messages.largest_outside_solves(step.traced.jaxpr, solved_share),
-        Peak.of(compiled.executable(least), step.solve_lines, program.definition_line),
-        least.samples_at_once,
-    )

@@ -6,7 +6,8 @@ import dataclasses
 from ..backend.compile_options import CompileOptions
 from ..backend.cpu.memory import CpuMemory
 from . import background, scratch
-from .program import Executable, Program
+from .executable import Executable
+from .program import Program
 
 # Resident memory sometimes rises by itself, so a small excess has to show in all of these calls.
 _MEASURED_CALLS, _SURE_BYTES = 3, 2**24
@@ -21,7 +22,7 @@ def with_real_peak(
 ) -> Executable:
     """Return the executable with a measured footprint, or unchanged where that cannot matter."""
     counted = dataclasses.replace(executable.footprint, uncounted_bytes=0)
-    if program.platform != "cpu" or not program.has_room_to_run(counted, limit_bytes):
+    if program.device.platform != "cpu" or not program.device.has_room_to_run(counted, limit_bytes):
         return executable
     operations = executable.traced.library_operations
     spare_bytes = limit_bytes - max((each.most_bytes for each in operations), default=0)
@@ -31,7 +32,7 @@ def with_real_peak(
     background.wait()
     was_run = program.can_run(executable)
     sizes = [_excess_bytes(program, executable)] if was_run else []
-    if not program.spans_hosts:
+    if not program.device.spans_hosts:
         alone = scratch.worth_running_alone(operations, was_run=was_run)
         sizes += [_scratch_bytes(operation, executable.options) for operation in alone]
     if not sizes:
@@ -53,13 +54,13 @@ def _excess_bytes(program: Program, executable: Executable) -> int:
 
     def peak_growth_bytes(*, is_measured: bool) -> int:
         arrays = program.arguments()
-        memory = CpuMemory(counted.needed_bytes, program.local_device_count)
+        memory = CpuMemory(counted.needed_bytes, program.device.local_count)
         with contextlib.closing(memory):
             memory.expect(counted)
             if is_measured:
                 memory.measure_from_here(0)
             memory.run(lambda: executable.compiled(*arrays), is_warm_up=True)
-            return int(program.agreed_max(memory.peak_bytes() or 0))
+            return int(program.device.agreed_max(memory.peak_bytes() or 0))
 
     peak_growth_bytes(is_measured=False)  # The first call also loads code and starts threads.
     most_bytes = 0

@@ -9,9 +9,9 @@ import diffrax
 from ..backend.footprint import WORKING, Footprint
 from ..strategies import Solve
 from ..strategies.candidate import Candidate
+from .executable import Executable
 from .messages import LISTED_BUFFERS, STORED, TAPE, describe
 from .peak import Buffer, Peak
-from .program import Executable
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

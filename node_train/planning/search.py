@@ -1,7 +1,7 @@
 """Chooses the fastest candidate that fits a limit."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple, cast
 
 from ..backend.compile_options import CompileOptions
 from ..strategies.candidate import Candidate
@@ -35,6 +35,32 @@ def search(space: Space, measure: Measure, limit_bytes: int) -> SearchResult:
                 return SearchResult(found, fits=True)
         # The guess was wrong, or all footprints have been corrected by a real peak.
         is_ample = False
+
+
+class _Asked(Exception):
+    """Carries the first candidate that a search asks about."""
+
+
+class _Unmeasured:
+    """A `Measure` that ends the search at its first question."""
+
+    times: ClassVar[dict[Candidate, float]] = {}
+
+    def __contains__(self, candidate: Candidate) -> bool:
+        return False
+
+    def footprint(self, candidate: Candidate) -> None:
+        raise _Asked(candidate)
+
+    check_peak = footprint
+
+
+def first_candidate(space: Space, limit_bytes: int) -> Candidate:
+    """Return the candidate that `search` would compile first."""
+    try:
+        return search(space, cast(Measure, _Unmeasured()), limit_bytes).candidate
+    except _Asked as asked:
+        return asked.args[0]
 
 
 def _smallest(sizing: Sizing) -> Candidate:

@@ -10,6 +10,7 @@ from ..backend.footprint import WORKING, Footprint
 from ..strategies import AbstractStrategy, Solve
 from ..strategies.allowed import AllowedStrategies
 from ..strategies.candidate import Candidate
+from .largest import largest_within
 from .parts import Parts, least_part, most_samples
 from .timing import Costs, fastest
 
@@ -17,7 +18,6 @@ Option = TypeVar("Option")
 
 # Recomputed steps for each solver step, above which a gradient takes about twice as long.
 MAX_RECOMPUTATION = 4.0
-_SHRINKS = (0.02, 0.02, 0.06, 0.18, 0.54)
 # A strategy is compiled if its estimated time is below this share of the leader's. The estimates
 # leave out what a GPU's memory traffic costs, so there the next slower one is timed too.
 _WORTH_TIMING_ON_CPU, _WORTH_TIMING_ON_GPU = 0.9, 1.4
@@ -219,30 +219,27 @@ def largest_fitting(
     start: tuple[int, int],
     limit: int,
 ) -> Option | None:
-    """The largest option whose measured size is at most `limit`, or None if the smallest is over.
+    """Return the largest option whose measured need is at most `limit`, or None if there is none.
 
     `within(room)` proposes the best option whose `estimate` is at most `room`, or else the
-    smallest. `start` is an (estimate, measurement) pair known already. The true size need not
-    grow with the estimate: nothing is returned unless it was itself measured to fit.
+    smallest. `start` is an estimate and a measured need that are known already.
     """
-    points, best, ceiling = [start], None, float("inf")
-    slope = 1.0
-    for attempt in range(64):
-        room = points[-1][0] + (limit - points[-1][1]) / slope
-        # Each miss shrinks the next try more, so that a model that is far off still ends soon.
-        shrink = _SHRINKS[min(attempt, len(_SHRINKS) - 1)]
-        option = within(min(room, ceiling * (1 - shrink)))
-        size = estimate(option)
-        if size >= ceiling or (best is not None and size <= 1.15 * estimate(best)):
-            break
-        measured = measure(option)
-        if measured > limit:
-            ceiling = size
-        else:
-            best = option
-        if best is not None and attempt > 0:
-            break
-        if size != points[-1][0]:
-            slope = min(max((measured - points[-1][1]) / (size - points[-1][0]), 0.25), 64.0)
-        points.append((size, measured))
-    return best
+    options: dict[int, Option] = {}
+
+    def rounded(room: float) -> int:
+        option = within(room)
+        options.setdefault(size := estimate(option), option)
+        return size
+
+    size, need = start
+    found = largest_within(
+        lambda size: measure(options[size]),
+        limit,
+        start=rounded(size + limit - need),
+        most=math.inf,
+        tries=2,
+        precision=0.3,
+        known={size: need},
+        rounded=rounded,
+    )
+    return None if found is None else options[found]

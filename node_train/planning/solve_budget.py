@@ -26,12 +26,13 @@ from ..strategies.checkpoint import Checkpoint
 from ..strategies.replay import Stages
 from ..units import format_bytes
 from .budget import Budget, BudgetError, parse_budget
+from .device import Device, default_device
+from .largest import largest_within
 from .messages import refusal
 from .parts import leanest
-from .planner import plan_program
-from .program import Program, default_device
+from .planner import Planner
+from .program import Program
 from .real_peak import with_real_peak
-from .sizing import largest_fitting
 
 Run = Callable[[diffrax.AbstractAdjoint], diffrax.Solution]
 
@@ -40,7 +41,7 @@ _ANY = AllowedStrategies(((Stages(), Checkpoint()), (Checkpoint(),)), options=PL
 _FORWARD = AllowedStrategies(((Checkpoint(),),), is_resized=False, options=PLAIN)
 
 
-class _Answer(NamedTuple):
+class _SolvePlan(NamedTuple):
     """For one call of the solve."""
 
     # The fastest that fits, and then smaller ones for a `vmap` that may stand around it.
@@ -53,20 +54,20 @@ class _Answer(NamedTuple):
 
 
 @dataclasses.dataclass(unsafe_hash=True)
-class _Question:
-    """Equal questions have the same answer."""
+class _CacheKey:
+    """Pairs a key with the function that computes its value, which is left out of comparisons."""
 
     key: tuple
-    answer: Callable[[], Any] | None = dataclasses.field(compare=False)
+    compute: Callable[[], Any] | None = dataclasses.field(compare=False)
 
 
 # Without jit, every call of a function would plan its solve again.
 @functools.lru_cache(maxsize=256)
-def _answer(question: _Question) -> Any:
-    # The cache keeps the question, which must not keep the solve's arrays alive.
-    answer, question.answer = question.answer, None
-    assert answer is not None
-    return answer()
+def _cached(key: _CacheKey) -> Any:
+    # The cache keeps the key, which must not keep the solve's arrays alive.
+    compute, key.compute = key.compute, None
+    assert compute is not None
+    return compute()
 
 
 def solve_within(run: Run, budget: Budget) -> diffrax.Solution:
@@ -76,7 +77,7 @@ def solve_within(run: Run, budget: Budget) -> diffrax.Solution:
     is_traced = tuple(isinstance(x, jax.core.Tracer) for x in traced.consts)
     budget = _in_bytes(budget)
     key = (fingerprint(traced), is_traced, default_device(), budget)
-    found: _Answer = _answer(_Question(key, functools.partial(_choose, run, traced, budget)))
+    found: _SolvePlan = _cached(_CacheKey(key, functools.partial(_choose, run, traced, budget)))
     ways = [functools.partial(_with_common_stats, run, adjoint) for adjoint in found.adjoints]
     sample = Sample.trace(*ways)
     solution = sample.on_batch(functools.partial(_on_batch, key, found, sample.functions))
@@ -88,7 +89,7 @@ def _in_bytes(budget: Budget) -> int:
     """Free memory changes all the time, so a share is rounded down to its first three bits."""
     if size := parse_budget(budget, lambda: 0):
         return size
-    size = Program(lambda: None, ()).budget_bytes(budget)
+    size = Device().budget_bytes(budget)
     return size & -(1 << max(size.bit_length() - 3, 0))
 
 
@@ -115,7 +116,7 @@ def _shapes(arrays: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
     return [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in types]
 
 
-def _choose(run: Run, traced: Any, budget: Budget) -> _Answer:
+def _choose(run: Run, traced: Any, budget: Budget) -> _SolvePlan:
     # The field may close over values that are being traced. To compile the solve apart, those
     # become arguments, told from one another by identity.
     tracers = [x for x in traced.consts if isinstance(x, jax.core.Tracer)]
@@ -128,18 +129,18 @@ def _choose(run: Run, traced: Any, budget: Budget) -> _Answer:
     def gradient(inputs: list[Array], *, adjoint: diffrax.AbstractAdjoint) -> Any:
         return _with_gradient(functools.partial(forward, adjoint=adjoint), inputs)
 
-    def plan(fn: Callable, allowed: AllowedStrategies) -> _Answer:
+    def plan(fn: Callable, allowed: AllowedStrategies) -> _SolvePlan:
         program = Program(fn, (_shapes(tracers),), runnable=False)
-        found = plan_program(
+        found = Planner(
             program, allowed, budget, calls=None, progress=False, allows_segments=False
-        )
+        ).plan()
         best, solves = found.candidate, found.solves
         smallest = best.best_within(0, solves)
         sizes: list[Candidate] = [leanest(smallest, solves), smallest] if allowed is _ANY else []
         smaller = (size for size in sizes if size.store_bytes(solves) < best.store_bytes(solves))
         adjoints = [candidate.adjoint() for candidate in dict.fromkeys([best, *smaller])]
         stored_steps = min(found.checkpoints, found.max_steps or found.checkpoints)
-        return _Answer(adjoints, stored_steps, found.predicted_bytes, found.budget_bytes)
+        return _SolvePlan(adjoints, stored_steps, found.predicted_bytes, found.budget_bytes)
 
     if not tracers:
         return plan(forward, _FORWARD)
@@ -154,7 +155,7 @@ def _choose(run: Run, traced: Any, budget: Budget) -> _Answer:
 
 
 def _on_batch(
-    key: tuple, found: _Answer, functions: list[Function], vmaps: Vmaps, arrays: Arrays
+    key: tuple, found: _SolvePlan, functions: list[Function], vmaps: Vmaps, arrays: Arrays
 ) -> Arrays:
     """Only now is it known whether the solve is differentiated, and for how many samples."""
     if found.refusal and any(vmaps.varies):
@@ -166,7 +167,7 @@ def _on_batch(
         return results
     key = (key, repr(vmaps))
     search = functools.partial(_choose_parts, found, functions, vmaps, _shapes(arrays))
-    number, samples = _answer(_Question(key, search))
+    number, samples = _cached(_CacheKey(key, search))
     return _in_parts_or_whole(samples, functions[number], vmaps, arrays)
 
 
@@ -176,7 +177,7 @@ def _in_parts_or_whole(samples: int, function: Function, vmaps: Vmaps, arrays: A
 
 
 def _choose_parts(
-    found: _Answer, functions: list[Function], vmaps: Vmaps, shapes: list[Any]
+    found: _SolvePlan, functions: list[Function], vmaps: Vmaps, shapes: list[Any]
 ) -> tuple[int, int]:
     """Which of the functions to take, and on how many samples at a time."""
     limit, total = found.budget_bytes, vmaps.samples
@@ -205,20 +206,22 @@ def _choose_parts(
         if (whole_bytes := compiled(number, total).needed_bytes) <= limit:
             return number, total
         if (least_bytes := compiled(number, 1).needed_bytes) <= limit:
-            sample_bytes = max((whole_bytes - least_bytes) // (total - 1), 1)
-            samples = largest_fitting(
-                within=lambda room, each=sample_bytes: min(max(int(room // each), 1), total - 1),
-                estimate=lambda samples, each=sample_bytes: samples * each,
-                measure=lambda samples, number=number: compiled(number, samples).needed_bytes,
-                start=(sample_bytes, least_bytes),
-                limit=limit,
+            share = (limit - least_bytes) / (whole_bytes - least_bytes)
+            samples = largest_within(
+                lambda samples, number=number: compiled(number, samples).needed_bytes,
+                limit,
+                start=max(int(1 + share * (total - 1)), 1),
+                tries=2,
+                precision=0.3,
+                known={1: least_bytes, total: whole_bytes},
+                most=total - 1,
             )
             return number, samples or 1
     sizes = (compiled(len(functions) - 1, samples) for samples in (1, total))
     raise refusal(min(sizes, key=lambda size: size.needed_bytes), limit, limit)
 
 
-def _refuse_too_many_copies(found: _Answer, copies: int, arrays: Arrays) -> None:
+def _refuse_too_many_copies(found: _SolvePlan, copies: int, arrays: Arrays) -> None:
     """A `vmap` around the gradient comes too late for the solve to be split."""
     watched = custom_vmap(lambda arrays: arrays)
 

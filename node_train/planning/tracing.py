@@ -24,8 +24,10 @@ from ..strategies import AbstractStrategy, Solve
 from ..strategies.allowed import DIRECT, AllowedStrategies
 from ..strategies.checkpoint import Checkpoint, DiffraxDefault
 from ..strategies.fixed import NO_SOLVE, NO_STRATEGY
+from .executable import Executable, Traced
+from .largest import largest_within
 from .parts import most_samples
-from .program import Executable, Program, Traced
+from .program import Program
 
 Group = tuple[AbstractStrategy, ...]
 
@@ -175,8 +177,8 @@ class TracedStep:
             # diffrax multiplies what comes through the solution's `ts` by the batch size.
             raise UnsupportedError(_SHARED_TIMES)
         # Under `shard_map`, a solve is traced at one device's size already.
-        if program.shards > 1 and not has_any(traced.jaxpr, "shard_map"):
-            solves = [solve.shared_by(program.shards) for solve in solves]
+        if program.device.shards > 1 and not has_any(traced.jaxpr, "shard_map"):
+            solves = [solve.shared_by(program.device.shards) for solve in solves]
             if any(solve.throws for solve in solves):
                 notes.append(_GATHERED)
         return cls(program, group, traced, solves, planned, notes)
@@ -189,36 +191,25 @@ class TracedStep:
     def is_shared(self) -> bool:
         """Whether any of the step runs on several devices."""
         shares = has_any(self.traced.jaxpr, "shard_map", "sharding_constraint", "reshard")
-        return shares or self.program.local_device_count > 1 or self.program.spans_hosts
+        return shares or self.program.device.local_count > 1 or self.program.device.spans_hosts
 
     def counted(self, limit_bytes: int) -> "StepCounts":
         """Run the solves on the example arguments, on parts of their batches if need be."""
         if not effects.can_run_without_effects(self.traced.jaxpr):
             return StepCounts(self.solves)
-        program, counters = self.program, [self._counter(self.traced)]
-        samples = most_samples(self.solves)
-        while (footprint := counters[-1].footprint).needed_bytes > limit_bytes:
-            working_bytes = footprint.parts[WORKING]
-            room_bytes = limit_bytes - (footprint.needed_bytes - working_bytes)
-            # Without room for one sample the step will be refused, and the counts only word that.
-            if room_bytes <= 0 and program.has_room_to_run(footprint, limit_bytes):
-                break
-            if samples == 1 or not self.group[0].allows_parts:
-                break
-            samples = max(samples * room_bytes // (2 * working_bytes + 1), 1)
-            split = MarkSolvesAdjoint(SplitAdjoint(self.group[0].adjoint(), samples), self.group)
-            counters.append(self._counter(program.trace(adjoint=split)))
-        if not program.has_room_to_run(footprint, limit_bytes):
+        program, counters = self.program, self._counters(limit_bytes)
+        counter = counters[-1]
+        if not program.device.has_room_to_run(counter.footprint, limit_bytes):
             return StepCounts(self.solves, None, counters)
         started = time.perf_counter()
-        counts = np.asarray(program.call(counters[-1]).addressable_data(0)).tolist()
-        forward_s = program.agreed_max(time.perf_counter() - started)
+        counts = np.asarray(program.call(counter).addressable_data(0)).tolist()
+        forward_s = program.device.agreed_max(time.perf_counter() - started)
         # A solve that fails on the zeros which stand in for the host's data tells nothing.
         if effects.reads_from_host(self.traced.jaxpr) and any(row[2] for row in counts):
             return StepCounts(self.solves, None, counters)
         self._raise_any_failure([row[2] for row in counts])
         if forward_s < _SHORT_CALL_S:
-            forward_s = min(forward_s, program.least_s(counters[-1]))
+            forward_s = min(forward_s, program.least_s(counter))
         solves = [
             dataclasses.replace(
                 solve,
@@ -230,6 +221,27 @@ class TracedStep:
         ]
         return StepCounts(solves, forward_s, counters)
 
+    def _counters(self, limit_bytes: int) -> list[Executable]:
+        """Compile counters for fewer and fewer samples at once, until the last of them fits."""
+        counters, samples = [self._counter(self.traced)], most_samples(self.solves)
+        whole = counters[0].footprint
+        # Without room for one sample the step will be refused, and the counts only word that.
+        is_hopeless = whole.needed_bytes - whole.parts[WORKING] >= limit_bytes
+        can_run_anyway = is_hopeless and self.program.device.has_room_to_run(whole, limit_bytes)
+        if can_run_anyway or not self.group[0].allows_parts:
+            return counters
+
+        def needed_bytes(at_once: int) -> int:
+            if at_once < samples:
+                split = SplitAdjoint(self.group[0].adjoint(), at_once)
+                counters.append(
+                    self._counter(self.program.trace(MarkSolvesAdjoint(split, self.group)))
+                )
+            return counters[-1].footprint.needed_bytes
+
+        largest_within(needed_bytes, limit_bytes, samples, tries=1)
+        return counters
+
     def _raise_any_failure(self, failures: list[int]) -> None:
         for solve, failure in zip(self.solves, failures, strict=True):
             if solve.throws and (message := diffrax_internals.raised_message(failure)):
@@ -237,14 +249,18 @@ class TracedStep:
                 raise RunTimeCheckError(f"A solve fails on these arguments ({lines}). {message}")
 
     def _counter(self, marked: Traced) -> Executable:
-        traced = self.program.trace_arrays(lambda *arrays: step_counts(marked.closed, arrays))
+        """Compile a program without effects that gives only the step counts of a marked trace."""
         program = self.program
-        likeliest = SuitableOptions.of(marked.jaxpr, program.platform, self.is_shared).likeliest
+        traced = program.trace_arrays(lambda *arrays: step_counts(marked.closed, arrays))
+        traced = dataclasses.replace(traced, keeps_effects=False)
+        likeliest = SuitableOptions.of(
+            marked.jaxpr, program.device.platform, self.is_shared
+        ).likeliest
         options = likeliest & CompileOptions.CHANNELS_LAST
         try:
-            return program.compile(traced, options, keeps_callbacks=False)
+            return program.compile(traced, options)
         except LoweringError:
-            return program.compile(traced, keeps_callbacks=False)
+            return program.compile(traced)
 
 
 class StepCounts(NamedTuple):

@@ -28,7 +28,7 @@ def on_host(state: TrainState) -> TrainState:
     return jax.tree.map(copy, state._replace(frozen=[]))._replace(frozen=state.frozen)
 
 
-def copied(state: TrainState) -> TrainState:
+def device_copy(state: TrainState) -> TrainState:
     """The same, on the device."""
     return jax.tree.map(jnp.copy, state._replace(frozen=[]))._replace(frozen=state.frozen)
 

@@ -80,7 +80,7 @@ def choose_cores(
 
 def _possible_cores(setup: TrainingSetup, batch: PyTree) -> int:
     options, samples = setup.options, sample_count(batch) or 1
-    if options.devices is not None or setup.devices.count > 1 or setup.devices.has_own_memory:
+    if options.devices is not None or setup.devices.count > 1 or setup.devices.is_accelerator:
         return 1
     most = min(options.cores or 1, jax.device_count(), samples // _LEAST_SAMPLES)
     return max((n for n in range(1, most + 1) if samples % n == 0), default=1)

@@ -16,7 +16,7 @@ from ..adjoints.call import Call
 from ..adjoints.shared import SharedAdjoint
 from ..backend import diffrax_internals
 from ..backend.meshes import without_mesh
-from ..planning.program import default_device
+from ..planning.device import default_device
 
 _AXIS = "samples"
 # Inputs are laid out as (updates in this call, samples, ...).
@@ -96,7 +96,7 @@ class Devices:
         # Into how many shares a batch's samples are cut.
         self.shares = 1 if self.partition else self.count
         # A GPU, as against a CPU, whose memory is the host's.
-        self.has_own_memory = self.first.platform != "cpu"
+        self.is_accelerator = self.first.platform != "cpu"
 
     def _put(self, tree: PyTree, spec: PartitionSpec) -> PyTree:
         if self._mesh is None:

@@ -16,13 +16,14 @@ from ..planning.budget import Budget
 from ..planning.program import Program
 from ..planning.timing import seconds
 from ..waiting import waiting
-from .backup import copied
+from .backup import device_copy
 from .batches import Batches, Inputs, host_batches
 from .devices import Devices
 from .evaluation import Evaluation
 from .options import FitOptions
 from .replanning import first_request
-from .run_plan import Request, RunPlan, plan_run, update_program
+from .run_plan import Request, RunPlan
+from .run_planner import RunPrograms, plan_run
 from .setup import TrainingSetup
 from .state import TrainState
 
@@ -44,7 +45,7 @@ class DryRun:
         def program_of(samples: int) -> Program:
             batches = with_samples(self.inputs.batches, samples, axis=1)
             inputs = dataclasses.replace(self.inputs, batches=batches)
-            return update_program(setup, setup.update, state, inputs, request, runnable=False)
+            return RunPrograms(setup, state, inputs, request).program(1, runnable=False)
 
         with compiling_for(request.target), self._waiting("finding the largest batch"):
             samples = self.inputs.samples or 1
@@ -60,7 +61,9 @@ class DryRun:
     def step_s(self) -> float:
         rows = self.run_plan.updates_per_call
         inputs = self.inputs.repeated(self.run_plan.update.devices, rows)
-        states = (copied(self.state) if self.run_plan.donates else self.state for _ in range(7))
+        states = (
+            device_copy(self.state) if self.run_plan.donates else self.state for _ in range(7)
+        )
         times = [seconds(self.run_plan.plan.step, state, inputs) for state in states]
         return statistics.median(times[2:]) / rows
 

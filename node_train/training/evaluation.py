@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 import inspect
-import math
 from collections.abc import Callable, Mapping
+from typing import cast
 
 import jax
 import numpy as np
@@ -17,9 +17,12 @@ from ..backend.default_adjoint import with_adjoint
 from ..backend.footprint import may_run_out
 from ..backend.gpu.memory import GpuMemory
 from ..planning.arguments import split
+from ..planning.device import device_bytes
+from ..planning.executable import Executable
+from ..planning.largest import largest_within
 from ..planning.messages import ran_out_while_planning, refusal
 from ..planning.peak import Peak
-from ..planning.program import Executable, Program, device_bytes
+from ..planning.program import Program
 from ..planning.real_peak import with_real_peak
 from .batches import sample_count, signature, to_numpy
 from .state import TrainState
@@ -89,8 +92,9 @@ class Evaluator:
 
             return jax.vmap(alone)(*piece)
 
-        size = min(count, largest_piece)
-        while True:
+        compiled: dict[int, tuple[Program, Executable | None]] = {}
+
+        def needed_bytes(size: int, options: CompileOptions) -> int | None:
             local, piece = update.devices.for_scoring(
                 state.of_model(), _piece(evaluation.data, 0, size)
             )
@@ -104,19 +108,22 @@ class Evaluator:
                 if size == 1 or executable.footprint.needed_bytes <= budget_bytes:
                     rough_bytes = program.rough_bytes(traced)
                     executable = with_real_peak(program, executable, budget_bytes, rough_bytes)
-            needed_bytes = executable.footprint.needed_bytes if executable else 0
-            if executable and needed_bytes <= budget_bytes:
-                return cls(evaluation, executable, size, update, held, options)
-            if size == 1 and options:
-                options = PLAIN
-                continue
-            if size == 1 and executable:
-                peak = Peak.of(executable, [], program.definition_line)
-                raise refusal(executable.footprint, budget_bytes, budget_bytes, peak=peak)
-            if size == 1:
-                raise ran_out_while_planning(2 * budget_bytes)
-            excess = math.ceil(needed_bytes / budget_bytes)
-            size = max(1, size // max(2, excess))
+            compiled[size] = program, executable
+            return executable and executable.footprint.needed_bytes
+
+        # Compile options can take memory, so one sample at a time is tried without them too.
+        searches = [(options, min(count, largest_piece))] + [(PLAIN, 1)] * bool(options)
+        for tried, most in searches:
+            need = functools.partial(needed_bytes, options=tried)
+            if size := largest_within(need, budget_bytes, most, tries=1):
+                return cls(
+                    evaluation, cast(Executable, compiled[size][1]), size, update, held, tried
+                )
+        program, least = compiled[1]
+        if least is None:
+            raise ran_out_while_planning(2 * budget_bytes)
+        peak = Peak.of(least, [], program.definition_line)
+        raise refusal(least.footprint, budget_bytes, budget_bytes, peak=peak)
 
     def on_data_of(self, other: Evaluation, largest_piece: int) -> "Evaluator | None":
         """The same program, if `other` differs only in which samples it scores."""

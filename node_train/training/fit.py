@@ -118,10 +118,12 @@ def fit(
             checksums = resume.checksums(setup, progress.state, batches, None if done else first)
         if stored:
             progress = resume.restore(recorder, setup, stored, progress.state, checksums)
-        runner = Runner(setup, recorder, progress)
+        # The runner gets the only reference to the state, and `on_step` sees every update.
+        handed = [progress]
         del stored, progress
-        # `on_step` is to see the model after every update.
-        runner.start(model, first, budget, plans, may_share_calls=not on_step)
+        runner = Runner.start(
+            setup, recorder, handed.pop(), model, first, budget, plans, may_share_calls=not on_step
+        )
         preparing.close()
         if warning := oversized(devices.first, runner.budget_bytes):
             recorder.warn(done, warning)
@@ -137,7 +139,7 @@ def _train(loop: Loop, runner: Runner, recorder: Recorder, batches: Iterator[PyT
     devices, metrics, signals = runner.setup.devices, {}, recorder.recording(runner.step)
     try:
         with signals:
-            loop.run(batches)
+            recorder.status = loop.run(batches)
         last = devices.local_copy(runner.progress.state)
         best = jax.device_put(runner.progress.best or last.to_score(), devices.first)
         for name in runner.setup.evaluations:

@@ -18,7 +18,7 @@ from ..runs.recorder import Recorder
 from ..runs.records import StepRecord
 from ..runs.snapshots import MODEL_FILE
 from . import resume
-from .backup import copied, is_lost
+from .backup import device_copy, is_lost
 from .batches import Inputs, Prefetcher, runs_of_one_shape
 from .runner import Outcome, Runner
 from .state import TrainState
@@ -59,17 +59,20 @@ class Loop:
         self._validates = "validation" in runner.setup.evaluations
         self._steps, self._saved_step, self._waited_s = recorder.steps, -1, 0.0
 
-    def run(self, batches: Iterator[PyTree]) -> None:
+    def run(self, batches: Iterator[PyTree]) -> str:
+        """Train until the run ends, and return the status that summary.json gives for that."""
         with contextlib.ExitStack() as profiling:
             feed = Prefetcher(self._calls(batches))
             try:
                 best = self._runner.progress.best
                 if best and (self._runner.step < self._steps or self._is_unvalidated):
                     self._score_best_again(best)
-                while not self._has_ended():
+                status = self._status(None)
+                while status is None:
                     self._profile(profiling)
-                    self._advance(feed)
+                    status = self._status(self._advance(feed))
                 self._validate_last()
+                return status
             finally:
                 feed.close()
                 self._save()
@@ -115,14 +118,16 @@ class Loop:
         if self._is_unvalidated:
             self._validate()
 
-    def _has_ended(self) -> bool:
-        recorder, counters = self._recorder, self._runner.progress.counters
+    def _status(self, stopped_as: str | None) -> str | None:
+        """Return how the run has ended, or None if it goes on."""
+        counters = self._runner.progress.counters
         is_stale = counters.validations_since_best >= (self._options.patience or math.inf)
         if counters.step >= self._steps:
-            recorder.status = "finished"
-        elif recorder.status is None and is_stale:
-            recorder.stop(counters.step, "stopped_early", "Validation has stopped improving.")
-        return recorder.status is not None
+            return "finished"
+        if is_stale and not stopped_as:
+            self._recorder.event(counters.step, "stop", "Validation has stopped improving.")
+            return "stopped_early"
+        return stopped_as
 
     def _calls(self, batches: Iterator[PyTree]) -> Iterator[_Call]:
         done, rows = self._runner.step, self._runner.run_plan.updates_per_call
@@ -139,7 +144,7 @@ class Loop:
                 inputs = Inputs.on_host(self._devices, taken, done, rows, signal, signature)
                 # A batch that reached a GPU during a call would land above that call's workspace,
                 # and could leave no gap large enough for the next call's.
-                is_placed_ahead = not self._devices.has_own_memory
+                is_placed_ahead = not self._devices.is_accelerator
                 yield _Call(len(taken), inputs.placed(self._devices) if is_placed_ahead else inputs)
                 done += len(taken)
 
@@ -163,13 +168,12 @@ class Loop:
             elif time.monotonic() - quiet_at >= grace_s:
                 self._recorder.interrupt(self._runner.step, signal, self._save)
 
-    def _advance(self, feed: Prefetcher) -> None:
-        """One call of the compiled update, and all that follows from it."""
+    def _advance(self, feed: Prefetcher) -> str | None:
+        """Make one call of the compiled update, and return a status if that ends the run."""
         runner, recorder, started = self._runner, self._recorder, time.perf_counter()
         if (call := self._next_call(feed)) is None:
-            message = "The batches ran out, so training ends here."
-            recorder.stop(runner.step, "out_of_data", message, kind="warning")
-            return
+            recorder.warn(runner.step, "The batches ran out, so training ends here.")
+            return "out_of_data"
         data_s = time.perf_counter() - started
         outcome = runner.update(call.inputs, call.updates)
         records = self._records(outcome, data_s)
@@ -191,7 +195,7 @@ class Loop:
             self._save()
             raise TrainingError(self._advice(last))
         if is_stopped:
-            recorder.stop(step, "stopped_early", "on_step asked to stop.")
+            recorder.event(step, "stop", "on_step asked to stop.")
         elif not (last.fault or is_last):
             runner.adapt(call.inputs, last)
         if step % self._options.snapshot_every == 0:
@@ -203,6 +207,7 @@ class Loop:
             else recorder.signals.received
         ):
             recorder.interrupt(step, signal, self._save)
+        return "stopped_early" if is_stopped else None
 
     def _records(self, outcome: Outcome, data_s: float) -> list[StepRecord]:
         """Each update of the call that has just been made."""
@@ -266,7 +271,7 @@ class Loop:
             return False
         state = self._devices.local_copy(self._runner.progress.state.of_model())
         # The user may keep the model, and the next call must not overwrite it then.
-        state = copied(state) if self._runner.run_plan.donates else state
+        state = device_copy(state) if self._runner.run_plan.donates else state
         model = self._runner.setup.update.layout.model(state)
         rows = (plain({"version": FORMAT_VERSION} | record.to_json()) for record in records)
         answers = [self._on_step(row, model) for row in rows]

@@ -12,12 +12,14 @@ from jaxtyping import PyTree
 from ..backend.compile_options import PLAIN
 from ..planning import BudgetError
 from ..planning.budget import Budget
+from ..planning.device import Device, device_bytes
 from ..planning.growth import has_grown, recomputes_more
-from ..planning.program import Program, device_bytes
 from ..runs.migrations import ANY_SHAPE
 from ..strategies.allowed import AllowedStrategies
 from .batches import Inputs
-from .run_plan import WAITING_BATCHES, Request, RunPlan, plan_run
+from .run_memory import WAITING_BATCHES
+from .run_plan import Request, RunPlan
+from .run_planner import plan_run
 from .setup import TrainingSetup
 from .state import TrainState
 
@@ -54,11 +56,11 @@ def first_request(
     target: str | None = None,
 ) -> Request:
     options = setup.options
-    program = Program(setup.update.train, (state, inputs), target=target)
+    device = Device(jax.tree.leaves((state, inputs)), target)
     given = setup.update.layout.state(model)
     on_device = [x for x in (*given.parameters, *given.model_state) if isinstance(x, jax.Array)]
     return Request(
-        budget_bytes=program.budget_bytes(budget),
+        budget_bytes=device.budget_bytes(budget),
         allowed=AllowedStrategies.of(options.strategy, options.checkpoints),
         splits=1 if options.splits is None else options.fixed_splits,
         steps=steps,
@@ -128,7 +130,7 @@ def for_new_shape(request: Request, current: RunPlan, inputs: Inputs) -> Request
 def still_fits(found: RunPlan, request: Request) -> bool:
     """Return whether a plan has room for the larger batches that may now be waiting."""
     devices = found.update.devices
-    waiting = 0 if devices.has_own_memory else devices.cores * WAITING_BATCHES
+    waiting = 0 if devices.is_accelerator else devices.cores * WAITING_BATCHES
     extra_bytes = waiting * (request.largest_inputs_bytes - found.inputs_bytes)
     return max(x.needed_bytes for x in found.footprints) + extra_bytes <= request.budget_bytes
 

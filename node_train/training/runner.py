@@ -16,7 +16,7 @@ from ..backend.footprint import may_run_out
 from ..backend.gpu.memory import GpuMemory
 from ..planning import BudgetError
 from ..planning.budget import Budget
-from ..planning.program import device_bytes
+from ..planning.device import device_bytes
 from ..planning.table import MANY_PLANS, MANY_SHAPES_ADVICE, PlanTable
 from ..planning.timing import seconds
 from ..runs.migrations import ANY_SHAPE
@@ -27,7 +27,9 @@ from . import replanning
 from .backup import HostBackup, is_lost, make_overwritable, on_host
 from .batches import Inputs, signature
 from .cores import choose_cores
-from .run_plan import Request, RunPlan, only_informative
+from .devices import Devices
+from .run_plan import Request, RunPlan
+from .run_planner import only_informative
 from .setup import TrainingSetup
 from .state import Progress, TrainState
 from .stats import Stats
@@ -46,63 +48,76 @@ class Outcome(NamedTuple):
     forward_s: float | None = None
 
 
+def _placed(progress: Progress, devices: Devices) -> Progress:
+    """Return `progress` with its state on the devices, and its best model on a GPU's host."""
+    state, best = devices.replicate(progress.state), progress.best
+    if best and devices.is_accelerator:
+        best = on_host(best._replace(frozen=devices.local_copy(state.frozen)))
+    return Progress(state, best, progress.counters)
+
+
 class Runner:
-    """Nothing else may keep the first `progress`, or the device would hold two states."""
+    """Holds the state of training and its plans, and makes each call of the compiled update.
 
-    # The plans in force, by `Inputs.signature`, since nothing else about a call ever changes.
-    _plans: PlanTable[str, RunPlan]
+    Nothing else may keep the first `progress`, or the device would hold two states.
+    """
 
-    def __init__(self, setup: TrainingSetup, recorder: Recorder, progress: Progress) -> None:
-        self.setup, self._recorder, self.progress = setup, recorder, progress
-        self.compile_s, self._backup = 0.0, HostBackup()
+    def __init__(
+        self,
+        setup: TrainingSetup,
+        recorder: Recorder,
+        progress: Progress,
+        request: Request,
+        shape: str,
+    ) -> None:
+        devices = setup.devices
+        self.setup = setup
+        self.progress = progress
+        self.budget_bytes = request.budget_bytes
+        self.compile_s = 0.0
+        self._recorder = recorder
+        self._request = request
+        self._backup = HostBackup()
+        # Cores share one budget, and other devices have one each.
+        local = devices.local[:: devices.cores]
+        memory = (
+            GpuMemory(local) if devices.is_accelerator else CpuMemory(self.budget_bytes, len(local))
+        )
+        # Plans are told apart by `Inputs.signature`, since nothing else about a call ever changes.
+        self._plans: PlanTable[str, RunPlan] = PlanTable(memory)
+        self._shape = shape
         # How often each plan has been called.
-        self._calls: dict[str, int] = {}
+        self._calls = dict.fromkeys(request.recipes.keys() - {ANY_SHAPE}, 0)
         self._warned_of_max_steps: int | None = None
 
+    @classmethod
     def start(
-        self,
+        cls,
+        setup: TrainingSetup,
+        recorder: Recorder,
+        progress: Progress,
         model: PyTree,
         batch: PyTree,
         budget: Budget,
         stored: dict[str, Any] | None,
-        *,
         may_share_calls: bool,
-    ) -> None:
-        """Make the first plan. `stored` are the `plans_to_store` of the run that this resumes."""
-        self._place()
-        setup, state, steps = (
-            self.setup,
-            self.progress.state,
-            max(self._recorder.steps - self.step, 1),
-        )
-        inputs = Inputs.of(setup.devices, [batch], self.step, 1)
-        request = replanning.first_request(setup, model, state, inputs, budget, steps)
-        request = dataclasses.replace(
-            request, may_share_calls=request.may_share_calls and may_share_calls
-        )
-        found, request = choose_cores(setup, state, batch, self.step, request, stored)
-        self.setup, self.budget_bytes = (
-            setup.on(devices := found.update.devices),
-            request.budget_bytes,
-        )
-        # Those that each have the budget.
-        local = devices.local[:: devices.cores]
-        self._plans = PlanTable(
-            GpuMemory(local) if devices.has_own_memory else CpuMemory(self.budget_bytes, len(local))
-        )
-        del state
-        self._place()
+    ) -> "Runner":
+        """Return a runner with its first plan, given the `stored` plans of a run it resumes."""
+        progress = _placed(progress, setup.devices)
+        done = progress.counters.step
+        inputs = Inputs.of(setup.devices, [batch], done, 1)
+        steps = max(recorder.steps - done, 1)
+        request = replanning.first_request(setup, model, progress.state, inputs, budget, steps)
+        may_share_calls &= request.may_share_calls
+        request = dataclasses.replace(request, may_share_calls=may_share_calls)
+        found, request = choose_cores(setup, progress.state, batch, done, request, stored)
+        setup = setup.on(found.update.devices)
+        progress = _placed(progress, setup.devices)
         if found.donates:
-            make_overwritable(self.progress.state)
-        self._calls = dict.fromkeys(request.recipes.keys() - {ANY_SHAPE}, 0)
-        self._adopt(signature(batch), found, request, "Resumed." if stored else None)
-
-    def _place(self) -> None:
-        devices, best = self.setup.devices, self.progress.best
-        state = devices.replicate(self.progress.state)
-        if best and devices.has_own_memory:
-            best = on_host(best._replace(frozen=devices.local_copy(state.frozen)))
-        self.progress = Progress(state, best, self.progress.counters)
+            make_overwritable(progress.state)
+        runner = cls(setup, recorder, progress, request, signature(batch))
+        runner._adopt(signature(batch), found, request, "Resumed." if stored else None)
+        return runner
 
     @property
     def memory(self) -> CpuMemory | GpuMemory:
@@ -169,7 +184,7 @@ class Runner:
 
     def keep_best(self, best: TrainState | None, **counters: float) -> None:
         """`best` is the model with the lowest validation loss, and `counters` say so."""
-        is_on_device = best and best is not self.progress.best and self.setup.devices.has_own_memory
+        is_on_device = best and best is not self.progress.best and self.setup.devices.is_accelerator
         best = on_host(best) if best and is_on_device else best
         self.progress = dataclasses.replace(self.progress, best=best).counted(**counters)
 
@@ -205,7 +220,7 @@ class Runner:
 
         # On a CPU the first call also loads code and starts threads, which no budget covers. So it
         # is made twice, or goes unmeasured if it has effects.
-        is_on_cpu = not self.setup.devices.has_own_memory
+        is_on_cpu = not self.setup.devices.is_accelerator
         unmeasured_calls = int(is_on_cpu and self.run_plan.has_effects)
         if self._calls[self._shape] == unmeasured_calls:
             if is_on_cpu and not unmeasured_calls:

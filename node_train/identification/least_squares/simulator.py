@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from ...planning.program import Executable, Program
+from ...planning.executable import Executable
+from ...planning.program import Program
 from .grid import Grid, Steps
 from .system import System
 
