@@ -1,4 +1,4 @@
-"""What `diffeqsolve` hands to an adjoint, read in one place."""
+"""Reads the arguments that `diffeqsolve` hands to an adjoint, so that no other module has to."""
 
 import dataclasses
 from typing import Any
@@ -44,11 +44,15 @@ class Call:
     progress_meter: Any
 
     def keywords(self, **changes: Any) -> dict[str, Any]:
-        """For passing the call on to another adjoint."""
+        """Return the keyword arguments for another adjoint's `loop`, with `changes`."""
         return vars(self) | changes
 
     def restarted(self, dt0: Float[Array, ""] | None) -> "Call":
-        """With the first step worked out anew. JAX then drops the work of `diffeqsolve` on it."""
+        """Return the call with its first step chosen anew from `dt0`.
+
+        JAX then drops the work that `diffeqsolve` did to choose it. A call that was passed a
+        controller state is returned as it is.
+        """
         if self.passed_controller_state:
             return self
         problem = (self.terms, self.t0, self.t1, self.y0, dt0, self.args)
@@ -68,7 +72,7 @@ class Call:
 
     @property
     def first_end(self) -> Float[Array, ""]:
-        """Where the first attempted step ends."""
+        """Return the time at which the first attempted step ends."""
         return self.init_state.tnext
 
     @property
@@ -81,7 +85,7 @@ class Call:
 
     @property
     def times(self) -> PyTree:
-        """All that says when steps are taken and outputs saved."""
+        """Return everything that decides when steps are taken and outputs are saved."""
         listed = (self.stepsize_controller, [sub.ts for sub in self.subs])
         return (
             self.t0,
@@ -94,19 +98,19 @@ class Call:
 
     @property
     def constant_step_count(self) -> Int[Array, ""]:
-        """How many steps `ConstantStepSize` divides the interval into."""
+        """Return the number of steps into which `ConstantStepSize` divides the interval."""
         # Found by its dtype, so that another order of the state cannot give a wrong count.
         (count,) = (x for x in self.controller_state if jnp.issubdtype(x.dtype, jnp.integer))
         return count
 
     @property
     def first_event_check(self) -> tuple[PyTree, PyTree]:
-        """The value of each of the event's conditions at t0, and which of them has happened."""
+        """Return the value of each event condition at t0, and a mask of those that are met."""
         return self.init_state.event_values, self.init_state.event_mask
 
     @property
     def checkpointed(self) -> PyTree[Array]:
-        """The arrays that one of diffrax's checkpoints holds, apart from a few scalars."""
+        """Return the arrays that one of diffrax's checkpoints holds, but for a few scalars."""
         state = self.init_state
         kept = (state.y, state.solver_state, state.controller_state, state.event_dense_info)
         return eqx.filter(kept, eqx.is_array)
@@ -121,15 +125,15 @@ class Call:
 
     @property
     def subs(self) -> list[Any]:
-        """Every `SubSaveAt`."""
+        """Return every `SubSaveAt` of the solve."""
         return jax.tree.leaves(self.saveat.subs, is_leaf=lambda x: isinstance(x, diffrax.SubSaveAt))
 
     @property
     def timed_subs(self) -> list[Any]:
-        """Those that list save times."""
+        """Return each `SubSaveAt` that has `ts`."""
         return [sub for sub in self.subs if sub.ts is not None]
 
     @property
     def saves_steps(self) -> bool:
-        """Whether `max_steps` has already sized the outputs."""
+        """Return whether steps or a dense solution are saved, in buffers sized by `max_steps`."""
         return self.saveat.dense or any(sub.steps for sub in self.subs)
