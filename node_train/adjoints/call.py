@@ -99,8 +99,7 @@ class Call:
     @property
     def constant_step_count(self) -> Int[Array, ""]:
         """Return the number of steps into which `ConstantStepSize` divides the interval."""
-        # Found by its dtype, so that another order of the state cannot give a wrong count.
-        (count,) = (x for x in self.controller_state if jnp.issubdtype(x.dtype, jnp.integer))
+        _, count, _, _ = self.controller_state
         return count
 
     @property

@@ -230,15 +230,12 @@ class Recorder:
                 except jax.errors.JaxRuntimeError as error:
                     raise OSError(str(error)) from error  # This is how XLA reports a full disk.
 
-    def stop(self, step: int, status: str, message: str, kind: str = "stop") -> None:
-        self.status = status
-        self.event(step, kind, message)
-
     def interrupt(self, step: int, signal: int, save: Callable[[], None]) -> None:
         """Save, and let a signal take its course. This returns if the program's handler does."""
         save()
         before = self.status
-        self.stop(step, "interrupted", "Interrupted. Continue with resume=true.")
+        self.status = "interrupted"
+        self.event(step, "stop", "Interrupted. Continue with resume=true.")
         self.signals.deliver(signal)
         self.status = before
 
