@@ -8,7 +8,7 @@ import contextlib
 
 import diffrax
 
-from ..backend.gpu.products import full_products
+from ..backend.gpu.products import full_precision_matmuls
 
 
 def full_precision(
@@ -16,4 +16,4 @@ def full_precision(
 ) -> contextlib.AbstractContextManager:
     """Return a context in which matrix products use all of float32, if the solve needs that."""
     is_sensitive = is_adaptive or isinstance(solver, diffrax.AbstractImplicitSolver)
-    return full_products() if is_sensitive else contextlib.nullcontext()
+    return full_precision_matmuls() if is_sensitive else contextlib.nullcontext()

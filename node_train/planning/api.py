@@ -1,4 +1,4 @@
-"""`nt.plan`."""
+"""`nt.plan`, which compiles a step for a budget and returns the plan without running it."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -27,18 +27,23 @@ def plan(
     """Compile `step(*args)` with the fastest adjoint that fits in `budget`.
 
     Args:
-        step: Any function. The adjoint goes to each of its solves that has diffrax's default, and
-            to its parameter `adjoint` if that has no value or is None.
+        step: A function that calls `diffrax.diffeqsolve`. The planned adjoint goes to each solve
+            that has diffrax's default, and to a parameter `adjoint` that has no value or is None.
         args: Typical arguments. The step is run on them, to count solver steps and to time it,
             but none of its side effects happens.
-        budget: Bytes, a size such as "8GiB", a share of free memory such as "50%", or "auto".
-        strategy: "auto", the name of one strategy, an adjoint to use as it is, or your own
-            `nt.strategies.AbstractStrategy`.
-        checkpoints: Use the checkpoint strategy with exactly this count.
+        budget: The memory that a call may take on each device: bytes, a size such as "8GiB", a
+            share of free memory such as "50%", or "auto" for 90% of what is free.
+        strategy: How gradients are computed: "auto" for the fastest way that fits, the name of one
+            strategy, an adjoint to use as it is, or your own `nt.strategies.AbstractStrategy`.
+        checkpoints: A count of checkpoints to use as it is, with the checkpoint strategy.
         steps: How often the step will be called, so that tuning stops when it cannot pay.
-        donate: Positions of the arguments that `Plan.step` may overwrite.
-        target: A GPU to compile for in place of this machine's device: an estimate, not runnable.
-        progress: Whether to report on standard error.
+        donate: The positions of the arguments that `Plan.step` may overwrite.
+        target: A GPU to compile for in place of this machine's device, such as "h100". The plan
+            is then an estimate, and cannot be run.
+        progress: Whether to report on planning, on standard error.
+
+    Returns:
+        The plan. Call its `step`, or print it to see where the memory goes.
 
     Raises:
         BudgetError: If nothing fits.

@@ -99,7 +99,7 @@ def changed_shapes(names: Sequence[str], args: Sequence[PyTree], planned: Shapes
 
 
 def changed_layout(names: Sequence[str], new: Layout, planned: Layout) -> str:
-    """Why arguments of the layout `new` cannot be taken."""
+    """Return a message that says how the layout `new` differs from the planned one."""
     parts = [structure.children() for structure, _ in (new, planned)]
     if len(parts[0]) != len(names):
         return f"The step takes {len(names)} arguments ({', '.join(names)}), not {len(parts[0])}."

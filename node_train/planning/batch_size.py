@@ -36,10 +36,13 @@ def largest_batch(
     It compiles the step a few times and never runs it. The answer is within 3% of the largest.
 
     Args:
-        step: As for `nt.plan`, and so are `budget`, `strategy` and `target`.
+        step: A function that calls `diffrax.diffeqsolve`, as for `nt.plan`.
         args: Its arguments. The batch is the first axis of the last one that has arrays, and of as
             many earlier ones of that length as have to change with it.
-        split: Whether solves may take their samples in parts, which costs time.
+        budget: The memory that a call may take on each device, as for `nt.plan`.
+        split: Whether solves may take their samples in microbatches, which costs time.
+        strategy: How gradients are computed, as for `nt.plan`.
+        target: A GPU to answer for in place of this machine's device, such as "h100".
 
     Raises:
         BudgetError: If not even one sample fits.
@@ -91,7 +94,10 @@ def _batch_arguments(
 
 
 def with_samples(batch: PyTree, samples: int, axis: int) -> PyTree:
-    """Arrays of that length which take no memory. Those from NumPy still count as such."""
+    """Return stand-ins for a batch's arrays that have `samples` along `axis`.
+
+    They take no memory. NumPy arrays stay NumPy arrays, because JAX copies those for each call.
+    """
 
     def resized(x: Any) -> Any:
         if not is_dynamic(x) or x.ndim <= axis:
@@ -114,7 +120,10 @@ def most_samples_within(
     budget: Budget,
     split: bool,
 ) -> int:
-    """By the smallest of the candidates that the planner tries, whose need is close to linear."""
+    """Return the most samples for which the program `program_of(samples)` fits the budget.
+
+    It compiles the planner's smallest candidate, whose memory is close to linear in the samples.
+    """
     program = program_of(example)
     limit_bytes = min(program.device.budget_bytes(budget), program.device.free_bytes())
     traced = TracedStep.of(program.on_this_machine(), allowed)
@@ -128,7 +137,8 @@ def most_samples_within(
 
     @functools.cache
     def compiled(candidate: Candidate, samples: int) -> Footprint | None:
-        """On a GPU, compiling tunes kernels on real buffers, and so can run out of memory."""
+        """Return the memory of the step at this size, or None if compiling it runs out."""
+        # On a GPU, compiling tunes kernels on real buffers.
         program = program_of(samples)
         flags = candidate.compiler_options(program.device.platform)
         with may_run_out():

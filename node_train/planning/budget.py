@@ -1,4 +1,4 @@
-"""What a budget means in bytes, the error for a step that cannot meet it, and `nt.reserve`."""
+"""Reads a budget as bytes, and defines `BudgetError` and `nt.reserve`."""
 
 import numbers
 import re
@@ -22,7 +22,10 @@ _OVERSIZE_FACTOR, _OVERSIZE_BYTES = 2, 2**30
 
 
 class BudgetError(MemoryError):
-    """The step cannot fit. `minimum_bytes` is a budget that does work."""
+    """Raised when no way of computing a step fits its budget.
+
+    Its attribute `minimum_bytes` is a budget that the step does fit.
+    """
 
     def __init__(self, message: str, minimum_bytes: int) -> None:
         super().__init__(message, minimum_bytes)
@@ -33,7 +36,7 @@ class BudgetError(MemoryError):
 
 
 def parse_budget(budget: Budget, free_bytes: Callable[[], int]) -> int:
-    """The budget in bytes. `free_bytes` is asked only for a share or for "auto"."""
+    """Return the budget in bytes. `free_bytes` is called only for a share or for "auto"."""
     whole = isinstance(budget, numbers.Real) and float(budget).is_integer()
     text = str(int(budget) if whole and not isinstance(budget, bool) else budget).strip().lower()
     if text == "auto":
@@ -51,7 +54,7 @@ def parse_budget(budget: Budget, free_bytes: Callable[[], int]) -> int:
 
 
 def free_bytes(device: Any) -> int | None:
-    """None if the device does not say."""
+    """Return the free memory of a device, or None if the device does not report it."""
     free = gpu_memory.free_bytes(device)
     return cpu_memory.free_bytes() if free is None and device.platform == "cpu" else free
 
@@ -94,10 +97,10 @@ def reserve(budget: Budget = "auto", *, devices: int = 1) -> Budget:
 
 
 def oversized(device: Any, budget_bytes: int) -> str | None:
-    """A warning, if JAX holds far more of the GPU than the budget and nobody asked for that."""
+    """Return a warning if JAX by default holds far more of the GPU than the budget."""
     pool_bytes = (device.memory_stats() or {}).get("pool_bytes") or 0
     if (
-        gpu_memory.is_configured()
+        gpu_memory.user_configured_allocator()
         or pool_bytes <= _OVERSIZE_FACTOR * budget_bytes + _OVERSIZE_BYTES
     ):
         return None
@@ -109,8 +112,8 @@ def oversized(device: Any, budget_bytes: int) -> str | None:
 
 
 def limit_advice() -> str:
-    """For when the device has less free than the budget."""
-    if gpu_memory.is_configured():
+    """Return advice on JAX's memory pool, for a GPU that has less free than the budget."""
+    if gpu_memory.user_configured_allocator():
         return ""
     if gpu_memory.is_reserved():
         return " nt.reserve has sized JAX's pool. Give it this budget, before JAX starts."

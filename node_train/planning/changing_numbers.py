@@ -15,7 +15,8 @@ Numbers = Mapping[int, int | float]
 
 
 def _fits_32_bits(number: int | float) -> bool:
-    """A large float, such as a time stamp, would lose its units, and a tiny one become zero."""
+    """Return whether a number keeps its meaning in 32 bits."""
+    # A large float, such as a time stamp, would lose its units, and a tiny one become zero.
     return number == 0 or 1e-30 < abs(number) < (2**31 if type(number) is int else 2**24)
 
 
@@ -35,7 +36,7 @@ class TracedNumbers:
 
 @dataclasses.dataclass
 class NumberHistory:
-    """What is known of the calls that differ only in their Python numbers."""
+    """Records the plans for calls that differ only in their Python numbers."""
 
     static: list[Numbers] = dataclasses.field(default_factory=list)
     traced: list[TracedNumbers] = dataclasses.field(default_factory=list)

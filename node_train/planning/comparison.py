@@ -79,7 +79,19 @@ def compare(
     """Plan `step(*args)`, and measure it beside `eqx.filter_jit(step)` with stock diffrax.
 
     Both run many times on `args`, which stay as they are. Stock diffrax is not held to the budget.
-    The settings are those of `nt.plan`.
+
+    Args:
+        step: A function that calls `diffrax.diffeqsolve`, with or without the `nt.jit` decorator.
+        args: Typical arguments of the step.
+        budget: The memory that the planned step may take on each device, as for `nt.jit`.
+        strategy: How the planned step computes gradients, as for `nt.jit`.
+        checkpoints: A count of checkpoints for the planned step to use as it is.
+        steps: How often the step would be called in training, which limits the tuning.
+        donate: The positions of the arguments that the planned step may overwrite. It gets copies.
+        progress: Whether to report on planning, on standard error.
+
+    Returns:
+        The time and the memory of both, and how far their results differ.
 
     Raises:
         BudgetError: If no plan fits.

@@ -26,7 +26,7 @@ from .tracing import MarkSolvesAdjoint
 
 
 class DisagreementError(RuntimeError):
-    """One strategy has given other results with these compile options than without them."""
+    """Raised when a strategy gives other results with some compile options than without them."""
 
     def __init__(self, options: CompileOptions) -> None:
         super().__init__(f'With "{options}" the step gave other results, so it goes without.')
@@ -39,7 +39,10 @@ def _kind(candidate: Candidate) -> CompileOptions:
 
 
 class CompiledCandidates:
-    """The `Measure` of a real device. Its keys are reprs, as not every adjoint can be hashed."""
+    """Compiles, times and measures candidates on a real device, as a search's `Measure`.
+
+    Candidates are kept by their reprs, because not every adjoint can be hashed.
+    """
 
     def __init__(
         self,
@@ -69,13 +72,20 @@ class CompiledCandidates:
         return repr(candidate) in self._executables or repr(candidate) in self.failures
 
     def compile_times(self) -> list[float]:
-        """With an even share of the tracing. All hosts get the same."""
+        """Return the seconds of each compilation, with an even share of the time of tracing.
+
+        All hosts get the same figures.
+        """
         trace_s = sum(traced.trace_s for traced in self._traces.values())
         times = [x.compile_s + trace_s / len(self._executables) for x in self._executables.values()]
         return list(map(self._program.device.agreed_max, times))
 
     def executable(self, candidate: Candidate) -> Executable:
-        """Of a candidate that has a footprint. Unless measured, it is taken to be like the rest."""
+        """Return the program of a candidate that has been compiled.
+
+        If its real peak was not measured, its scratch space is interpolated from similar
+        candidates'.
+        """
         executable = self._executables[repr(candidate)]
         known = self._uncounted_bytes[_kind(candidate)]
         if not known or repr(candidate) in self._measured:
@@ -182,7 +192,7 @@ class CompiledCandidates:
 
     @contextlib.contextmanager
     def _trying(self, candidate: Candidate, doing: str) -> Iterator[None]:
-        """Once one candidate has run, XLA's refusal of another costs only that one."""
+        """Record a failure of XLA as this candidate's alone, provided that another has run."""
         failure = None
         try:
             with may_run_out() as attempt:

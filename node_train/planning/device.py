@@ -1,4 +1,4 @@
-"""The device that a step is planned for: its free memory, and agreement between its hosts."""
+"""Reads the free memory of the device that a step is planned for, and agrees between hosts."""
 
 import math
 from collections.abc import Sequence

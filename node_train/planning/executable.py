@@ -1,4 +1,4 @@
-"""A step once it has been traced, and once it has been compiled."""
+"""Holds a step after it has been traced, and after it has been compiled."""
 
 import dataclasses
 import functools
@@ -38,7 +38,7 @@ class Traced:
 
     @property
     def output_leaves(self) -> list[Any]:
-        """The leaves of the result, with a shape and a dtype in the place of each array."""
+        """Return the leaves of the result, with a shape and a dtype in place of each array."""
         arrays = iter(self.lowerable.out_info[0])
         return [next(arrays) if leaf is None else leaf for leaf in self.outputs[1]]
 

@@ -1,4 +1,4 @@
-"""`nt.jit`."""
+"""`nt.jit`, the decorator that compiles a step to fit a memory budget."""
 
 import dataclasses
 import functools
@@ -35,11 +35,26 @@ def jit(
 
     Arrays are traced and other arguments are static, except that a Python number is traced once it
     changes, if the step allows that. The step is planned again wherever `jit` would compile it
-    again, and when its solves have grown. The settings are those of `nt.plan`.
+    again, and when its solves have grown.
+
+    Args:
+        step: A function that calls `diffrax.diffeqsolve`, usually under `jax.grad`. Each solve that
+            has diffrax's default adjoint gets the planned one. Without it, a decorator is returned.
+        budget: The memory that a call may take on each device: bytes, a size such as "8GiB", a
+            share of free memory such as "50%", or "auto" for 90% of what is free.
+        strategy: How gradients are computed: "auto" for the fastest way that fits, the name of one
+            strategy, an adjoint to use as it is, or your own `nt.strategies.AbstractStrategy`.
+        checkpoints: A count of checkpoints to use as it is, with the checkpoint strategy.
+        steps: How often the step will be called, so that tuning stops when it cannot pay.
+        donate: The positions of the arguments that a call may overwrite.
+        progress: Whether to report on planning, on standard error.
 
     Returns:
         A function with the attribute `plan`, which is the `Plan` of its latest call or None before
         the first, and the method `lower`.
+
+    Raises:
+        BudgetError: From the first call with new shapes, if nothing fits.
     """
     parse_budget(budget, lambda: 2**40)
     allowed = AllowedStrategies.of(strategy, checkpoints)

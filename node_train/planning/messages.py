@@ -1,4 +1,7 @@
-"""Plans and refusals in words. A plan is read from its JSON, so that the report says the same."""
+"""Describes plans and refusals in words.
+
+A plan is read from its JSON, so that a stored run's report says the same.
+"""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -35,7 +38,7 @@ def largest_first(parts: Mapping[str, int]) -> list[tuple[str, int]]:
 
 
 def title(plan: Mapping[str, Any]) -> str:
-    """The strategy and its sizes."""
+    """Return the name of a plan's strategy, with its sizes in brackets."""
     unshown = ("strategy", "expected_steps", "phases", OPTIONS_KEY, *MEMORY_SAVERS)
     sizes = [f"{key} {value}" for key, value in plan["adjoint"].items() if key not in unshown]
     is_shown = sizes and not _stores_nothing(plan)
@@ -166,7 +169,7 @@ def _for_working_memory(
 
 
 def _computed(jaxpr: Jaxpr, is_in_loop: bool = False) -> Iterator[tuple[bool, Any]]:
-    """Each array that an operation computes, and whether it does so in a solver's loop."""
+    """Yield each array that an operation computes, and whether that is in a solver's loop."""
     for equation in jaxpr.eqns:
         inner = list(jaxprs_in_params(equation.params))
         for each in inner:
@@ -176,7 +179,10 @@ def _computed(jaxpr: Jaxpr, is_in_loop: bool = False) -> Iterator[tuple[bool, An
 
 
 def largest_outside_solves(jaxpr: Jaxpr, solved_share: float) -> str | None:
-    """The largest array outside the solves, if it dwarfs those of so much of their batch."""
+    """Return the type of the largest array outside the solves, if it dwarfs those inside.
+
+    `solved_share` is the share of the batch that the solves take at once.
+    """
     arrays = list(_computed(jaxpr))
     inside = max((x.size for is_in_loop, x in arrays if is_in_loop), default=0)
     outside = max(

@@ -1,4 +1,4 @@
-"""Sizes the parts in which solves take their batches."""
+"""Sizes the microbatches in which solves take their batches."""
 
 import dataclasses
 import math
@@ -18,7 +18,7 @@ def most_samples(solves: Sequence[Solve]) -> int:
 
 
 def least_part(solves: Sequence[Solve], working_bytes: int) -> int | None:
-    """The fewest samples worth solving at once, or None if splitting cannot save anything."""
+    """Return the smallest microbatch worth solving, or None if splitting saves nothing."""
     samples = most_samples(solves)
     part = max(1, _LEAST_PART_BYTES * samples // max(working_bytes, 1))
     has_several = len(solves) > 1 or solves[0].repeats > 1
@@ -27,7 +27,10 @@ def least_part(solves: Sequence[Solve], working_bytes: int) -> int | None:
 
 @dataclasses.dataclass(frozen=True)
 class Parts:
-    """An estimate of memory that steers the search. `smallest` is in the smallest parts."""
+    """Estimates the memory of a candidate that solves in microbatches, to steer the search.
+
+    `smallest` is the candidate with the smallest microbatches.
+    """
 
     smallest: Candidate
     solves: Sequence[Solve]
@@ -41,7 +44,10 @@ class Parts:
         return kept_bytes + (candidate.samples_at_once or 0) * self.sample_bytes
 
     def within(self, room_bytes: float) -> Candidate:
-        """The largest parts that seldom recompute a step, with what room is left as their store."""
+        """Return the candidate with the largest microbatches that seldom recompute a step.
+
+        The memory that is left of `room_bytes` goes to its checkpoints.
+        """
         total = most_samples(self.solves)
         samples = max(int(room_bytes // self.estimate(self._one_sample())), 1)
         samples = math.ceil(total / math.ceil(total / samples))
@@ -59,7 +65,10 @@ class Parts:
 
 
 def leanest(smallest: Candidate, solves: Sequence[Solve], room_bytes: int = 1) -> Candidate:
-    """About the smallest size, from `room_bytes` up, that takes no solver step again twice."""
+    """Return about the smallest size of a candidate that recomputes each step at most once.
+
+    Sizes are tried from `room_bytes` upwards.
+    """
     sizes = (smallest.best_within(room_bytes * 1.5**n, solves) for n in range(100))
     stored = smallest.as_stored(solves)
     return next(

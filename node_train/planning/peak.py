@@ -1,4 +1,4 @@
-"""What holds the memory of a compiled step, and where in the user's code it comes from."""
+"""Lists the arrays that are live at a compiled step's peak, and the lines that made them."""
 
 import collections
 from collections.abc import Sequence
@@ -61,7 +61,7 @@ class Peak(NamedTuple):
         return cls(list(map(buffer, lifetimes.at_peak)), points)
 
     def largest_groups(self, count: int) -> list[dict[str, Any]]:
-        """As JSON. Like arrays from one line are listed once, with their count."""
+        """Return the largest arrays as JSON, with like arrays from one line listed once."""
         groups = collections.Counter(self.buffers).items()
         largest = sorted(groups, key=lambda group: -group[0].bytes * group[1])[:count]
         return [buffer._asdict() | {"count": copies} for buffer, copies in largest]

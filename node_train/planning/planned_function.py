@@ -1,4 +1,4 @@
-"""The step behind `nt.jit` and `nt.plan`, which is planned whenever `jit` would compile it."""
+"""Plans the step of `nt.jit` or `nt.plan` whenever `jax.jit` would compile it, and calls it."""
 
 import contextlib
 import dataclasses
@@ -35,7 +35,7 @@ from .table import MANY_PLANS, MANY_SHAPES_ADVICE, PlanTable
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """The arguments of `nt.plan`."""
+    """Holds the keyword arguments of `nt.jit` or `nt.plan`."""
 
     allowed: AllowedStrategies
     budget: Budget
@@ -249,7 +249,8 @@ class PlannedFunction:
     def _give_the_same(
         self, static: Plan, traced: Plan, call: StepCall, places: frozenset[int]
     ) -> bool:
-        """A step may treat an array differently from a number, as Equinox's filters do."""
+        """Return whether the step gives the same results with its numbers static and traced."""
+        # A step may treat an array differently from a number, as Equinox's filters do.
         programs = self._program(call), self._program(call.with_traced(places))
         if not programs[0].can_run(static.executable):
             return True
@@ -302,7 +303,7 @@ class PlannedStep:
 
     @property
     def compiled(self) -> Any:
-        """JAX's executable for the arguments that were planned."""
+        """JAX's executable for the arguments that the step was planned with."""
         return self._executable.compiled
 
     @property

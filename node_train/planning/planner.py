@@ -221,7 +221,8 @@ def _count_steps(step: TracedStep, limit_bytes: int, report: Callable[[str], Non
 def _count_for_target(
     program: Program, allowed: AllowedStrategies, step: TracedStep, report: Callable[[str], None]
 ) -> StepCounts:
-    """A CPU could take an hour to solve a batch that is made for a GPU."""
+    """Count the solver steps of a program for an absent GPU, on a part of its batch."""
+    # A CPU could take an hour to solve a batch that is made for a GPU.
     share = _MOST_COUNTED_BYTES / step.program.rough_bytes(step.traced)
     thinned = program.thinned_to(share) if share < 1 else None
     few = thinned and TracedStep.of(thinned, allowed)
@@ -269,7 +270,10 @@ def _space(
 
 
 def _key(step: TracedStep, space: Space, limit_bytes: int) -> list:
-    """A winner is remembered for a range of budgets, of step counts and of run lengths."""
+    """Return the key under which the winner of a search is remembered.
+
+    One key covers a range of budgets, of step counts and of run lengths.
+    """
     longest = max(solve.steps(rejected_too=True) for solve in space.solves)
     ranges = (
         f"{limit_bytes:.1e}",

@@ -150,7 +150,7 @@ class Program:
         return Traced(traced, outputs, passed_on, time.perf_counter() - started)
 
     def rough_bytes(self, traced: Traced) -> int:
-        """A generous guess at a program's need, which saves compiling it where memory abounds."""
+        """Return a generous guess at the program's memory, made without compiling it."""
         held = sum(self._held.values()) + 2 * traced.closed_over_bytes
         guess = 2 * held + _LIVE_ARRAYS * jaxprs.largest_array_bytes(traced.jaxpr)
         return guess + margin_bytes(guess, self.device.platform)
@@ -203,17 +203,17 @@ class Program:
         return device_bytes([self._arrays[n] for n in self._donated])
 
     def arguments(self) -> list[Any]:
-        """The example arrays for one call, with copies of those that it may overwrite."""
+        """Return the example arrays for one call, with copies of those that are donated."""
         arrays = [x.copy() if n in self._donated else x for n, x in enumerate(self._arrays)]
         return jax.block_until_ready(arrays)
 
     def least_s(self, executable: Executable, calls: int = 1) -> float:
-        """The quickest of so many calls on the example arguments, which stay usable."""
+        """Return the seconds of the quickest of `calls` calls on the example arguments."""
         times = (seconds(executable.compiled, *self.arguments()) for _ in range(calls))
         return self.device.agreed_max(min(times))
 
     def call(self, executable: Executable) -> PyTree:
-        """For an executable that overwrites no argument."""
+        """Return the result on the example arguments, of an executable that donates none."""
         return executable.on_arrays(self._arrays)
 
     def outputs(self, executable: Executable) -> PyTree:

@@ -1,4 +1,4 @@
-"""`Plan`, the outcome of planning."""
+"""`Plan`, which holds a compiled step and says where its memory goes."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -20,20 +20,20 @@ class Plan:
 
     Attributes:
         step: The compiled step, which takes the arguments that were planned with.
-        adjoint: What it passes to its solves. The compiler's settings belong to `step` alone.
+        adjoint: The adjoint that its solves get. Used elsewhere, it lacks the compile options.
         budget_bytes: The budget for each device.
         predicted_bytes: The peak that the compiler predicts, with the arguments.
         margin_bytes: Room for what the compiler does not count.
-        parts: `predicted_bytes`, by what holds them.
+        parts: The bytes of `predicted_bytes` by what holds them, such as the arguments.
         device: The name of the device that it was compiled for.
         compilations: How many programs planning compiled.
         compile_s: The time that tracing and compiling them took.
         notes: What was timed, and the reason for any fallback.
-        executable: `step` for the planned shapes alone. This and the next two are internal.
-        candidate: The strategy, with all else that it takes to compile the same program again.
-        solves: What is known of each solve in the step.
+        executable: Internal. The program for the planned shapes alone.
+        candidate: Internal. All the choices that it takes to compile the same program again.
+        solves: Internal. What is known of each solve in the step.
         is_estimate: Whether it was compiled for a GPU that is not here.
-        peak: Reads what is live from the program, which takes a moment.
+        peak: Internal. The function behind `largest_buffers`.
         host_bytes: What training keeps in the host's memory, where that is not the device's.
     """
 
@@ -56,18 +56,18 @@ class Plan:
 
     @property
     def strategy(self) -> str:
-        """Its name."""
+        """The name of the strategy by which gradients are computed."""
         return self.candidate.strategy.name
 
     @property
     def checkpoints(self) -> int:
-        """For how many solver steps something is stored."""
+        """The number of solver steps for which something is stored for the backward pass."""
         stored = self.candidate.as_stored([x for x in self.solves if x.is_differentiated])
         return self.candidate.strategy.stored_steps(stored) if stored else 0
 
     @property
     def max_steps(self) -> int | None:
-        """The largest of any solve."""
+        """The largest `max_steps` of any solve in the step."""
         return max(solve.max_steps or 0 for solve in self.solves) or None
 
     @property
@@ -77,7 +77,7 @@ class Plan:
 
     @property
     def recomputation(self) -> float | None:
-        """Steps taken again for each solver step, derived from the schedule."""
+        """How often the backward pass repeats a solver step on average, by its schedule."""
         solves = [solve for solve in self.solves if solve.is_differentiated]
         return self.candidate.recomputation(solves) if solves else None
 
@@ -106,7 +106,11 @@ class Plan:
 
 
 def itemise(footprint: Footprint, candidate: Candidate, solves: Sequence[Solve]) -> dict[str, int]:
-    """The compiler's temporaries, split by our estimate of what the strategy stores."""
+    """Return a program's bytes by what holds them.
+
+    The compiler gives one figure for all temporaries, which is divided by our estimate of what the
+    strategy stores.
+    """
     working = footprint.parts[WORKING]
     stored = min(candidate.store_bytes(solves), working)
     tape = min(candidate.tape_bytes(solves), working - stored)

@@ -38,7 +38,7 @@ class Operation(NamedTuple):
 
     @property
     def most_bytes(self) -> int:
-        """A generous bound on its scratch space."""
+        """Return a generous upper bound on the operation's scratch space."""
         operands: list[Any] = [v.aval for v in self.equation.invars]
         results: list[Any] = [v.aval for v in self.equation.outvars]
         largest = max(x.size * x.dtype.itemsize for x in (*operands, *results))
@@ -53,7 +53,7 @@ class Operation(NamedTuple):
 
     @property
     def key(self) -> str:
-        """Equal for operations that take the same scratch space."""
+        """A string that is equal for operations that take the same scratch space."""
         equation, types = self.equation, [v.aval for v in self.equation.invars]
         return repr((equation.primitive.name, types, equation.params, self.is_in_loop))
 

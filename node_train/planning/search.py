@@ -64,7 +64,7 @@ def first_candidate(space: Space, limit_bytes: int) -> Candidate:
 
 
 def _smallest(sizing: Sizing) -> Candidate:
-    """The quickest of the smallest candidates that fits, or else the very smallest."""
+    """Return the quickest of the smallest candidates that fits, or else the very smallest."""
     if fitting := next(filter(sizing.fits, sizing.smallest_candidates()), None):
         return fitting
     measure, solves = sizing.measure, sizing.space.solves
@@ -111,7 +111,10 @@ def _fastest(sizing: Sizing) -> Candidate | None:
 
 
 def _to_time(sizing: Sizing) -> Iterator[Candidate]:
-    """Each is compiled only when it is asked for, and depends on the times of those before it."""
+    """Yield the candidates that are worth timing.
+
+    Each is compiled only when it is asked for, and depends on the times of those before it.
+    """
     if not (first := next(_strategies(sizing), None)):
         return
     yield first
@@ -125,7 +128,7 @@ def _to_time(sizing: Sizing) -> Iterator[Candidate]:
 
 
 def _strategies(sizing: Sizing) -> Iterator[Candidate]:
-    """Those that fit, likeliest winner first."""
+    """Yield each strategy at the sizes that fit, with the likeliest winner first."""
     smallest, strategies = sizing.smallest, list(sizing.space.strategies)
     if smallest.memory_savers:
         yield sizing.largest(smallest) or smallest
@@ -141,7 +144,10 @@ def _strategies(sizing: Sizing) -> Iterator[Candidate]:
 def _with_options(
     sizing: Sizing, leader: Candidate, options: CompileOptions
 ) -> Iterator[Candidate]:
-    """`leader`, at another size if the options leave it less room, or more that it can use."""
+    """Yield the fastest candidate so far with other compile options, if that fits.
+
+    It is resized if the options leave it less memory, or more that it can use.
+    """
     has_more_room = CompileOptions.PRODUCTS in leader.options & ~options
     is_cramped = (leader.recomputation(sizing.space.solves) or 0) > 1
     sizing = sizing.starting_at(sizing.smallest.with_(options=options))

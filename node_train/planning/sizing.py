@@ -31,7 +31,7 @@ _LIKELY_SHARE = 0.25
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Space:
-    """What a search may choose from, and what is known of the step before anything is compiled."""
+    """Holds what a search may choose from, and what is known of a step before compiling it."""
 
     allowed: AllowedStrategies
     # Those that can take the step, each at its smallest.
@@ -48,31 +48,31 @@ class Space:
 
     @property
     def first(self) -> Candidate:
-        """The smallest size of the first strategy, on the whole batch."""
+        """The candidate with the first strategy at its smallest size, on the whole batch."""
         wanted = self.options.likeliest if self.allowed.options is None else self.allowed.options
         first = self.allowed.pinned or Candidate(self.strategies[0])
         return first.with_(options=wanted & self.options.possible)
 
 
 class Measure(Protocol):
-    """All that a search asks of the compiler and the device."""
+    """The interface through which a search compiles and times candidates."""
 
     times: dict[Candidate, float]
 
     def __contains__(self, candidate: Candidate) -> bool:
-        """Whether it has been compiled."""
+        """Return whether the candidate has been compiled."""
         ...
 
     def footprint(self, candidate: Candidate) -> Footprint | None:
-        """Compiles it, once. None if it has failed on the device."""
+        """Compile a candidate once and return its memory, or None if it fails on the device."""
         ...
 
     def check_peak(self, candidate: Candidate) -> None:
-        """Corrects all footprints by what this one really takes."""
+        """Measure the memory that a candidate really takes, and correct all footprints by it."""
         ...
 
     def time(self, candidate: Candidate) -> bool:
-        """Adds it to `times`, unless it fails. False if it cannot be run."""
+        """Add a candidate's time to `times` unless it fails, and return whether it can be run."""
         ...
 
     def compile_times(self) -> list[float]: ...
@@ -100,7 +100,7 @@ class Sizing:
 
     @property
     def leader(self) -> Candidate | None:
-        """The fastest of those that have been timed and still fit."""
+        """The fastest candidate that has been timed and still fits."""
         return fastest({each: s for each, s in self.measure.times.items() if self.fits(each)})
 
     def starting_at(self, smallest: Candidate) -> "Sizing":
@@ -134,7 +134,7 @@ class Sizing:
         return found and found.strategy
 
     def largest(self, candidate: Candidate) -> Candidate | None:
-        """The best size of this kind of candidate that is confirmed to fit."""
+        """Return a candidate at its best size that the compiler confirms to fit, if any."""
         solves, smallest, limit = self.space.solves, self.smallest, self.limit_bytes
         if candidate.samples_at_once:
             parts = self._parts(smallest := self._in_least_parts(candidate) or smallest)
@@ -153,7 +153,10 @@ class Sizing:
         )
 
     def smallest_candidates(self) -> Iterator[Candidate]:
-        """From the quickest on. Each may depend on the footprints of those before it."""
+        """Yield the candidates that need the least memory, with the quickest first.
+
+        Each may depend on the footprints of those before it.
+        """
         space = self.space
         yield (first := space.first)
         if space.allowed.pinned:
@@ -180,7 +183,11 @@ class Sizing:
             yield least.with_(memory_first=True, segmented=True)
 
     def in_parts_if_it_recomputes_over(self, most: float) -> Candidate | None:
-        """The least parts, if the whole batch takes each step again more often than they would."""
+        """Return a candidate in microbatches, if the whole batch would recompute too much.
+
+        That is when it repeats each solver step more than `most` times, and more than microbatches
+        do.
+        """
         solves, best = (
             self.space.solves,
             self.smallest.best_within(self.room_bytes(), self.space.solves),
@@ -198,7 +205,7 @@ class Sizing:
         return found.parts[WORKING] if found else self.needed_bytes(candidate)
 
     def _in_least_parts(self, candidate: Candidate) -> Candidate | None:
-        """The smallest size of `candidate`'s strategy in the smallest parts, if that can help."""
+        """Return a candidate at its smallest in the smallest microbatches, if that can help."""
         if not candidate.strategy.allows_parts:
             return None
         smallest = next(s for s in self.space.strategies if s.name == candidate.strategy.name)

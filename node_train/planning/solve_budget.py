@@ -42,7 +42,7 @@ _FORWARD = AllowedStrategies(((Checkpoint(),),), is_resized=False, options=PLAIN
 
 
 class _SolvePlan(NamedTuple):
-    """For one call of the solve."""
+    """Holds the adjoints that fit a budget, for one call of `nt.solve`."""
 
     # The fastest that fits, and then smaller ones for a `vmap` that may stand around it.
     adjoints: list[diffrax.AbstractAdjoint]
@@ -71,7 +71,7 @@ def _cached(key: _CacheKey) -> Any:
 
 
 def solve_within(run: Run, budget: Budget) -> diffrax.Solution:
-    """`run(adjoint)`, with the fastest adjoint whose gradient fits in `budget`."""
+    """Return `run(adjoint)` for the fastest adjoint whose gradient fits in `budget`."""
     traced = _trace(run, CheckpointAdjoint(1))
     # A closed-over array can be differentiated only while it is being traced.
     is_traced = tuple(isinstance(x, jax.core.Tracer) for x in traced.consts)
@@ -86,7 +86,8 @@ def solve_within(run: Run, budget: Budget) -> diffrax.Solution:
 
 
 def _in_bytes(budget: Budget) -> int:
-    """Free memory changes all the time, so a share is rounded down to its first three bits."""
+    """Return a budget in bytes, with a share of free memory rounded down to three bits."""
+    # Free memory changes all the time, and each new figure would need a new plan.
     if size := parse_budget(budget, lambda: 0):
         return size
     size = Device().budget_bytes(budget)
@@ -94,7 +95,8 @@ def _in_bytes(budget: Budget) -> int:
 
 
 def _with_common_stats(run: Run, adjoint: diffrax.AbstractAdjoint) -> diffrax.Solution:
-    """All adjoints have to give results of one structure, in which every number is an array."""
+    """Solve, and keep only the statistics that every adjoint reports, as arrays."""
+    # The adjoints that a `vmap` chooses between have to give results of one structure.
     solution = run(adjoint)
     counts = ("num_steps", "num_accepted_steps", "num_rejected_steps")
     stats = {name: jnp.asarray(solution.stats[name]) for name in counts}
@@ -157,7 +159,7 @@ def _choose(run: Run, traced: Any, budget: Budget) -> _SolvePlan:
 def _on_batch(
     key: tuple, found: _SolvePlan, functions: list[Function], vmaps: Vmaps, arrays: Arrays
 ) -> Arrays:
-    """Only now is it known whether the solve is differentiated, and for how many samples."""
+    """Solve a batch within the budget, once its size and its derivatives are known."""
     if found.refusal and any(vmaps.varies):
         raise BudgetError(*found.refusal)
     if vmaps.samples <= 1:
@@ -179,7 +181,7 @@ def _in_parts_or_whole(samples: int, function: Function, vmaps: Vmaps, arrays: A
 def _choose_parts(
     found: _SolvePlan, functions: list[Function], vmaps: Vmaps, shapes: list[Any]
 ) -> tuple[int, int]:
-    """Which of the functions to take, and on how many samples at a time."""
+    """Return the index of the function to use, and the number of samples to solve at once."""
     limit, total = found.budget_bytes, vmaps.samples
 
     @functools.cache
@@ -222,7 +224,8 @@ def _choose_parts(
 
 
 def _refuse_too_many_copies(found: _SolvePlan, copies: int, arrays: Arrays) -> None:
-    """A `vmap` around the gradient comes too late for the solve to be split."""
+    """Raise `BudgetError` under a `vmap` around the gradient that exceeds the budget."""
+    # Such a `vmap` comes too late for the solve to be split.
     watched = custom_vmap(lambda arrays: arrays)
 
     @watched.def_vmap

@@ -1,4 +1,4 @@
-"""One call of a user's step, split into what is traced and what is compiled in."""
+"""Splits one call of a user's step into what is traced and what is compiled in."""
 
 import dataclasses
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -14,7 +14,7 @@ from .arguments import Layout, is_dynamic, join, split
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
 class StepCall:
-    """Its arguments are the positional ones, followed by the values of `keywords`."""
+    """Holds the arguments of a call: the positional ones, and then the values of `keywords`."""
 
     arrays: list[Any]
     layout: Layout

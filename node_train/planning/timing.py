@@ -1,4 +1,4 @@
-"""How long a candidate takes: estimated, so that hopeless ones are never compiled, and measured."""
+"""Estimates and measures the time of candidates. A hopeless estimate saves a compilation."""
 
 import dataclasses
 import math
@@ -33,7 +33,7 @@ _BUSY_SHARE = 0.25
 
 
 def fresh_byte_s() -> float:
-    """What it costs here to write to memory that the system has only just handed out."""
+    """Measure the seconds per byte of writing to memory that was only just allocated."""
 
     def once() -> float:
         started = time.perf_counter()
@@ -51,12 +51,12 @@ class Costs:
     byte_s: float = 0.0
 
     def gradient_s(self, strategy: AbstractStrategy, solves: Sequence[Solve]) -> float | None:
-        """None if the strategy cannot count its evaluations of the field."""
+        """Estimate a gradient's seconds, or return None if the strategy cannot count its work."""
         forward_solves = _forward_solves(strategy, solves)
         return forward_solves and forward_solves * self.forward_s + self._store_s(strategy, solves)
 
     def given(self, strategy: AbstractStrategy, solves: Sequence[Solve], seconds: float) -> "Costs":
-        """These costs, corrected by the time that one strategy's gradient really took."""
+        """Return these costs, corrected by the time that one strategy's gradient really took."""
         if not (forward_solves := _forward_solves(strategy, solves)):
             return self
         field_s = max(seconds - self._store_s(strategy, solves), _LEAST_FIELD_SHARE * seconds)
@@ -78,7 +78,7 @@ def _longest(solves: Sequence[Solve]) -> Solve:
 
 
 def _forward_solves(strategy: AbstractStrategy, solves: Sequence[Solve]) -> float | None:
-    """The field's work in one gradient, in units of the forward solve."""
+    """Return the vector field's work in one gradient, in units of the forward solve."""
     solve = _longest(solves)
     attempts, accepted = solve.steps(rejected_too=True), solve.steps(rejected_too=False)
     each, _ = solve.storage(strategy.name).evaluations or (0, 0)
@@ -94,7 +94,7 @@ def _others_cpu_s() -> float:
 
 
 class MachineLoad:
-    """What other processes take of the machine from now on."""
+    """Watches how much CPU time other processes take, from when it is made."""
 
     def __init__(self) -> None:
         self._wall_s, self._others_s = time.perf_counter(), _others_cpu_s()
@@ -111,7 +111,7 @@ def seconds(function: Callable, *args: Any) -> float:
 
 
 def fastest(times: Mapping[Candidate, float]) -> Candidate | None:
-    """Within the noise of timing, the earlier candidate wins."""
+    """Return the fastest candidate. Within the noise of timing, the earlier one wins."""
     good_enough_s = _TIMING_NOISE * min(times.values(), default=0)
     return next((candidate for candidate, s in times.items() if s <= good_enough_s), None)
 
@@ -123,7 +123,9 @@ def time_candidate(
     *,
     needs_warm_up: bool,
 ) -> dict[Candidate, float]:
-    """`times` with that of `candidate`. `least_s` gives the quickest of so many calls.
+    """Return `times` with the seconds of `candidate` added.
+
+    `least_s(candidate, calls)` gives the quickest of so many calls.
 
     On a GPU a first call records CUDA graphs, and each new executable evicts those of the others.
     """

@@ -70,7 +70,7 @@ class MarkSolvesAdjoint(diffrax.AbstractAdjoint):
 
 
 def _solves_in(jaxpr: Jaxpr) -> list[Solve]:
-    """Every marked solve, in the order of the program."""
+    """Return every marked solve in a jaxpr, in the order of the program."""
     return [solve for equation in jaxpr.eqns for solve in _solves_under(equation, jaxpr)]
 
 
@@ -85,7 +85,7 @@ def _solves_under(equation: JaxprEqn, outer: Jaxpr) -> list[Solve]:
 
 
 class _SolveCall(NamedTuple):
-    """The lines that lead to a `diffeqsolve`, the innermost first."""
+    """Holds the source lines that lead to a `diffeqsolve`, with the innermost first."""
 
     users: tuple[str, ...] = ()
     others: tuple[str, ...] = ()
@@ -108,7 +108,10 @@ def _solve_calls(jaxpr: Jaxpr, outer: _SolveCall) -> Iterator[tuple[_SolveCall, 
 
 
 def _is_transposed_later(loop: JaxprEqn, outer: Jaxpr) -> bool:
-    """A scan over blocks keeps every pass's records. One over whole gradients keeps none."""
+    """Return whether a scan has a backward scan, and so keeps residuals for every pass.
+
+    That is so for a scan over the blocks of a model, and not for one over whole gradients.
+    """
     scans = [equation.params for equation in equations(outer) if equation.primitive.name == "scan"]
     return loop.primitive.name == "scan" and any(
         other["length"] == loop.params["length"] and other["reverse"] != loop.params["reverse"]
@@ -117,7 +120,10 @@ def _is_transposed_later(loop: JaxprEqn, outer: Jaxpr) -> bool:
 
 
 def _trace(program: Program, group: Group) -> Traced:
-    """Raises `UnsupportedError` for what is known to be beyond the group, and nothing else."""
+    """Trace a program with its solves marked, using the first strategy of a group.
+
+    It raises `UnsupportedError` only for features that are known to be beyond the group.
+    """
     is_direct = group[0].name == DIRECT.name
     try:
         traced = program.trace(adjoint=MarkSolvesAdjoint(group[0].adjoint(), group))
@@ -189,7 +195,7 @@ class TracedStep:
 
     @property
     def is_shared(self) -> bool:
-        """Whether any of the step runs on several devices."""
+        """Whether any part of the step runs on several devices."""
         shares = has_any(self.traced.jaxpr, "shard_map", "sharding_constraint", "reshard")
         return shares or self.program.device.local_count > 1 or self.program.device.spans_hosts
 

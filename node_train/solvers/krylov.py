@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import lineax as lx
 from jaxtyping import Array, ArrayLike, Bool
 
-from ..backend.gpu.products import full_products
+from ..backend.gpu.products import full_precision_matmuls
 from .stages import Vector
 
 Map = Callable[[Vector], Vector]
@@ -102,7 +102,7 @@ class NewtonGMRES(eqx.Module):
         return jax.lax.custom_root(residual, root, lambda _, found: found, tangent_solve)
 
     # A derivative's solve is traced when it is differentiated, after the step has returned.
-    @full_products()
+    @full_precision_matmuls()
     def _linear_solve(
         self, matvec: Map, vector: Vector, inverse: Map | None, tolerance: ArrayLike, restarts: int
     ) -> tuple[Vector, Flag]:

@@ -12,7 +12,7 @@ import optimistix as optx
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, PyTree
 
-from ..backend.gpu.products import full_products
+from ..backend.gpu.products import full_precision_matmuls
 from ..backend.roots import named_root
 from .krylov import NewtonGMRES
 from .stages import AbstractStiffSolver, State, StepResult, Vector, field_of, flatten, stage_time
@@ -90,7 +90,7 @@ class KrylovKvaerno(AbstractStiffSolver, diffrax.AbstractImplicitSolver):
         return 3
 
     # TF32's rounding is above the tolerance of the Newton iteration, whatever the adjoint.
-    @full_products()
+    @full_precision_matmuls()
     def step(
         self,
         terms: PyTree,

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from ..backend.gpu.products import full_products
+from ..backend.gpu.products import full_precision_matmuls
 
 Vector = Float[Array, " size"]
 State = PyTree[Array]
@@ -65,7 +65,7 @@ class AbstractStiffSolver(diffrax.AbstractAdaptiveSolver):
                     "Store real and imaginary parts as separate channels."
                 )
         # diffrax calls this before the adjoint, which sets the precision of the steps.
-        with full_products():
+        with full_precision_matmuls():
             return self.func(terms, t0, y0, args)
 
     def _first_slope(

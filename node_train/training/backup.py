@@ -1,4 +1,4 @@
-"""Lets a state that a failed call has consumed be had again.
+"""Recovers the training state after a failed call has consumed it.
 
 A call that may overwrite its state needs no second copy on the device, but if it fails, the state
 is gone. So the host keeps a recent copy, and the batches since, from which it is computed anew.
@@ -20,7 +20,7 @@ _MOST_BATCH_BYTES = 2**28
 
 
 def on_host(state: TrainState) -> TrainState:
-    """A copy that outlives the next call. Frozen arrays are never overwritten, and stay put."""
+    """Copy the state to the host. Frozen arrays are never donated, and stay where they are."""
 
     def copy(x: Array) -> Array | np.ndarray:
         return jnp.copy(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else np.array(x)
@@ -29,12 +29,13 @@ def on_host(state: TrainState) -> TrainState:
 
 
 def device_copy(state: TrainState) -> TrainState:
-    """The same, on the device."""
+    """Copy the state on its device, so that donation cannot delete it."""
     return jax.tree.map(jnp.copy, state._replace(frozen=[]))._replace(frozen=state.frozen)
 
 
 def make_overwritable(state: TrainState) -> None:
-    """Its arrays may be the user's, or one array twice over, so put copies into its lists."""
+    """Replace the state's arrays in place by copies that may be donated."""
+    # The originals may be the user's, or one array may occur twice.
     for arrays in (state.parameters, state.model_state, state.optimiser_state, state.averages):
         # One at a time, so that there are never two whole states.
         for i, array in enumerate(arrays):

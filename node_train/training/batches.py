@@ -32,13 +32,13 @@ def to_numpy(batch: PyTree, *, copy: bool = False) -> PyTree[np.ndarray]:
 
 
 def sample_count(batch: PyTree) -> int | None:
-    """The length of the first axis, if all arrays have the same."""
+    """Return the length of the first axis of a batch's arrays, or None if they differ."""
     lengths = {x.shape[0] if x.shape else None for x in jax.tree.leaves(batch)}
     return lengths.pop() if len(lengths) == 1 else None
 
 
 def signature(batch: PyTree, skip: int = 0) -> str:
-    """The dtypes and shapes in a batch, without the first `skip` axes."""
+    """Return a batch's dtypes and shapes as text, without the first `skip` axes."""
     leaves = jax.tree.leaves_with_path(batch)
     return ", ".join(f"{_label(path)}{x.dtype.name}{list(x.shape[skip:])}" for path, x in leaves)
 
@@ -48,7 +48,7 @@ def _label(path: tuple) -> str:
 
 
 def _form(batch: PyTree) -> Any:
-    """Equal where `signature` is, and quicker."""
+    """Return a key that is equal for batches of one `signature`, and is quicker to make."""
     leaves, structure = jax.tree.flatten(batch)
     return structure, [(x.shape, x.dtype) for x in leaves]
 
@@ -56,7 +56,7 @@ def _form(batch: PyTree) -> Any:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Inputs:
-    """What one call trains on. It has a row for each update that the call has room for."""
+    """Holds the batches of one compiled call, with a row for each update that it can make."""
 
     batches: PyTree
     # Each row's step number, 0 if the row is unused, and any stop signal that this host has had.
@@ -116,7 +116,7 @@ class Inputs:
 
     @property
     def samples(self) -> int | None:
-        """None if the batch's arrays share no first axis."""
+        """The number of samples in a batch, or None if its arrays share no first axis."""
         lengths = {x.shape[1:2] for x in jax.tree.leaves(self.batches)}
         shared = lengths.pop() if len(lengths) == 1 else ()
         return shared[0] if shared else None
@@ -125,7 +125,8 @@ class Inputs:
         return self.samples and math.ceil(self.samples / devices.shares)
 
     def repeated(self, devices: Devices, rows: int) -> "Inputs":
-        """An example with so many rows, for planning. Only a run on one host changes its rows."""
+        """Return example inputs for planning, with the first row repeated `rows` times."""
+        # Only a run on one host changes its number of rows.
         if rows == self.rows:
             return self
         first = jax.tree.map(lambda x: np.asarray(x)[0], self.batches)
@@ -144,7 +145,10 @@ def _epochs(batches: Iterable[PyTree]) -> Iterator[PyTree]:
 
 
 def host_batches(batches: Batches, done: int, refill: bool = False) -> Iterator[PyTree[np.ndarray]]:
-    """The batches after `done` steps. With `refill`, an iterable's all have as many samples."""
+    """Return an iterator over the batches that follow step `done`, as NumPy arrays.
+
+    With `refill`, a short batch of an iterable is filled up from the batches after it.
+    """
     if isinstance(batches, dict | np.ndarray | jax.Array):
         raise ValueError("batches must be an iterable of batches. To repeat one, pass [batch].")
     # A loader may fill its buffer again while a batch waits, and JAX may not have copied it.
@@ -156,7 +160,7 @@ def host_batches(batches: Batches, done: int, refill: bool = False) -> Iterator[
 
 
 def _refilled(batches: Iterator[PyTree]) -> Iterator[PyTree]:
-    """A short batch, as at the end of an epoch, is filled up from the batches after it."""
+    """Yield batches of one size, filling up a short one from the batches after it."""
     size, held = None, None
     for batch in batches:
         size = size or sample_count(batch)
@@ -174,7 +178,7 @@ def _refilled(batches: Iterator[PyTree]) -> Iterator[PyTree]:
 
 
 def runs_of_one_shape(batches: Iterator[PyTree]) -> Iterator[tuple[str, Iterator[PyTree]]]:
-    """Each stretch of batches that can share a program, with its signature."""
+    """Yield each stretch of batches that have the same shapes, with its signature."""
     for _, stretch in itertools.groupby(batches, _form):
         first = next(stretch)
         yield signature(first), itertools.chain([first], stretch)  # noqa: B031
@@ -201,7 +205,7 @@ class Prefetcher:
             self._ready.put(error)
 
     def take(self, timeout_s: float | None = None) -> Any:
-        """The next item, or None when there are no more. Raises `queue.Empty` after a time-out."""
+        """Return the next item, or None if there are no more. It may raise `queue.Empty`."""
         item = self._ready.get(timeout=timeout_s)
         if isinstance(item, BaseException):
             raise item

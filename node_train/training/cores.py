@@ -47,7 +47,10 @@ def choose_cores(
     request: Request,
     stored: Mapping[str, Any] | None,
 ) -> tuple[RunPlan, Request]:
-    """A run's first plan, on one core or several. `stored` are the plans of the run it resumes."""
+    """Return a run's first plan, on one core or on several if that is faster.
+
+    `stored` are the plans of the run that it resumes, if any.
+    """
     options, count = setup.options, _possible_cores(setup, batch)
 
     def plan_on(cores: int, rival: RunPlan | None = None) -> tuple[RunPlan, Request]:

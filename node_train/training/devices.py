@@ -1,4 +1,4 @@
-"""Where a run's arrays live: on one device, or on a mesh that may span hosts."""
+"""Places a run's arrays on one device, or on a mesh that may span hosts."""
 
 import dataclasses
 from collections.abc import Callable
@@ -25,7 +25,7 @@ _BY_SAMPLE = PartitionSpec(None, _AXIS)
 
 @dataclasses.dataclass(frozen=True)
 class Partition:
-    """Shares each sample's state between devices, on JAX's own partitioner."""
+    """Shards one axis of each sample's state between devices, with JAX's own partitioner."""
 
     mesh: Mesh
     # Counted from the end, so that it is the same axis of a state, a batch and a trajectory.
@@ -35,7 +35,10 @@ class Partition:
         return len(shape) >= -self.axis and shape[self.axis] % self.mesh.size == 0
 
     def sharding(self, shape: tuple[int, ...], leading: int = 0) -> NamedSharding:
-        """An array without that axis, after its `leading` ones, is whole on every device."""
+        """Return the sharding of an array of states, whose first `leading` axes are others.
+
+        An array that lacks the sharded axis is replicated.
+        """
         names: list[Any] = [None] * len(shape)
         if self.cuts(shape[leading:]):
             names[self.axis] = self.mesh.axis_names[0]
@@ -44,7 +47,7 @@ class Partition:
 
 @final
 class PartitionedAdjoint(diffrax.AbstractAdjoint):
-    """Pins down how the initial state is shared. The partitioner carries that through the solve."""
+    """Constrains the sharding of the initial state, which the partitioner then propagates."""
 
     adjoint: diffrax.AbstractAdjoint
     partition: Partition = eqx.field(static=True)
@@ -67,7 +70,7 @@ class PartitionedAdjoint(diffrax.AbstractAdjoint):
 
 
 class Devices:
-    """They share out the batch or, given `state_axis`, that axis of every sample's state.
+    """The devices of a run, which shard the batch or, given `state_axis`, each sample's state.
 
     With `are_cores`, they are virtual devices that stand for one CPU, and have one budget.
     """
@@ -116,7 +119,7 @@ class Devices:
         return self._put(tree, PartitionSpec())
 
     def share_out(self, tree: PyTree[np.ndarray]) -> PyTree:
-        """Spread this host's samples over its devices. That is a layout, and changes no value."""
+        """Shard this host's samples over its devices, which changes no value."""
         if self.partition:
             return self._partitioned(tree, leading=2)
         if self._mesh is None or self.hosts > 1:
@@ -136,7 +139,7 @@ class Devices:
         )
 
     def for_scoring(self, state: PyTree, samples: PyTree[np.ndarray]) -> tuple[PyTree, PyTree]:
-        """Scoring takes one device, unless a sample is too large for that."""
+        """Place a state and samples for evaluation: on one device, unless states are sharded."""
         if self.partition:
             return self.replicate(state), self._partitioned(samples, leading=1)
         return jax.device_put(self.local_copy(state), self.first), samples
@@ -147,13 +150,13 @@ class Devices:
         return SharedAdjoint(adjoint, self._mesh) if self._mesh and not scores else adjoint
 
     def local_copy(self, tree: PyTree) -> PyTree:
-        """This host's view of replicated arrays, on its first device."""
+        """Return the copies of replicated arrays that are on this host's first device."""
         return jax.tree.map(
             lambda x: x if isinstance(x, np.ndarray) else x.addressable_data(0), tree
         )
 
     def step(self, fn: Callable, *args: PyTree) -> PyTree:
-        """`fn(*args)` on JAX's partitioner, with the whole of each result on every device."""
+        """Return `fn(*args)` under JAX's partitioner, with every result replicated."""
         if self._mesh is None:
             return fn(*args)
         results = fn(*(args if self.partition else without_mesh(args)))

@@ -39,7 +39,7 @@ class DryRun:
         return waiting(doing, is_shown=self.setup.shows_progress)
 
     def largest_batch(self, *, split: bool) -> int:
-        """Of the update alone, with the whole loss uncut."""
+        """Return the most samples for which an update fits, without gradient accumulation."""
         setup, state, request = self.setup, self.state, self.request
 
         def program_of(samples: int) -> Program:

@@ -31,7 +31,7 @@ from .update import Update
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Evaluation:
-    """How to score a model.
+    """Describes how to score a model on held-out data.
 
     Attributes:
         measure: `measure(model, batch)` gives named arrays with one row for each sample. If it
@@ -47,7 +47,7 @@ class Evaluation:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Evaluator:
-    """An `Evaluation`, compiled for the largest piece of its data that fits."""
+    """Holds an `Evaluation` that is compiled for the largest piece of its data that fits."""
 
     evaluation: Evaluation
     executable: Executable
@@ -126,7 +126,7 @@ class Evaluator:
         raise refusal(least.footprint, budget_bytes, budget_bytes, peak=peak)
 
     def on_data_of(self, other: Evaluation, largest_piece: int) -> "Evaluator | None":
-        """The same program, if `other` differs only in which samples it scores."""
+        """Return this program for the data of `other`, or None if more than the samples differ."""
         other = dataclasses.replace(other, data=to_numpy(other.data))
         count = sample_count(other.data)
         if other.measure != self.evaluation.measure or not count:
@@ -144,7 +144,7 @@ class Evaluator:
         )
 
     def reuse_if_fits(self, *, held: dict[str, int], budget_bytes: int) -> "Evaluator | None":
-        """This evaluator, if it and what training has `held` fit the budget together."""
+        """Return this evaluator if it fits the budget beside the `held` bytes of training."""
         footprint = self.executable.footprint.with_parts(held)
         same = dataclasses.replace(self, executable=self.executable.with_footprint(footprint))
         return same if footprint.needed_bytes <= budget_bytes else None
@@ -158,7 +158,7 @@ class Evaluator:
         jax.block_until_ready(self.executable.on_arrays(arrays))
 
     def score(self, state: TrainState, memory: CpuMemory | GpuMemory) -> dict[str, float]:
-        """`state` is that of the model alone."""
+        """Return the scores of the model in `state`, which holds no optimiser state."""
         data, summarise = self.evaluation.data, self.evaluation.summarise
         count, pieces = sample_count(data) or 0, []
         for start in range(0, count, self.piece_samples):
@@ -173,6 +173,7 @@ class Evaluator:
 
 
 def _piece(data: PyTree, start: int, size: int) -> tuple[PyTree, np.ndarray]:
-    """With the samples' numbers. The last piece repeats one, so that it needs no other program."""
+    """Return `size` samples from `start` on, and their indices."""
+    # The last piece repeats a sample, so that it needs no other program.
     rows = np.minimum(np.arange(start, start + size), (sample_count(data) or 0) - 1)
     return jax.tree.map(lambda x: x[rows], data), rows.astype(np.int32)

@@ -31,13 +31,13 @@ from .state import Progress
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class FitResult:
-    """What `fit` returns.
+    """Holds the trained model and the record of its run, as `nt.fit` returns them.
 
     Attributes:
-        model: The best on validation, or else the latest.
-        plan: The last one in force.
-        summary: As in summary.json. Its "unsaved" names any file that could not be written.
-        optimizer_state: After the last update, whichever model was the best.
+        model: The model that was best on validation, or without validation the latest.
+        plan: The plan of the last update.
+        summary: The contents of summary.json. Its "unsaved" names any file that was not written.
+        optimizer_state: The optimiser's state after the last update, whichever model was the best.
     """
 
     model: PyTree
@@ -64,20 +64,23 @@ def fit(
     """Train the floating-point arrays in `model` for `steps` updates, inside `budget`.
 
     Args:
-        model: Any pytree.
+        model: Any pytree, such as an Equinox module or Flax's parameters.
         loss: `loss(model, batch)` returns a value, `(value, solution)` or an `nt.Output`. Its
             solves are planned as in `nt.plan`. If it takes a `key`, it gets a new one at each step.
-        optimizer: From optax.
+        optimizer: An optax optimiser.
         batches: An iterable, gone through as often as needed, or a function of the step number.
         steps: How many updates to make, counting those before a resume.
-        budget: Memory on each device, for all that training keeps there.
+        budget: The memory on each device for all that training keeps there, such as "8GiB".
         run_dir: An empty or new folder for the cost log, the snapshots and the model.
-        validation: Scored during training. The model with its lowest "loss" is the result.
-        test: Scored once, at the end.
+        validation: Data to score during training. The model with the lowest "loss" is the result.
+        test: Data to score once, at the end.
         trainable: An Equinox filter spec. The other arrays get no gradient, no weight decay and
             no optimiser state.
         on_step: `on_step(row, model)` gets each line of steps.jsonl. Returning True ends the run.
-        options: Everything else.
+        options: The settings that most runs leave alone.
+
+    Returns:
+        The trained model, with its plan and a summary of the run.
 
     Raises:
         BudgetError: Before any step, if nothing fits.

@@ -1,4 +1,4 @@
-"""The training loop: feeds the runner, records each update, validates and saves."""
+"""Runs the training loop, which feeds the runner, records each update, validates and saves."""
 
 import contextlib
 import dataclasses
@@ -35,7 +35,7 @@ _SAME_SCORE = 1e-3
 
 
 class TrainingError(RuntimeError):
-    """Training cannot go on. The last good state has been saved."""
+    """Raised when training cannot go on. The last good state has been saved."""
 
 
 class _Call(NamedTuple):
@@ -44,7 +44,7 @@ class _Call(NamedTuple):
 
 
 class Loop:
-    """`metadata` is stored with each snapshot."""
+    """Trains until the last step or a reason to stop, and stores `metadata` in each snapshot."""
 
     def __init__(
         self,
@@ -78,7 +78,7 @@ class Loop:
                 self._save()
 
     def score(self, name: str, state: TrainState) -> dict[str, float]:
-        """The evaluation of that name, with a warning of scores that are not finite."""
+        """Return the scores of the evaluation `name`, and warn of any that is not finite."""
         scores = self._runner.score(name, state)
         if name == "validation" and "loss" not in scores:
             raise ValueError(f'validation must give a "loss" to minimise, but gave {list(scores)}.')
@@ -91,7 +91,8 @@ class Loop:
         return scores
 
     def _score_best_again(self, best: TrainState) -> None:
-        """A stored score may be of other data or another measure, and so not be comparable."""
+        """Validate a resumed run's best model again, and update the record of it."""
+        # The stored score may be of other data or another measure, and so not be comparable.
         counters = self._runner.progress.counters
         loss = self.score("validation", best)["loss"] if self._validates else math.inf
         name = f"The best model so far, of step {counters.best_step},"
@@ -158,7 +159,7 @@ class Loop:
                 profiling.enter_context(self._recorder.profiling())
 
     def _next_call(self, feed: Prefetcher) -> _Call | None:
-        """Waits for the loader, however long it takes, but not with a stop signal pending."""
+        """Wait for the inputs of the next call, and handle any stop signal meanwhile."""
         grace_s, quiet_at = _HOSTS_GRACE_S if self._devices.hosts > 1 else 0, time.monotonic()
         while True:
             with contextlib.suppress(queue.Empty):
@@ -210,7 +211,7 @@ class Loop:
         return "stopped_early" if is_stopped else None
 
     def _records(self, outcome: Outcome, data_s: float) -> list[StepRecord]:
-        """Each update of the call that has just been made."""
+        """Return a record for each update of the call that has just been made."""
         runner, count, records = self._runner, len(outcome.stats), []
         waited_s, self._waited_s = runner.memory.waited_s - self._waited_s, runner.memory.waited_s
         first, last = self._options.profile_steps or (0, 0)

@@ -1,4 +1,4 @@
-"""What a loss returns and, from one trace without solving, what it changes in the model."""
+"""Defines what a loss may return, and finds by tracing what it changes in the model."""
 
 import dataclasses
 import inspect
@@ -26,7 +26,7 @@ _RETURN_IT = "Return nt.Output(value, solution, model=...) with the new state in
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Output:
-    """The result of a loss that has more to tell than `(value, solution)`.
+    """Holds the result of a loss that reports metrics or changes the model's state.
 
     Attributes:
         value: A scalar, or a value for each sample.
@@ -102,7 +102,10 @@ class _Unsolved(diffrax.AbstractAdjoint):
 
 
 def call_loss(loss: Callable, model: PyTree, batch: PyTree, key: Array, adjoint: Any) -> Output:
-    """The loss's output. Flax NNX changes a model in place, so by default that is its `model`."""
+    """Call a loss with this adjoint and key, and return its result as an `Output`.
+
+    Flax NNX changes a model in place, so the output's `model` defaults to the one passed in.
+    """
     keyed = {"key": key} if "key" in inspect.signature(loss).parameters else {}
     output = _as_output(with_adjoint(loss, adjoint)(model, batch, **keyed))
     return dataclasses.replace(output, model=model) if output.model is None else output
@@ -113,7 +116,7 @@ def _is_equinox_state(node: Any) -> bool:
 
 
 def _is_known_state(model: PyTree) -> list[bool]:
-    """For each leaf, whether Equinox or Flax marks it as state."""
+    """Return for each leaf of a model whether Equinox or Flax marks it as state."""
     nnx = sys.modules.get("flax.nnx")
     kinds = (eqx.nn.State, *((nnx.BatchStat, nnx.RngState) if nnx else ()))
     nodes = jax.tree.leaves_with_path(model, is_leaf=lambda node: isinstance(node, kinds))
@@ -156,7 +159,7 @@ def _changed_leaves(before: list[tuple[str, Any]], output: Output) -> list[bool]
 
 
 def _dropped(output: Output) -> list[str]:
-    """Warnings of what the loss returns beside its solutions, which nothing reads."""
+    """Return warnings about values that a loss returns and that nothing reads."""
     is_whole = lambda node: is_solution(node) or _is_equinox_state(node)  # noqa: E731
     extras = [x for x in jax.tree.leaves(output.solution, is_leaf=is_whole) if not is_solution(x)]
     if any(map(_is_equinox_state, extras)):
@@ -171,7 +174,7 @@ def _dropped(output: Output) -> list[str]:
 
 
 def _reaches_first_output(jaxpr: Jaxpr) -> list[bool]:
-    """For each input, whether the first output may have a gradient in it."""
+    """Return for each input of a jaxpr whether the first output may have a gradient in it."""
     needed = {v for v in jaxpr.outvars[:1] if isinstance(v, Var)}
     for equation in reversed(jaxpr.eqns):
         if equation.primitive.name != "stop_gradient" and needed.intersection(equation.outvars):

@@ -1,4 +1,4 @@
-"""What training needs to know of an optax optimiser, and one whose rate is not compiled in."""
+"""Inspects optax optimisers, and builds one whose learning rate is not compiled in."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ _TRIAL_UPDATES = 64
 
 
 class Rate(NamedTuple):
-    """A part of an optimiser's state that is a setting of this run, and so is in no snapshot."""
+    """Holds the learning rate in an optimiser's state. It is a setting, and so in no snapshot."""
 
     base: Float[Array, ""]
     # That of the last update.
@@ -27,7 +27,7 @@ def with_rate_in_state(
     rate: float,
     effective: Callable[[Array, tuple], Array],
 ) -> optax.GradientTransformationExtraArgs:
-    """The chain `build(rate)`, such that runs with different rates compile the same update.
+    """Return the optimiser `build(rate)`, such that every rate compiles to the same update.
 
     `effective(rate, state)` is the rate of the next update, after any schedule.
     """
@@ -49,14 +49,14 @@ def is_rate(node: Any) -> bool:
 
 
 def learning_rate(state: PyTree) -> Float[Array, ""]:
-    """NaN unless the state holds one, as under `optax.inject_hyperparams`."""
+    """Return the learning rate in an optimiser's state, or NaN if it holds none."""
     leaves = jax.tree.leaves_with_path(state)
     named = (x for path, x in leaves if tensor_name(path[-1:]) == "learning_rate")
     return next((x for x in named if jnp.ndim(x) == 0), jnp.array(jnp.nan))
 
 
 def conjugates_gradients(optimizer: optax.GradientTransformationExtraArgs, params: PyTree) -> bool:
-    """Whether `optimizer` turns JAX's gradient into the direction of ascent by itself.
+    """Return whether `optimizer` turns JAX's gradient into the direction of ascent by itself.
 
     JAX gives the conjugate of that direction. optax expects the direction, but users who know
     this put a conjugation in front. To tell, it is given a gradient of -i, and watched.

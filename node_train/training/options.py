@@ -1,4 +1,4 @@
-"""The settings of `nt.fit` that most runs leave alone."""
+"""Defines the settings of `nt.fit` that most runs leave alone."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -16,29 +16,29 @@ UPDATES_PER_CALL = 25
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FitOptions:
-    """All but `config` are also keys of `node-train train`.
+    """Holds the rarer settings of `nt.fit`. All but `config` are also keys of `node-train train`.
 
     Attributes:
         strategy: "auto", a strategy's name, an adjoint to use as it is, or a strategy of your own.
-        checkpoints: Use the checkpoint strategy with exactly this count.
-        splits: Cut the whole loss into so many parts and average their gradients, or with "auto"
-            into as few as fit. That is exact only for a plain mean over samples.
-        updates_per_call: Updates in one compiled call. By default, 25 if steps are short and the
-            run is long, and otherwise one.
-        devices: How many share each batch, or with `state_axis` each state.
+        checkpoints: A count of checkpoints to use as it is, with the checkpoint strategy.
+        splits: The number of microbatches for gradient accumulation, or "auto" for as few as fit.
+            That is exact only if the loss is a plain mean over samples.
+        updates_per_call: How many updates one compiled call makes. By default it is 25 if steps are
+            short and the run is long, and otherwise one.
+        devices: How many devices share each batch, or with `state_axis` each sample's state.
         cores: The most CPU cores that may share each batch. The default is one.
         state_axis: The axis of the state that the devices share, counted from the end.
-        seed: Of the `key` that the loss gets.
+        seed: The seed of the `key` that the loss gets.
         ema: The decay of a moving average of the weights, which is then validated and saved.
-        resume: Continue the run in `run_dir`, or start it if the folder is empty.
-        snapshot_every: Steps between snapshots.
-        keep_snapshots: How many stay on disk.
-        validate_every: Steps between validations.
-        patience: Stop after so many validations with no new best.
+        resume: Whether to continue the run in `run_dir`. An empty folder starts a new run.
+        snapshot_every: The number of steps between snapshots.
+        keep_snapshots: How many snapshots stay on disk.
+        validate_every: The number of steps between validations.
+        patience: The number of validations with no new best model after which the run ends.
         max_steps_ceiling: How far the solves' `max_steps` may be raised.
-        max_failures: Skipped updates in a row that end the run.
+        max_failures: The number of skipped updates in a row after which the run ends.
         profile_steps: The first and last step of a JAX profiler trace.
-        tensorboard: Also log to TensorBoard.
+        tensorboard: Whether to log to TensorBoard as well.
         progress: Whether to report on standard error.
         config: Settings to save as config.json, and to compare on a resume.
     """
@@ -70,7 +70,7 @@ class FitOptions:
 
     @property
     def times_strategies(self) -> bool:
-        """Whether how the step is computed is all left to the planner's timings."""
+        """Whether the planner is free to choose by timing, since the user has fixed nothing."""
         return self.strategy == "auto" and self.checkpoints is None and not self.fixed_splits
 
     def __post_init__(self) -> None:

@@ -1,4 +1,4 @@
-"""Pure rules for what a run plans for: at its start, on a resume, and as things happen."""
+"""Decides what a run plans for: at its start, on a resume, and when its solves change."""
 
 import contextlib
 import dataclasses
@@ -28,7 +28,7 @@ _MAX_STEPS_FACTOR = 4
 
 
 class PlanSettings(NamedTuple):
-    """All that the user sets and that shapes a plan, but for the budget."""
+    """Holds the user's settings that shape a plan, apart from the budget."""
 
     strategy: Any
     checkpoints: int | None
@@ -71,7 +71,8 @@ def first_request(
 
 
 def resumed(request: Request, setup: TrainingSetup, stored: Mapping[str, Any]) -> Request:
-    """The same program gives the same bits, so it is used again if the settings are the same."""
+    """Return the request for a resumed run, which repeats its plans if no setting changed."""
+    # Only the same program gives the same bits.
     request = dataclasses.replace(request, max_steps=stored["max_steps"])
     # "auto" and shares come out a little different each time.
     is_same_budget = abs(stored["budget_bytes"] / request.budget_bytes - 1) < 0.2
@@ -87,7 +88,7 @@ def plan_shape(
     request: Request,
     earlier: RunPlan | None = None,
 ) -> RunPlan:
-    """The first of the `attempts` that fits."""
+    """Return the plan for the first of a request's `attempts` that fits."""
     *others, last = attempts(request, inputs.signature, inputs.samples or 1)
     for attempt in others:
         with contextlib.suppress(BudgetError):
@@ -96,7 +97,11 @@ def plan_shape(
 
 
 def attempts(request: Request, signature: str, samples: int) -> list[Request]:
-    """A later plan times nothing and does not count the steps left, as a resumed run would not."""
+    """Return the requests to try, in order.
+
+    After a run's first plan none is timed or depends on the steps left, so that a resumed run
+    chooses alike.
+    """
     if not request.winner:
         return [request]
     allowed, splits = request.allowed, None if samples % (request.splits or 1) else request.splits
@@ -122,7 +127,8 @@ def after_planning(request: Request, signature: str, found: RunPlan) -> Request:
 
 
 def for_new_shape(request: Request, current: RunPlan, inputs: Inputs) -> Request:
-    """A batch of any shape may be waiting while one of another is trained on."""
+    """Return the request for a new shape of batch, with room for the largest so far."""
+    # A batch of any shape may be waiting while one of another is trained on.
     largest_bytes = max(request.largest_inputs_bytes, device_bytes(inputs), current.inputs_bytes)
     return dataclasses.replace(request, largest_inputs_bytes=largest_bytes)
 

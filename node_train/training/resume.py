@@ -26,7 +26,10 @@ CHECKSUMS, PLANS = "ingredients", "execution"
 def checksums(
     setup: TrainingSetup, state: TrainState, batches: Batches, first: PyTree
 ) -> dict[str, Any]:
-    """Of what a snapshot does not hold. `first` is the batch of step 1, if at hand."""
+    """Return checksums of what a snapshot does not hold, such as the data.
+
+    `first` is the batch of step 1, if it is at hand.
+    """
     data = {f"the {name} data": evaluation.data for name, evaluation in setup.evaluations.items()}
     if type(batches) in (list, tuple):
         data["the batches"] = [to_numpy(batch) for batch in batches]  # pyright: ignore
@@ -91,7 +94,10 @@ def save(
 def restore(
     recorder: Recorder, setup: TrainingSetup, stored: Stored, fresh: TrainState, new: dict[str, Any]
 ) -> Progress:
-    """The stored progress, on the host. Changes to the `new` checksums are logged or refused."""
+    """Return the stored progress on the host, and log or refuse what has changed since.
+
+    `new` are the checksums of the run as it is now.
+    """
     if PLANS not in stored.metadata:
         snapshots.require_same(["it was fitted with task.method=least_squares"])
     old, config = stored.metadata[CHECKSUMS], setup.options.config

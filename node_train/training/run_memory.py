@@ -1,4 +1,4 @@
-"""What training keeps in memory between calls, beside what its compiled programs take."""
+"""Counts what training keeps in memory between calls, beside what its programs take."""
 
 import dataclasses
 

@@ -1,4 +1,4 @@
-"""What a run is planned for, and all that it then compiles for one shape of batch."""
+"""Defines what a run is planned for, and the compiled programs that planning gives."""
 
 import dataclasses
 import functools
@@ -18,7 +18,7 @@ from .update import Update
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """What to plan for. None leaves a choice to the planner."""
+    """Says what a run is to be planned for. None leaves a choice to the planner."""
 
     budget_bytes: int
     allowed: AllowedStrategies
@@ -59,19 +59,19 @@ class RunPlan:
 
     @property
     def footprints(self) -> list[Footprint]:
-        """Of all that it runs, for all cores together."""
+        """The memory of each program that the run calls, for all cores together."""
         scoring = [evaluator.executable for evaluator in self.evaluators.values()]
         present = filter(None, [self.plan.executable, self.forward, *scoring])
         return [each.footprint.times(self.update.devices.cores) for each in present]
 
     @property
     def has_effects(self) -> bool:
-        """Whether a call can be seen from outside, and so is made only to train."""
+        """Whether the update has side effects, so that it may be called only to train."""
         return self.plan.executable.has_effects
 
     @property
     def recipe(self) -> dict[str, Any]:
-        """Enough to compile the very same program again."""
+        """The choices that it takes to compile the very same program again, as JSON."""
         adjoint, splits = self.plan.candidate.to_json(), self.update.splits
         return {"adjoint": adjoint, "splits": splits, "planned_steps": self.planned_steps}
 
@@ -81,7 +81,10 @@ class RunPlan:
 
     @functools.cached_property
     def cost(self) -> Callable[[int, int], tuple[int | None, float | None]]:
-        """From attempted and accepted steps: field evaluations, and recomputed steps for each."""
+        """A function that gives field evaluations and recomputation for a solve's step counts.
+
+        It takes the numbers of attempted and of accepted steps.
+        """
         return functools.cache(self._cost)
 
     def _cost(self, attempts: int, accepted: int) -> tuple[int | None, float | None]:

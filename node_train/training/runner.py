@@ -40,7 +40,7 @@ _FORWARD_TIMINGS = 20
 
 
 class Outcome(NamedTuple):
-    """Of one call."""
+    """Holds the statistics of each update in one compiled call."""
 
     stats: list[Stats]
     sample_faults: jax.Array
@@ -141,7 +141,7 @@ class Runner:
         return self.run_plan.donates and self.setup.devices.hosts == 1
 
     def plans_to_store(self) -> dict[str, Any]:
-        """What a resumed run needs to repeat this one's arithmetic."""
+        """Return what a resumed run needs to repeat this run's arithmetic, as JSON."""
         return self.run_plan.recipe | {
             "shapes": {**self._request.recipes, **{k: x.recipe for k, x in self._plans.items()}},
             "max_steps": self._request.max_steps,
@@ -183,7 +183,7 @@ class Runner:
         return None
 
     def keep_best(self, best: TrainState | None, **counters: float) -> None:
-        """`best` is the model with the lowest validation loss, and `counters` say so."""
+        """Keep `best` as the model with the lowest validation loss, and set these counters."""
         is_on_device = best and best is not self.progress.best and self.setup.devices.is_accelerator
         best = on_host(best) if best and is_on_device else best
         self.progress = dataclasses.replace(self.progress, best=best).counted(**counters)
@@ -234,7 +234,7 @@ class Runner:
         return after._replace(frozen=state.frozen), Outcome(stats, faults, call_s)
 
     def _load_scoring_code(self, state: TrainState) -> None:
-        """An update in one kernel calls no library, so scoring would be the first to load them."""
+        """Load the libraries that evaluation calls, if the update will not load them."""
         if CompileOptions.ONE_KERNEL in self.run_plan.plan.candidate.options:
             for evaluator in self.run_plan.evaluators.values():
                 load = functools.partial(evaluator.load_code, state.of_model())
@@ -251,7 +251,7 @@ class Runner:
         return None
 
     def score(self, name: str, state: TrainState) -> dict[str, float]:
-        """The evaluation of that name, in smaller pieces if the device runs out of memory."""
+        """Return the scores of the evaluation `name`, in smaller pieces if memory runs out."""
         while True:
             evaluator = self.run_plan.evaluators[name]
             with (
@@ -277,7 +277,7 @@ class Runner:
             self.memory.measure_from_here(device_bytes(state))
 
     def adapt(self, inputs: Inputs, stats: Stats) -> None:
-        """After a good update, prepare for solves as long as its longest."""
+        """Plan again or raise `max_steps`, if the solves of a good update have grown that much."""
         current, state = self.run_plan, self.progress.state
         longest, accepted = int(stats.solver_steps_max), int(stats.accepted_steps_max)
         if replanning.is_near_max_steps(current, longest) and self._raise_max_steps(state, inputs):
@@ -345,7 +345,10 @@ class Runner:
         return False
 
     def _replan(self, state: TrainState, inputs: Inputs, request: Request, reason: str) -> bool:
-        """Another request holds for every shape, unless this one then has no plan."""
+        """Plan the current shape again, and return whether a new plan fits.
+
+        If one does, a changed request then holds for every shape.
+        """
         try:
             found = self._plan(state, inputs, request)
         except BudgetError as error:

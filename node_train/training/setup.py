@@ -1,4 +1,4 @@
-"""The arguments of `nt.fit`, checked and put into the form that planning needs."""
+"""Checks the arguments of `nt.fit`, and puts them into the form that planning needs."""
 
 import dataclasses
 from collections.abc import Callable

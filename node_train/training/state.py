@@ -1,4 +1,4 @@
-"""All that training changes, and the way from a model to it and back."""
+"""Defines all that training changes, and converts between that and a model."""
 
 import dataclasses
 import enum
@@ -13,7 +13,7 @@ from ..integrator import Integrator
 
 
 class TrainState(NamedTuple):
-    """Flat lists, which dispatch fastest."""
+    """Holds every array that training needs, in flat lists because those dispatch fastest."""
 
     parameters: list[Array]
     # What the forward pass itself changes, such as running statistics.
@@ -24,23 +24,23 @@ class TrainState(NamedTuple):
     averages: list[Array]
 
     def averaging(self, is_on: bool) -> "TrainState":
-        """Averages that it lacks start at the parameters."""
+        """Return this state with moving averages, new ones starting at the parameters, or none."""
         start = (x.astype(jnp.promote_types(x.dtype, jnp.float32)) for x in self.parameters)
         return self._replace(averages=(self.averages or list(start)) if is_on else [])
 
     def to_score(self) -> "TrainState":
-        """The model that is validated and saved."""
+        """Return the state of the model that is validated and saved, which may be the average."""
         pairs = zip(self.averages or self.parameters, self.parameters, strict=True)
         return self._replace(parameters=[x.astype(like.dtype) for x, like in pairs]).of_model()
 
     def of_model(self) -> "TrainState":
-        """Only what the model is made of."""
+        """Return this state without the optimiser's state and the moving averages."""
         return self._replace(optimiser_state=[], averages=[])
 
 
 @dataclasses.dataclass(frozen=True)
 class Counters:
-    """Random keys and the position in the data follow from the seed and `step`."""
+    """Counts a run's progress. Random keys and the place in the data follow from `step`."""
 
     step: int = 0
     skipped: int = 0
@@ -77,7 +77,7 @@ class Progress:
 
 
 class Role(enum.Enum):
-    """Each but the last is a field of `TrainState`."""
+    """Says what training does with a leaf of the model. Its value names a field of `TrainState`."""
 
     TRAINED = "parameters"
     STATE = "model_state"
@@ -88,7 +88,7 @@ class Role(enum.Enum):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ModelLayout:
-    """Where each array of a `TrainState` belongs in the model."""
+    """Records where each array of a `TrainState` belongs in the model."""
 
     structure: Any
     # For each leaf of the model.
@@ -110,7 +110,7 @@ class ModelLayout:
         return TrainState(trained, carried, frozen, jax.tree.leaves(optimiser_state), [])
 
     def model(self, state: TrainState, max_steps: int | None = None) -> PyTree:
-        """Every `Integrator` in it allows `max_steps` at least."""
+        """Return the model for a state, with every `Integrator` allowing `max_steps` at least."""
         sources = {
             role: iter(getattr(state, role.value) if role.value else self.constants)
             for role in Role
@@ -128,7 +128,7 @@ class ModelLayout:
         )
 
     def trained(self, parameters: list[Array]) -> PyTree:
-        """The model as the optimiser sees it, with None for all that is not trained."""
+        """Return the model as the optimiser sees it, with None for all that is not trained."""
         remaining = iter(parameters)
         return self.structure.unflatten(
             [next(remaining) if role is Role.TRAINED else None for role in self.roles]

@@ -1,4 +1,4 @@
-"""What an update reports: its loss, its solver steps, its faults and the user's metrics."""
+"""Defines what an update reports: its loss, solver steps, faults and the user's metrics."""
 
 import functools
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ HOLDS_NAN, HOLDS_INF = 4, 8
 
 
 class DeviceStats(NamedTuple):
-    """On the device. They are grouped by how parts of a batch combine."""
+    """Holds an update's statistics on the device, grouped by how microbatches combine them."""
 
     loss: Float[Array, ""]
     # Attempted and accepted solver steps, and then the metrics.
@@ -65,7 +65,7 @@ class DeviceStats(NamedTuple):
         )
 
     def over_parts(self) -> "DeviceStats":
-        """One set of figures from those stacked along a first axis."""
+        """Combine the statistics of microbatches that are stacked along a first axis."""
         return DeviceStats(
             self.loss.mean(),
             self.means.mean(0),
@@ -79,13 +79,13 @@ class DeviceStats(NamedTuple):
         return len(Stats._fields) - 1 + metrics
 
     def row(self, stop_signal: Array) -> Float[Array, " stats"]:
-        """All but the samples' faults as one array, because each transfer costs time."""
+        """Return all but the samples' faults as one array, because each transfer costs time."""
         scalars = _floats([self.loss, self.fault, stop_signal, *self.of_update])
         return jnp.concatenate([scalars, self.maxima, self.means])
 
 
 class Stats(NamedTuple):
-    """`DeviceStats.row`, on the host."""
+    """Holds an update's statistics on the host, as read from `DeviceStats.row`."""
 
     loss: float
     # The worst of SOLVE_FAILED, NOT_FINITE and 0.
@@ -110,7 +110,7 @@ class Stats(NamedTuple):
 
     @property
     def gap_flags(self) -> int:
-        """The non-finite values in the batch that did no harm, and so mark gaps or padding."""
+        """The kinds of non-finite value in the batch that did no harm, and so mark gaps."""
         return 0 if self.fault else int(HOLDS_NAN * self.holds_nan + HOLDS_INF * self.holds_inf)
 
     def samples_at_fault(self, flags: Int[np.ndarray, " samples"], gap_flags: int) -> list[int]:
@@ -128,7 +128,7 @@ class Stats(NamedTuple):
 
 
 def _joined(values: list) -> Array:
-    """A loss that returns no solution counts as one of no steps."""
+    """Concatenate the solutions' values. A loss without a solution counts as one of no steps."""
     return jnp.concatenate([jnp.ravel(x) for x in values or [False]])
 
 
@@ -137,6 +137,6 @@ def _floats(scalars: list) -> Float[Array, " count"]:
 
 
 def _by_sample(flags: list[Array], samples: int) -> Array:
-    """Whether each sample has a flag set, as far as that can be told from the first axis."""
+    """Return whether each sample has a flag set, as far as the first axis tells."""
     own = [x.reshape(samples, -1).any(1) for x in flags if x.shape[:1] == (samples,) and x.size]
     return functools.reduce(jnp.logical_or, own, jnp.zeros(samples, bool))

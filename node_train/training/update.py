@@ -1,4 +1,4 @@
-"""The pure step of training: gradients, their accumulation, and the guarded update."""
+"""Defines the pure step of training: gradients, their accumulation, and the guarded update."""
 
 import dataclasses
 import functools
@@ -27,7 +27,7 @@ Aux = tuple[list[Array], DeviceStats]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Update:
-    """Builds the functions to compile."""
+    """Builds the pure functions of a run from its loss and its optimiser, ready to be compiled."""
 
     loss: Callable
     optimizer: optax.GradientTransformationExtraArgs
@@ -44,7 +44,7 @@ class Update:
     def wrapped(
         self, adjoint: diffrax.AbstractAdjoint, *, scores: bool = False
     ) -> diffrax.AbstractAdjoint:
-        """The adjoint as the user's code gets it."""
+        """Return `adjoint` wrapped for the run's devices and its raised `max_steps`."""
         if self.max_steps:
             adjoint = StepLimitAdjoint(adjoint, least=self.max_steps)
         return self.devices.adjoint(adjoint, scores=scores)
@@ -64,7 +64,7 @@ class Update:
     def _whole(
         self, part: Callable, state: TrainState, batch: PyTree, key: Array
     ) -> tuple[PyTree, Aux]:
-        """The mean of `part(parameters, state, batch, key)` over the splits.
+        """Return the mean of `part(parameters, state, batch, key)` over the microbatches.
 
         They run in turn, and each sees the model's state as the last one left it.
         """
@@ -92,7 +92,7 @@ class Update:
         return jr.fold_in(jr.key(self.seed), step)
 
     def _objective(self, state: TrainState, batch: PyTree, key: Array, part: Callable) -> Callable:
-        """The loss as a function of the trained arrays, for an optimiser's line search.
+        """Return the loss as a function of the trained arrays, for an optimiser's line search.
 
         Its derivative is the update's own gradient, so it is split in the same way and needs no
         more memory. Where a solve fails it is infinite.
@@ -172,7 +172,7 @@ class Update:
         return jax.lax.fori_loop(0, jnp.sum(inputs.steps > 0), body, start)
 
     def forward(self, state: TrainState, inputs: Inputs, *, adjoint: Any) -> Float[Array, ""]:
-        """The loss on the first batch, with no gradient."""
+        """Return the loss on the first batch of the inputs, with no gradient."""
         part = functools.partial(self._part_loss, adjoint=adjoint)
 
         def value(state: TrainState, inputs: Inputs) -> Array:
@@ -182,7 +182,7 @@ class Update:
 
 
 def _all(flags: list[Array]) -> Array:
-    """With one reduction for each shape, as each is a kernel to compile."""
+    """Return whether all flags are set, with one reduction to compile for each shape."""
     by_shape: dict[tuple[int, ...], Array] = {}
     for each in flags:
         by_shape[each.shape] = by_shape.get(each.shape, True) & each
@@ -191,14 +191,16 @@ def _all(flags: list[Array]) -> Array:
 
 
 def _is_sound(new: Array, old: Array) -> Array | None:
-    """A bound or a mask may hold inf from the start, but nothing may become inf or NaN."""
+    """Return which elements are finite or unchanged, or None for an array of integers."""
+    # A bound or a mask may hold inf from the start, but nothing may become inf or NaN.
     if jnp.issubdtype(old.dtype, jnp.inexact):
         return jnp.isfinite(new) | (new == old)
     return None
 
 
 def _stay_finite(optimiser_state: PyTree, before: list[Array]) -> list[Array]:
-    """A finite gradient can overflow a moment, and every later update would then be zero."""
+    """Return for each array of an optimiser's state which elements have not overflowed."""
+    # A finite gradient can overflow a moment, and every later update would then be zero.
     return [
         jnp.isfinite(new) | ~jnp.isfinite(old)
         for (path, new), old in zip(jax.tree.leaves_with_path(optimiser_state), before, strict=True)

@@ -87,7 +87,7 @@ def is_reserved() -> bool:
     return _FRACTION in os.environ and os.environ[_FRACTION] == os.environ.get(_OUR_FRACTION)
 
 
-def is_configured() -> bool:
+def user_configured_allocator() -> bool:
     """Return whether the user has set an environment variable of JAX's GPU allocator."""
     names = _OTHER_SETTINGS if is_reserved() else (_FRACTION, *_OTHER_SETTINGS)
     return any(os.environ.get(name) for name in names)
@@ -104,9 +104,9 @@ def gpus_to_reserve() -> list[GpuStatus]:
 
     There are none if JAX will not use CUDA, or if the user has configured the allocator.
     """
-    if is_reserved() and is_configured():
+    if is_reserved() and user_configured_allocator():
         del os.environ[_FRACTION]  # Inherited, and JAX refuses to have two fractions.
-    return visible_gpus() if may_use_cuda() and not is_configured() else []
+    return visible_gpus() if may_use_cuda() and not user_configured_allocator() else []
 
 
 def size_pool(budget_bytes: int, room_bytes: int, total_bytes: int) -> None:
