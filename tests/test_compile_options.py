@@ -15,6 +15,7 @@ import pytest
 from helpers import decay_loss, decay_model, events, flat, relative_error, train
 
 import node_train as nt
+from benchmarks.harder_workloads import stiff
 from node_train.backend import compile_options, lowering
 from node_train.backend.compile_options import PLAIN, CompileOptions, SuitableOptions
 from node_train.backend.cpu import convolution
@@ -202,6 +203,19 @@ def test_an_option_that_changes_the_results_is_dropped_however_fast_it_is(monkey
     assert 'With "convolutions as matrix products" the step gave other results' in str(found)
     expected = eqx.filter_jit(convolved)(*ARGS, adjoint=diffrax.RecursiveCheckpointAdjoint())
     assert relative_error(found.step(*ARGS), expected) < 1e-5
+
+
+@pytest.mark.wide
+def test_the_gradient_of_a_stiff_solve_is_the_same_with_all_its_compile_options():
+    """XLA's `xla_cpu_copy_insertion_use_region_analysis` makes it wrong by 8% on jax 0.12.1."""
+    workload = stiff()
+    args = (workload.model, workload.y0)
+    found = nt.plan(workload.gradient, *args, strategy="activations", steps=1, progress=False)
+    assert found.candidate.options != PLAIN
+    expected = eqx.filter_jit(workload.gradient)(
+        *args, adjoint=diffrax.RecursiveCheckpointAdjoint()
+    )
+    assert relative_error(found.step(*args), expected) < 1e-3
 
 
 def test_a_step_is_planned_without_options_if_jax_cannot_lower_with_them(monkeypatch):
