@@ -20,6 +20,7 @@ import numpy as np
 import optax
 
 import node_train as nt
+from node_train.backend.default_adjoint import with_adjoint
 from node_train.tasks import Integrator, simulated
 
 from .measure import MIB, print_table, resident_bytes
@@ -60,7 +61,8 @@ def through_fit(task, budget, run_dir):
 
 def through_loop(task, budget, run_dir):
     def step(model, batch, *, adjoint):
-        grads = eqx.filter_grad(lambda m: task.loss(m, batch, adjoint=adjoint)[0].mean())(model)
+        loss = with_adjoint(task.loss, adjoint)
+        grads = eqx.filter_grad(lambda m: loss(m, batch)[0].mean())(model)
         return eqx.apply_updates(model, jax.tree.map(lambda g: -0.1 * g, grads))
 
     def batch(number):

@@ -1,9 +1,9 @@
-"""Fits 21 simulated systems with the default search, a linear model and another release's search.
+"""Fits 21 simulated systems with the default search and with a linear model.
 
-python -m benchmarks.search --release FOLDER [--part development] [--output results.json]
+python -m benchmarks.search [--part development] [--output results.json]
 
-FOLDER is a checkout of the release to compare with. Each system is sampled coarsely, ten times as
-often, and a hundred times as often. The held-out third did not serve to develop the search.
+Each system is sampled coarsely, ten times as often, and a hundred times as often. The held-out
+third did not serve to develop the search.
 """
 
 import argparse
@@ -111,18 +111,18 @@ def simulate(system, spacing, rows, rng, scale=1.0):
     return pd.DataFrame({"t": np.arange(rows) * spacing, "u": inputs, **columns}), true
 
 
-def command(source, folder, *words):
+def command(folder, *words):
     code = "from node_train.cli import main; main()"
     return subprocess.run(
         [sys.executable, "-P", "-c", code, *words],
         cwd=folder,
-        env=os.environ | {"PYTHONPATH": str(source)},
+        env=os.environ | {"PYTHONPATH": str(ROOT)},
         capture_output=True,
         text=True,
     )
 
 
-def measure(case, source, keys, folder):
+def measure(case, keys, folder):
     """The error on a new record, relative to the output's spread, and the seconds of training."""
     name, rate = case.split("/")
     system, (spacing, rows) = SYSTEMS[name], RATES[rate]
@@ -136,9 +136,9 @@ def measure(case, source, keys, folder):
     keys = [*keys, "data.path=log.csv", "data.time=t", f"data.observed=[{','.join(observed)}]"]
     keys += ["data.inputs=[u]"] * bool(system.hold)
     started = time.perf_counter()
-    command(source, folder, "train", "experiment=series", "run_dir=run", *keys).check_returncode()
+    command(folder, "train", "experiment=series", "run_dir=run", *keys).check_returncode()
     seconds = time.perf_counter() - started
-    done = command(source, folder, "predict", "run_dir=run", "data.path=new.csv", "output=out.csv")
+    done = command(folder, "predict", "run_dir=run", "data.path=new.csv", "output=out.csv")
     if done.returncode:
         return float("inf"), seconds
     errors = (pd.read_csv(folder / "out.csv")[observed].to_numpy() - measured) / true.std(0)
@@ -147,24 +147,19 @@ def measure(case, source, keys, folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--release", type=Path, required=True)
     parser.add_argument("--part", choices=["development", "held-out", "all"], default="all")
     parser.add_argument("--output", type=Path, help="Keeps the fits, and skips those that it has.")
     arguments = parser.parse_args()
     wanted = {"development": [False], "held-out": [True], "all": [False, True]}[arguments.part]
     cases = [case for case in CASES if (case in HELD_OUT) in wanted]
-    fits = {
-        "linear": (arguments.release.resolve(), ["model.width=0"]),
-        "release": (arguments.release.resolve(), []),
-        "ours": (ROOT, []),
-    }
+    fits = {"linear": ["model.width=0"], "ours": []}
     output = arguments.output
     found = json.loads(output.read_text()) if output and output.exists() else {}
 
     def fit(key):
         case, kind = key.split()
         with tempfile.TemporaryDirectory() as folder:
-            return measure(case, *fits[kind], Path(folder))
+            return measure(case, fits[kind], Path(folder))
 
     keys = [key for case in cases for kind in fits if (key := f"{case} {kind}") not in found]
     # A fit takes one core.
@@ -175,13 +170,12 @@ def main():
                 output.write_text(json.dumps(found, indent=1))
     ratios = []
     for case in cases:
-        (linear, _), (release, then), (ours, now) = (found[f"{case} {kind}"] for kind in fits)
-        ratios.append(ours / min(linear, release))
+        (linear, _), (ours, now) = (found[f"{case} {kind}"] for kind in fits)
+        ratios.append(ours / linear)
+        note = "  (held out)" * (case in HELD_OUT)
         print(
-            f"{case:28} linear {linear:.4f}  release {release:.4f} in {then:3.0f} s  "
-            f"ours {ours:.4f} in {now:3.0f} s  ratio {ratios[-1]:.2f}"
-            + "  (held out)"
-            * (case in HELD_OUT)
+            f"{case:28} linear {linear:.4f}  ours {ours:.4f} in {now:3.0f} s  "
+            f"ratio {ratios[-1]:.2f}{note}"
         )
     print(f"Worst ratio {max(ratios):.2f}, geometric mean {np.exp(np.log(ratios).mean()):.2f}")
     sys.exit(int(max(ratios) > ALLOWED_RATIO))

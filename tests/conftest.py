@@ -20,6 +20,8 @@ jax.config.update("jax_num_cpu_devices", 2)
 
 def pytest_configure(config):
     """Many tests compile the same step, so the workers and their commands share the results."""
+    # Tiny fits on made-up data draw cautions, which pytest lists. Other warnings are errors.
+    config.addinivalue_line("filterwarnings", "default::node_train.cautions.Caution")
     if not hasattr(config, "workerinput"):
         folder = os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp()
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))

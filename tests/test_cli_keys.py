@@ -1,5 +1,6 @@
 """Names as people type them, keys that nothing reads, and what a later command changes."""
 
+import functools
 import json
 import shutil
 from pathlib import Path
@@ -132,7 +133,10 @@ def test_plans_and_sweeps_of_a_series_build_what_gradients_would_train(method, m
     built = []
     monkeypatch.setattr(experiment, "_built", built.append)
     monkeypatch.setattr(experiment, "_on_host", lambda config, task: task)
-    config = {"strategy": "auto", "task": {"_target_": experiment.SERIES, "method": "gradient"}}
+    config = {
+        "strategy": "auto",
+        "task": {"_target_": "node_train.tasks.series.build", "method": "gradient"},
+    }
     experiment.build_for_training(config)
     experiment.build_task(config | {"task": config["task"] | {"method": method}})
     assert built[0] == built[1]
@@ -140,12 +144,15 @@ def test_plans_and_sweeps_of_a_series_build_what_gradients_would_train(method, m
 
 @pytest.mark.parametrize("method", ["auto", "least_squares"])
 def test_devices_do_not_change_how_a_series_is_fitted(method):
-    config = {"strategy": "auto", "task": {"_target_": experiment.SERIES, "method": method}}
-    assert experiment.series_method(config | {"devices": 2, "state_axis": -1}) == method
-    assert (
-        experiment.series_method(config | {"task": config["task"] | {"method": "auto"}, "ema": 0.9})
-        == "gradient"
-    )
+    config = {
+        "strategy": "auto",
+        "task": {"_target_": "node_train.tasks.series.build", "method": method},
+    }
+    choose = functools.partial(experiment.builders_choice, needs_task=False)
+    assert choose(config | {"devices": 2, "state_axis": -1}) == choose(config)
+    assert choose(config).may_be_fitter and choose(config).may_be_task == (method == "auto")
+    averaged = choose(config | {"task": config["task"] | {"method": "auto"}, "ema": 0.9})
+    assert averaged.keys == {"method": "gradient"} and not averaged.may_be_fitter
 
 
 @pytest.mark.wide

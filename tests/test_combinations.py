@@ -11,6 +11,7 @@ import pytest
 from helpers import ROOT, events, flat, losses
 
 import node_train as nt
+from node_train.backend.default_adjoint import with_adjoint
 from node_train.cli import main
 from node_train.cli.experiment import build_for_training, build_optimizer
 
@@ -123,7 +124,7 @@ def test_a_combination_trains_loads_and_is_used(row, tmp_path, monkeypatch):
     @eqx.filter_jit
     @eqx.filter_value_and_grad
     def stock(model, batch):
-        output = task.loss(model, batch, adjoint=diffrax.RecursiveCheckpointAdjoint(64))
+        output = with_adjoint(task.loss, diffrax.RecursiveCheckpointAdjoint(64))(model, batch)
         return (output.value if isinstance(output, nt.Output) else output[0]).mean()
 
     expected, state = task.model, optimizer.init(eqx.filter(task.model, eqx.is_inexact_array))

@@ -6,7 +6,7 @@ import psutil
 import pytest
 import scipy.io
 
-from node_train.identification.parts import read_parts
+from node_train.identification.parts import usable_parts, whole_parts
 from node_train.identification.readers import Source, read_series
 
 NAN = np.nan
@@ -55,22 +55,22 @@ def test_marks_of_missing_values(read, separator):
 
 
 @pytest.mark.parametrize("units", ["s,m", "[s],", "date,1/s"])
-def test_a_row_of_units_is_skipped_with_a_notice(read, caplog, units):
+def test_a_row_of_units_is_skipped_with_a_notice(read, capsys, units):
     assert_holds(read(f"t,y\n{units}\n0,1.5\n1,2.5\n"), [0, 1], [1.5, 2.5])
-    assert "row 2 is skipped" in caplog.text
+    assert "row 2 is skipped" in capsys.readouterr().err
 
 
-def test_a_first_row_with_nothing_observed_is_data(read, caplog):
+def test_a_first_row_with_nothing_observed_is_data(read, capsys):
     assert_holds(read("id,y\na,NA\na,2\n", time=None, dt=1, id="id"), [0, 1], [NAN, 2])
-    assert not caplog.text
+    assert not capsys.readouterr().err
 
 
-def test_a_totals_row_is_noticed_by_its_label_or_its_sums(read, caplog):
+def test_a_totals_row_is_noticed_by_its_label_or_its_sums(read, capsys):
     rows = "id,t,y\na,0,1\na,1,2.5\nb,0,4\nb,2,3\n"
     assert read(rows + "Total,3,10.5\n", id="id").ids == ("a", "b")
-    assert "row 6 is skipped" in caplog.text
+    assert "row 6 is skipped" in capsys.readouterr().err
     read(rows + "Gesamt,3,10.5\n", id="id")
-    assert "row 6 holds the sums" in caplog.text
+    assert "row 6 holds the sums" in capsys.readouterr().err
     assert "Total" in read(rows + "Total,0,5\nTotal,1,6\n", id="id").ids
 
 
@@ -125,7 +125,8 @@ def parts(tmp_path):
     data = {"path": tmp_path / "data.csv", "time": "t", "observed": "y"}
 
     def parts(**keys):
-        found = read_parts(data | keys, 0.2, 0.2, hold=True)
+        whole = whole_parts(data | keys, 0.2, 0.2, hold=True)
+        found = usable_parts(whole, data | keys, from_first_row=False)
         ends = {
             name: (x.times[x.bounds[:-1]], x.times[x.bounds[1:] - 1]) for name, x in found.items()
         }

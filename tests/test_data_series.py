@@ -38,10 +38,10 @@ def test_shuffled_rows_become_series_in_order_of_name_and_time(read):
     np.testing.assert_array_equal(records.inputs[:, 0], [5, 6, NAN, NAN, 1, 0])
 
 
-def test_names_that_look_alike_are_joined_if_they_are_the_same_text_else_pointed_out(read, caplog):
+def test_names_that_look_alike_are_joined_if_they_are_the_same_text_else_pointed_out(read, capsys):
     records = read("t,y,id\n0,1,\u00e9\n1,2,e\u0301\n0,3,Aa\n0,4,aa\n", id="id")
     assert records.ids == ("Aa", "aa", "\u00e9")
-    assert "'Aa' and 'aa' are read as two series" in caplog.text
+    assert "'Aa' and 'aa' are read as two series" in capsys.readouterr().err
 
 
 def test_without_a_time_column_each_series_counts_its_own_rows(read):

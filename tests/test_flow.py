@@ -29,7 +29,7 @@ def build(field=lambda size, key: Quadratic(jnp.array(1.0)), data=None, **keys):
 
 def loss(task):
     batch = jax.tree.map(jnp.asarray, task.batches(1))
-    return eqx.filter_jit(task.loss)(task.model, batch, adjoint=None).value
+    return eqx.filter_jit(task.loss)(task.model, batch).value
 
 
 @pytest.mark.wide

@@ -12,9 +12,10 @@ import pandas as pd
 import pytest
 
 import node_train as nt
+from node_train.backend.default_adjoint import with_adjoint
 from node_train.cli import predict as cli
 from node_train.identification import plot, prediction
-from node_train.identification.parts import read_parts
+from node_train.identification.parts import usable_parts, whole_parts
 from node_train.integrator import Integrator
 from node_train.tasks import series
 
@@ -79,7 +80,8 @@ def test_nothing_held_out_reaches_the_model_or_a_batch(save, count):
     table = pd.DataFrame({"id": np.arange(200) // rows, "t": np.arange(200.0)})
     table["y"], table["u"] = rng.normal(size=(2, 200))
     table.loc[table.t % 10 == 9, "u"] = np.nan
-    parts = read_parts(save(table), 0.15, 0.15, hold=False)
+    data = save(table)
+    parts = usable_parts(whole_parts(data, 0.15, 0.15, hold=False), data, from_first_row=False)
     assert [len(part.times) for part in parts.values()] == [140, 30, 30]
     assert sorted(np.concatenate([part.times for part in parts.values()])) == table.t.tolist()
     if count > 1:
@@ -155,7 +157,7 @@ def test_padding_and_gaps_reach_neither_loss_nor_gradient(save):
         return np.mean(losses)
 
     gradient = eqx.filter_jit(eqx.filter_value_and_grad(task.loss, has_aux=True))
-    (value, _), grads = gradient(task.model, batch, adjoint=diffrax.RecursiveCheckpointAdjoint())
+    (value, _), grads = gradient(task.model, batch)
     assert value == pytest.approx(exact(0), rel=1e-3)
     assert grads.field.changes[0] == pytest.approx((exact(1e-4) - exact(-1e-4)) / 2e-4, rel=1e-3)
 
@@ -285,7 +287,7 @@ def test_the_plot_shows_each_part_on_its_dates_and_constants_are_saved(save, tmp
 
 def test_a_training_step_never_calls_the_host(save):
     task = build(save(decays(4, np.random.default_rng(0))), **ALL_TRAINING)
-    gradient = eqx.filter_jit(eqx.filter_grad(task.loss, has_aux=True))
-    adjoint = nt.strategies.replay.Stages(4, 2, 12).adjoint()
-    lowered = gradient.lower(task.model, task.batches(1), adjoint=adjoint)
+    loss = with_adjoint(task.loss, nt.strategies.replay.Stages(4, 2, 12).adjoint())
+    gradient = eqx.filter_jit(eqx.filter_grad(loss, has_aux=True))
+    lowered = gradient.lower(task.model, task.batches(1))
     assert "callback" not in lowered.as_text()

@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import signal
+import warnings
 from pathlib import Path
 
 import jax
@@ -17,6 +18,7 @@ from helpers import KEY, lines
 from scipy.integrate import solve_ivp
 
 import node_train as nt
+from node_train.cautions import Caution
 from node_train.cli import main
 from node_train.identification.least_squares.fitted import precisely
 from node_train.identification.least_squares.grid import Grid
@@ -126,7 +128,7 @@ def duffing(rows):
 
 
 @pytest.mark.release
-def test_the_defaults_beat_the_linear_model_and_predict_gives_the_printed_score(caplog):
+def test_the_defaults_beat_the_linear_model_and_predict_gives_the_printed_score(capsys):
     table = duffing(600)
     found = train(
         table, "data.inputs=[u]", "data.test.rows=[480,600]", "task.hidden=1", "model.width=4"
@@ -136,12 +138,14 @@ def test_the_defaults_beat_the_linear_model_and_predict_gives_the_printed_score(
     assert test["rmse"] < 0.1 * test["linear_rmse"] and found["warnings"] == []
 
     new = table[480:].assign(y=table.y[480 : 480 + warmup])
+    capsys.readouterr()
     error = (predict(new) - table.y[480:])[warmup:]
     assert np.sqrt(np.mean(error**2)) == pytest.approx(test["rmse"], rel=1e-6)
-    assert not caplog.text
+    assert "Warning" not in capsys.readouterr().err
     predict(new.assign(y=new.y[:1], u=3 * new.u))
+    said = capsys.readouterr().err
     for warning in ("are blank", "do not determine the state", "outside the training"):
-        assert warning in caplog.text
+        assert warning in said
 
 
 @pytest.mark.wide
@@ -305,7 +309,7 @@ def test_a_position_that_integrates_is_predicted_alike_anywhere_on_its_track():
     np.testing.assert_allclose(predict(far_away) - 100, y[300:], atol=0.05)
 
 
-def test_a_linear_fit_is_quiet_until_a_new_file_is_unlike_its_training(caplog):
+def test_a_linear_fit_is_quiet_until_a_new_file_is_unlike_its_training():
     rng, row = np.random.default_rng(0), np.arange(300)
     u = np.repeat(rng.uniform(0, 1, 30), 10)
     y = scipy.signal.lfilter([0, 0.2], [1, -0.8], u) + rng.normal(0, 0.03, 300)
@@ -317,10 +321,10 @@ def test_a_linear_fit_is_quiet_until_a_new_file_is_unlike_its_training(caplog):
     model = nt.load("run")
 
     def said(**columns):
-        caplog.clear()
         table.assign(**columns)[:250].to_csv("new.csv", index=False)
-        model.predict({"path": "new.csv"})
-        return caplog.text
+        with warnings.catch_warnings(record=True, action="always", category=Caution) as cautions:
+            model.predict({"path": "new.csv"})
+        return "\n".join(str(each.message) for each in cautions)
 
     assert said(u=table.u.mask(row % 50 == 7)) == ""
     assert "input u is blank in 150 of 250 rows" in said(u=table.u.mask(row >= 100))

@@ -12,7 +12,9 @@ from helpers import ROOT, events, lines, losses
 
 import node_train as nt
 from node_train.cli import main
-from node_train.runs import structure
+from node_train.runs import migrations, snapshots, structure
+from node_train.strategies.allowed import pinned_from_json
+from node_train.tasks import series
 
 STORED = ROOT / "tests/stored"
 # The command that made each run, and what the release predicted with it.
@@ -128,3 +130,49 @@ def test_a_mean_that_another_cpu_rounds_otherwise_is_no_change_of_the_model():
     stored = {"centre": [19.283444785786376]}
     assert not list(structure.differences(stored, {"centre": [19.283444785786372]}))
     assert list(structure.differences(stored, {"centre": [19.2834448]}))
+
+
+def test_a_plan_with_a_step_limit_is_restored_without_it():
+    folder = STORED / "commands-3/mnist"
+    plan = json.loads((folder / "plan.json").read_text())
+    metadata = snapshots.read(folder / "snapshots/step-000000003.safetensors")[1]
+    expected = pinned_from_json(plan["adjoint"])
+
+    def every_plan(plan, metadata):
+        return [plan, metadata["execution"], *metadata["execution"]["shapes"].values()]
+
+    for each in every_plan(plan, metadata):
+        each["adjoint"]["step_limit"] = 9
+    migrated = every_plan(migrations.plan(plan), migrations.snapshot_metadata(metadata))
+    assert [pinned_from_json(each["adjoint"]) for each in migrated] == [expected] * 3
+
+
+def test_a_series_of_revision_1_keeps_the_scale_of_a_long_constant_column(tmp_path):
+    rows = np.arange(200_000.0)
+    path, constant = tmp_path / "long.npz", np.full(len(rows), 0.1)
+    np.savez(path, t=rows, y=np.sin(rows), u=np.cos(rows), c=constant)
+
+    def spread(revision):
+        fitter = series.build(
+            field=nt.zoo.corrected_linear_field,
+            integrator=nt.Integrator(),
+            batch_size=1,
+            seed=0,
+            data={"path": path, "time": "t", "observed": ["y"], "inputs": ["u", "c"]},
+            revision=revision,
+        )
+        return fitter.args[0].scaling.input_spread[1]
+
+    # Revision 1 took the rounding error of the column's mean for its spread.
+    assert 0 < spread(1) < 1e-9
+    assert spread(2) == pytest.approx(0.1)
+
+
+def test_a_resumed_search_has_the_settings_of_the_release_that_began_it():
+    def settings(run):
+        path = max((STORED / run).glob("snapshots/*"))
+        return migrations.search_settings(migrations.snapshot_metadata(snapshots.read(path)[1]))
+
+    first = settings("commands-2/black_box_interrupted")
+    assert not any(first) and all(settings(INTERRUPTED_SEARCH))
+    assert migrations.search_settings({"search": first._asdict()}) == first

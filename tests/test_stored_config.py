@@ -78,3 +78,15 @@ def test_the_file_chooses_no_host_or_folder_and_its_text_is_not_interpolated(con
     again = config_of(*SERIES, stored=first | {"init_from": "${oc.env:HOME}"})
     assert (again["hosts"]["coordinator"], again["run_dir"]) == (None, "run")
     assert again["init_from"] == "${oc.env:HOME}"
+
+
+def test_a_stored_name_need_not_be_a_valid_interpolation(config_of):
+    first = config_of(*SERIES)
+    first["data"]["time"] = "cost in ${"
+    assert config_of(stored=first)["data"]["time"] == "cost in ${"
+
+
+def test_a_pinned_strategy_loses_the_step_limit_of_an_earlier_release(config_of):
+    pinned = {"strategy": "stages", "window": 4, "checkpoints": 2, "expected_steps": 12}
+    first = config_of("experiment=oscillator") | {"strategy": pinned | {"step_limit": 9}}
+    assert config_of(stored=first)["strategy"] == pinned

@@ -23,10 +23,10 @@ from ..sizes import built
 from ..strategies.allowed import pinned_from_json
 from ..tasks import Task
 from ..tasks.samples import takes
-from ..tasks.task import Fitter
+from ..tasks.task import Choice, Fitter
 from ..training import FitOptions
 from ..training.optimiser import with_rate_in_state
-from ..waiting import waiting
+from ..waiting import say, waiting
 from . import weights
 
 Config = dict[str, Any]
@@ -36,10 +36,9 @@ _PRECISIONS = (None, "default", "high", "highest", "bfloat16", "tensorfloat32", 
 _FINAL_SHARE = 0.02
 # Beyond this, the count of a layer's weights can overflow before its size is known.
 _LARGEST_SIZE = 10**7
-SERIES = "node_train.tasks.series.build"
-# The keys that least squares has no counterpart of, with their defaults. Those that only say where
-# a run computes are not among them, as they must not change its result.
-_OF_GRADIENTS = {"strategy": "auto"} | dict.fromkeys(
+# The keys that only `nt.fit` reads, with their defaults. Those that only say where a run computes
+# are not among them, as they must not change its result.
+_OF_FIT = {"strategy": "auto"} | dict.fromkeys(
     [
         "checkpoints",
         "splits",
@@ -109,59 +108,40 @@ def _escaped(node: Any) -> Any:
     return jax.tree.map(lambda x: x.replace("${", r"\${") if isinstance(x, str) else x, node)
 
 
+def builders_choice(config: Config, *, needs_task: bool) -> Choice:
+    """Ask the task's builder what it will return. This may be called before JAX has started."""
+    # Importing a user's module could make an array, and so start JAX.
+    if not _is_built_in(config):
+        return Choice()
+    builder = instantiate({"_target_": config["task"]["_target_"]}, _partial_=True).func
+    if not hasattr(builder, "choose"):
+        return Choice()
+    given = flattened(config)
+    fit_keys = [key for key, default in _OF_FIT.items() if given.get(key) != default]
+    return builder.choose(config["task"], fit_keys, needs_task)
+
+
 def build_task(config: Config) -> Task:
-    """For planning and timing the gradient, whatever method `train` would choose."""
-    if may_use_least_squares(config):
-        print(
-            "Note: this is of task.method=gradient. Where `train` uses least squares instead, it "
-            "sizes that to the budget itself.",
-            file=sys.stderr,
-        )
-        config = config | {"task": config["task"] | {"method": "gradient"}}
-    return _on_host(config, _built(config))
-
-
-def series_method(config: Config) -> str | None:
-    """`task.method` once the other keys have had their say. With "auto", the model decides."""
-    method = config["task"].get("method", "auto") if _is_series(config) else None
-    if not (asked := _gradient_keys(config)):
-        return method
-    if method == "least_squares":
-        raise ValueError(f"{asked[0]} applies only to task.method=gradient. Drop one of the two.")
-    return "gradient" if method == "auto" else method
-
-
-def _gradient_keys(config: Config) -> list[str]:
-    return [key for key, default in _OF_GRADIENTS.items() if flattened(config).get(key) != default]
+    """Build the task for planning and timing its gradient, even if `train` would use a `Fitter`."""
+    return _on_host(config, _built(_as_chosen(config, builders_choice(config, needs_task=True))))
 
 
 def build_for_training(config: Config) -> Task | Fitter:
-    method = series_method(config)
-    if method and method != config["task"].get("method", "auto"):
-        note = f"Note: {_gradient_keys(config)[0]} is set, so this uses task.method=gradient."
-        print(note, file=sys.stderr)
-        config = config | {"task": config["task"] | {"method": method}}
-    if method not in ("auto", "least_squares"):
+    """Build what `node-train train` runs."""
+    choice = builders_choice(config, needs_task=False)
+    config = _as_chosen(config, choice)
+    if not choice.may_be_fitter:
         return _on_host(config, _built(config))
-    # JAX takes its pool from a GPU at the first operation there, and least squares needs none.
+    # JAX takes its pool from a GPU at the first operation there, and a `Fitter` needs none.
     with jax.default_device(jax.local_devices(backend="cpu")[0]):
         task = _built(config)
-    if isinstance(task, Task):
-        return _on_host(config, task)
-    if jax.process_count() > 1:
-        raise ValueError(
-            "This series is fitted by least squares, which runs on one host. Leave hosts unset, "
-            "or set task.method=gradient."
-        )
-    return task
+    return _on_host(config, task) if isinstance(task, Task) else task
 
 
-def may_use_least_squares(config: Config) -> bool:
-    return _is_series(config) and config["task"].get("method", "auto") in ("auto", "least_squares")
-
-
-def _is_series(config: Config) -> bool:
-    return config["task"].get("_target_") == SERIES
+def _as_chosen(config: Config, choice: Choice) -> Config:
+    if choice.note:
+        say(f"Note: {choice.note}")
+    return config | {"task": config["task"] | choice.keys} if choice.keys else config
 
 
 class _SizedBuilder(functools.partial):

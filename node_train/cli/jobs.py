@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 
 from ..backend.gpu import targets as gpu_targets
+from ..cautions import plain_cautions
 from ..planning import BudgetError
 from .errors import message
 from .experiment import Config
@@ -75,6 +76,7 @@ def _wait(child: subprocess.Popen) -> int:
         signal.signal(signal.SIGTERM, previous)
 
 
+@plain_cautions()
 def serve() -> None:
     """The fresh process."""
     request, reply = map(Path, sys.argv[1:])

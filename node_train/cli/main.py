@@ -15,7 +15,9 @@ from hydra.errors import ConfigCompositionException, HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from ..runs.migrations import REVISION
+from ..cautions import caution, plain_cautions
+from ..runs import migrations
+from ..waiting import say
 from . import jobs, overrides
 from .errors import short_errors
 from .experiment import Config
@@ -118,9 +120,7 @@ def _warn_of_unread_keys(verb: str, composed: DictConfig) -> None:
     known = [key for key in overrides.with_groups(unresolved) if key not in unread]
     for key in unread:
         advice = overrides.suggestion(key, known)
-        print(
-            f"Warning: nothing reads the key {key}, so it has no effect.{advice}", file=sys.stderr
-        )
+        caution(f"nothing reads the key {key}, so it has no effect.{advice}")
 
 
 def _unresolved(config: Any) -> Any:
@@ -131,6 +131,8 @@ def _plain(config: DictConfig) -> Any:
     return OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
 
 
+# A launcher may call this in another process.
+@plain_cautions()
 def _dispatch(verb: str, composed: DictConfig) -> float | None:
     state = HydraConfig.get()
     is_one_of_many = state.mode == RunMode.MULTIRUN
@@ -138,12 +140,15 @@ def _dispatch(verb: str, composed: DictConfig) -> float | None:
     settled: Config = {}
     if verb in _PLANNING_VERBS:
         settled["run_dir"] = _run_dir(composed, is_one_of_many, needed=verb != "plan")
-        settled["revision"] = REVISION
+        settled["revision"] = migrations.REVISION
     if verb == "train" and os.environ.get("SLURM_RESTART_COUNT", "0") != "0":
         settled["resume"] = True
     if verb == "train":
         settled["experiment"] = state.runtime.choices.get("experiment")
     config = _plain(composed) | settled
+    if verb in _PLANNING_VERBS:
+        # It may have been copied from the plan of an earlier release.
+        config["strategy"] = migrations.candidate(config["strategy"])
     if verb == "sweep" or (verb == "train" and config["resume"]):
         stored = Path(str(config["run_dir"]), "sweep.json" if verb == "sweep" else "config.json")
         typed = [word.partition("=")[0].lstrip("+~") for word in state.overrides.task]
@@ -157,7 +162,7 @@ def _dispatch(verb: str, composed: DictConfig) -> float | None:
 
     # Submitit gives each job a process, and signals that very process before a requeue.
     if is_one_of_many and not is_submitted:
-        print(f"Job {state.job.num}:", *state.overrides.task, file=sys.stderr)
+        say(" ".join([f"Job {state.job.num}:", *state.overrides.task]))
         outcome = jobs.in_fresh_process(verb, config)
         if outcome.failure:
             raise ChildProcessError(f"Job {state.job.num} failed. {outcome.failure}")

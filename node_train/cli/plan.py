@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import sys
 from pathlib import Path
 
 import jax
@@ -10,10 +9,12 @@ import jax
 from ..backend.cpu.memory import process_peak_bytes
 from ..backend.footprint import may_run_out
 from ..backend.gpu import targets as gpu_targets
+from ..cautions import caution
 from ..planning import BudgetError
 from ..runs.folder import claimed, write_json
 from ..training.dry_run import DryRun, dry_run
 from ..units import format_seconds
+from ..waiting import say
 from .experiment import Config, build_optimizer, build_task, checked_options, trainable
 from .start import start_jax
 
@@ -38,7 +39,7 @@ def run(config: Config) -> None:
         scored: Config = {"validation": task.validation, "test": task.test}
         dry = dry_run(*problem, **settings, **scored, options=options, target=target)
         for warning in dry.setup.warnings:
-            print(f"Warning: {warning}", file=sys.stderr)
+            caution(warning)
         try:
             print(dry.run_plan.plan, flush=True)
         except BudgetError:
@@ -76,5 +77,5 @@ def _largest_batches(config: Config, dry: DryRun) -> dict[str, int]:
         print(f"The largest batch_size that fits is {most:,}, or {unsplit}.")
         return {"largest_batch": most, "largest_unsplit_batch": whole}
     if attempt.ran_out:
-        print("The device ran out of memory in the search for the largest batch.", file=sys.stderr)
+        say("The device ran out of memory in the search for the largest batch.")
     return {}

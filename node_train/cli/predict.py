@@ -37,8 +37,7 @@ def predict(run_dir: Path, data: dict[str, Any], output: Path, trust: Sequence[s
     model = load(run_dir, trust=trust)
     if not isinstance(model, Predictor):
         raise ValueError(
-            f"{run_dir} does not hold a series model, or another with a `predict` method. Use "
-            "nt.load to call it in Python."
+            f"{run_dir} holds no model with a `predict` method. Use nt.load to call it in Python."
         )
     table = model.predict(data)
     if not pd.api.types.is_numeric_dtype(first := table.iloc[:, 0]) and first.dtype.kind != "M":

@@ -2,12 +2,12 @@
 
 import contextlib
 import os
-import sys
 from typing import Any
 
 import jax
 
 from ..backend.gpu.memory import may_use_cuda, visible_gpus
+from ..cautions import caution
 from ..checks import require_count
 from ..planning import reserve
 from ..planning.budget import Budget
@@ -46,10 +46,9 @@ def start_jax(config: Config, *, cpu_only: bool = False) -> Budget:
     if jax.default_backend() != "cpu":
         return budget
     if not cpu_only and os.environ.get("JAX_PLATFORMS") != "cpu" and (gpus := visible_gpus()):
-        print(
-            f"Warning: the {gpus[0].name} is left idle, because this JAX has no working GPU "
-            'support. Run pip install ".[cuda]", or ".[cuda12]" for a driver before 580 or a V100.',
-            file=sys.stderr,
+        caution(
+            f"the {gpus[0].name} is left idle, because this JAX has no working GPU "
+            'support. Run pip install ".[cuda]", or ".[cuda12]" for a driver before 580 or a V100.'
         )
     return config["budget"]
 

@@ -1,7 +1,6 @@
 """On a resume, each key that was not typed has the value with which the run was made."""
 
 import re
-import sys
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 from ..runs import migrations
 from ..runs.changes import FILE_CHECKSUMS, flattened
 from ..runs.folder import read_json
+from ..waiting import say
 from .experiment import Config
 
 _GROUPS = ("task", "model", "solver", "optimizer")
@@ -24,7 +24,7 @@ def with_stored_keys(
         return config
     content = read_json(path)
     stored = migrations.config(content["config"] if path.name == "sweep.json" else content)
-    if "experiment" in typed and _is_another_experiment(stored, config):
+    if "experiment" in typed and not migrations.is_same_experiment(stored, config):
         return config
     typed = {*typed, *_following(unresolved, typed)}
     kept = {key: value for key, value in stored.items() if key not in _NOT_KEPT}
@@ -45,7 +45,7 @@ def with_stored_keys(
     copies = [key for key, value in flattened(unresolved).items() if "${" in str(value)]
     for key, value in after.items():
         if before.get(key) != value and not any(f"{key}.".startswith(f"{x}.") for x in copies):
-            print(f"Keeping {key}={value}, with which {path.parent} was made.", file=sys.stderr)
+            say(f"Keeping {key}={value}, with which {path.parent} was made.")
     return merged
 
 
@@ -66,12 +66,6 @@ def named_code(node: Any, where: str = "") -> Iterator[tuple[str, str]]:
         yield from named_code(value, f"{where}.{key}".lstrip("."))
 
 
-def _is_another_experiment(stored: Config, config: Config) -> bool:
-    if "experiment" in stored:
-        return stored["experiment"] != config.get("experiment")
-    return stored["task"]["_target_"] != config["task"]["_target_"]
-
-
 def _following(unresolved: Config, typed: Collection[str]) -> Iterator[str]:
     """The keys that take their values from typed ones."""
     for key, value in flattened(unresolved).items():
@@ -84,6 +78,10 @@ def _following(unresolved: Config, typed: Collection[str]) -> Iterator[str]:
 
 
 def _merged(new: Any, stored: Any, is_whole: bool) -> Any:
+    """Return `new` overlaid with `stored`.
+
+    `OmegaConf.merge` would parse their text again, and refuse a name that holds "${".
+    """
     if is_whole or not (isinstance(new, dict) and isinstance(stored, dict)):
         return stored
     return new | {key: _merged(new.get(key), value, False) for key, value in stored.items()}

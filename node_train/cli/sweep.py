@@ -4,7 +4,6 @@ import dataclasses
 import hashlib
 import json
 import math
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -20,8 +19,9 @@ from ..runs.changes import of_config
 from ..runs.folder import claimed, read_json, read_lines, write_json
 from ..runs.records import Summary
 from ..units import format_bytes
+from ..waiting import say
 from . import jobs
-from .experiment import Config, checked_options, may_use_least_squares
+from .experiment import Config, builders_choice, checked_options
 
 _RANGE_POINTS = 5
 # In a tighter budget than so many times a plan's need, a CPU may give memory back between steps.
@@ -99,9 +99,9 @@ class _Sweep:
 
     def _job(self, group: str, model: str, identity: Any) -> tuple[Config, Path]:
         settings = self._config["variants"][model]
-        # Version 0.1.0 measured a smaller model for these, so its jobs must not be found again.
-        method = ["gradient"] * may_use_least_squares(self._config)
-        name = hashlib.sha256(json.dumps([settings, identity, *method]).encode()).hexdigest()[:10]
+        task_keys = builders_choice(self._config, needs_task=True).keys
+        described = json.dumps(migrations.sweep_job([settings, identity], task_keys))
+        name = hashlib.sha256(described.encode()).hexdigest()[:10]
         folder = self._folder / group / name
         own = {"model": settings, "run_dir": str(folder), "checkpoints": None, "progress": False}
         return self._shared | own, folder
@@ -129,6 +129,8 @@ class _Sweep:
         summary = folder / "summary.json"
         if summary.exists() and read_json(summary)["status"] == "finished":
             return folder, None
+        # The folder is named after the plan as it was stored, so that it is found again.
+        pinned["strategy"] = migrations.candidate(pinned["strategy"])
         config |= pinned | {"budget": plan["budget_bytes"], "resume": True, "scored": False}
         return folder, jobs.in_fresh_process("train", config, quiet=True).failure
 
@@ -187,4 +189,4 @@ class _Sweep:
 
     def _say(self, message: str) -> None:
         if self._config["progress"]:
-            print(f"sweep: {message}", file=sys.stderr)
+            say(f"sweep: {message}")

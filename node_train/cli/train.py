@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import sys
 from pathlib import Path
 
 import jax
@@ -16,22 +15,17 @@ from . import experiment, weights
 from .experiment import Config
 from .start import start_jax
 
-_LEAST_SQUARES = (
-    "Fitting by least squares, with fixed Runge-Kutta steps. The optimizer, batch_size, devices "
-    "and the solver's tolerances apply only to task.method=gradient."
-)
-
 
 def run(config: Config) -> float | None:
     """Returns the validation loss of the resulting model, for a sweeper to minimise."""
     options, run_dir = experiment.checked_options(config), Path(config["run_dir"])
     is_scored = config.get("scored", True)
-    method = experiment.series_method(config) if is_scored else None
+    choice = experiment.builders_choice(config, needs_task=not is_scored)
     no_room = None
     try:
-        budget = start_jax(config, cpu_only=method == "least_squares")
+        budget = start_jax(config, cpu_only=not choice.may_be_task)
     except MemoryError as error:
-        if method != "auto":
+        if not (choice.may_be_task and choice.may_be_fitter):
             raise
         # A full GPU matters only if the model turns out to need gradients.
         budget, no_room = start_jax(config, cpu_only=True), error
@@ -41,8 +35,6 @@ def run(config: Config) -> float | None:
     task = experiment.build_for_training(config) if is_scored else experiment.build_task(config)
     options = dataclasses.replace(options, config=experiment.with_file_checksums(config))
     if not isinstance(task, Task):
-        if options.progress:
-            print(_LEAST_SQUARES, file=sys.stderr)
         # It runs in the host's memory, so a share is of that, and not of a GPU.
         budget = config["budget"]
         finished = task(steps=config["steps"], budget=budget, run_dir=run_dir, options=options)
@@ -58,7 +50,8 @@ def run(config: Config) -> float | None:
     if config["init_from"] and not (
         options.resume and any(run_dir.glob("snapshots/*.safetensors"))
     ):
-        model = weights.started_from(model, Path(str(config["init_from"])).expanduser())
+        earlier = Path(str(config["init_from"])).expanduser()
+        model = weights.started_from(model, earlier, task.stored_prefixes)
     result = fit(
         model,
         task.loss,

@@ -1,7 +1,7 @@
 """`init_from=` and `freeze=`: a model's arrays, by the names that they are stored under."""
 
 import fnmatch
-import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import equinox as eqx
@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
+from ..cautions import caution
 from ..runs import snapshots
 from ..runs.structure import tensor_name
 
@@ -22,11 +23,14 @@ def _listed(names: list[str], most: int = 12) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
 
 
-def started_from(model: PyTree, run_dir: Path) -> PyTree:
-    """`model` with each weight that the run stored under the same name and shape."""
+def started_from(model: PyTree, run_dir: Path, prefixes: Sequence[str] = ()) -> PyTree:
+    """Return `model` with each weight that the run stored with its shape and its name.
+
+    The stored name may start with one of `prefixes`.
+    """
     tensors, taken = snapshots.read_model(run_dir)[0], []
-    # A series model from least squares holds its field further down.
-    tensors |= {name.removeprefix("members.0.system."): x for name, x in tensors.items()}
+    for prefix in prefixes:
+        tensors |= {name.removeprefix(prefix): x for name, x in tensors.items()}
 
     def stored(path: tuple, x: PyTree) -> PyTree:
         found = tensors.get(tensor_name(path))
@@ -42,10 +46,9 @@ def started_from(model: PyTree, run_dir: Path) -> PyTree:
             f"has {_listed(sorted(tensors))}. Use the same experiment and model keys."
         )
     if fresh := [name for name in _names(model) if name not in taken]:
-        print(
-            f"Warning: {run_dir} has no array of the right shape for {_listed(fresh)}, so these "
-            "start afresh.",
-            file=sys.stderr,
+        caution(
+            f"{run_dir} has no array of the right shape for {_listed(fresh)}, so these start "
+            "afresh."
         )
     return started
 

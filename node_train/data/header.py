@@ -2,13 +2,14 @@
 
 import csv
 import difflib
-import logging
 import re
 import statistics
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
+
+from ..waiting import say
 
 SEARCHED_LINES = 500
 # The comma follows the separators that decimal commas go with. A space stands for any run of them.
@@ -80,9 +81,7 @@ def given_header(
             continue
         if wanted and all(own.count(_key(name)) == 1 for name in wanted):
             if own != list(given):
-                logging.getLogger(__name__).warning(
-                    "%s, row %d: this header is used in place of data.names.", path, row
-                )
+                say(f"{path}, row {row}: this header is used in place of data.names.")
             return Header(start - 1, separator, cells)
         if moved and len(cells) == width:
             raise ValueError(

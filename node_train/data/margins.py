@@ -1,10 +1,10 @@
 """Lines of a table that hold no data: units, repeated headers, totals and the end of a log."""
 
-import logging
 import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from ..waiting import say
 from .header import Header, split
 
 _NUMBER = r"[-+\u2212]?[\d.,' ]*\d[.,]?(e[-+]?\d*)?|[-+]?inf(inity)?|true|false|#.+"
@@ -45,7 +45,7 @@ def without_margins(
 
     def notice(inside: int, kind: str) -> None:
         row = header.row + body.count(b"\n", 0, inside) + 1
-        logging.getLogger(__name__).warning("%s, row %d is skipped, as it %s.", path, row, kind)
+        say(f"{path}, row {row} is skipped, as it {kind}.")
 
     def without(line: slice, kind: str) -> bytes:
         notice(line.start, kind)

@@ -19,13 +19,6 @@ _OF_PARTS = (*PARTS, "any_scale")
 SELECTORS = {"rows", "series"}
 
 
-def read_parts(
-    data: Mapping[str, Any], validation: float, test: float, hold: bool
-) -> dict[str, SeriesData]:
-    """The parts that are asked for, by name. Each series in them starts with an observation."""
-    return usable_parts(whole_parts(data, validation, test, hold), data, from_first_row=False)
-
-
 def source_of(data: Mapping[str, Any]) -> Source:
     return Source.from_keys({key: value for key, value in data.items() if key not in _OF_PARTS})
 

@@ -1,6 +1,5 @@
 """Free-run simulation of the series in a file."""
 
-import logging
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -8,6 +7,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
 
+from ..cautions import caution
 from . import cautions
 from .conditions import Conditions
 from .parts import SELECTORS, check_like, chosen, fill_inputs, started
@@ -102,7 +102,7 @@ def predict(model: Model, data: Mapping[str, Any]) -> pd.DataFrame:
 
 def _warn(doubts: Iterable[str]) -> None:
     for doubt in doubts:
-        logging.getLogger(__name__).warning("Warning: %s", doubt)
+        caution(doubt)
 
 
 def starts_at_first_row(field: Any, records: SeriesData) -> bool:

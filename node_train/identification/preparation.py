@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
+from ..runs.migrations import TaskSettings
 from ..sizes import require_room
 from ..zoo.known import KnownField
 from ..zoo.structured import CorrectedLinearField, corrected_linear_field
@@ -38,11 +39,11 @@ def read_problem(
     refit: bool | None,
     step: float | None,
     seed: int,
-    revision: int,
+    settings: TaskSettings,
 ) -> tuple[SeriesProblem, Any]:
     """Read the series that `data` names, and return the problem with a field that suits it."""
     hold = interpolation in (None, "hold")
-    whole = whole_parts(data, validation, test, hold, is_strict=revision > 1)
+    whole = whole_parts(data, validation, test, hold, is_strict=settings.checks_files)
     training = usable_parts(whole, data, from_first_row=True)["training"]
     field_key = jax.random.split(jax.random.key(seed))[0]
     observed, inputs = len(training.observed_names), len(training.input_names)
@@ -50,7 +51,7 @@ def read_problem(
     made = _field(field, size, inputs, field_key)
     parts = usable_parts(whole, data, starts_at_first_row(made, training))
     training = parts["training"]
-    scaling = Scaling.fit(training, log)
+    scaling = Scaling.fit(training, log, settings.finds_constants_by_range)
     made = _on_scale(made, size, scaling)
     _check_equations(made, size, training)
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..cautions import caution
 from ..data.spread import moments
 from ..data.table import column_names
 from ..runs.folder import plain, write_json
@@ -70,7 +71,7 @@ class FitReport:
         )
         sys.stdout.flush()
         for warning in self.warnings:
-            print(f"Warning: {warning}", file=sys.stderr)
+            caution(warning)
 
     def _present_constants(self, run_dir: Path) -> dict[str, float]:
         field, found = self.model.field, self.uncertainty

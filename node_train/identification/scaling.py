@@ -1,5 +1,6 @@
 """The map between a user's units and those that the solver and the networks work in."""
 
+import functools
 from typing import Self
 
 import equinox as eqx
@@ -26,12 +27,14 @@ class Scaling(eqx.Module):
     time_spread: float
 
     @classmethod
-    def fit(cls, training: SeriesData, log: bool) -> Self:
+    def fit(cls, training: SeriesData, log: bool, finds_constants_by_range: bool = True) -> Self:
+        """Return the scaling that standardises the training part."""
+        moments = functools.partial(_moments, finds_constants_by_range=finds_constants_by_range)
         observed = _logged(training) if log else training.observed
-        centre, spread = _moments(observed)
-        (time_centre,), (time_spread,) = _moments(training.times[:, None])
+        centre, spread = moments(observed)
+        (time_centre,), (time_spread,) = moments(training.times[:, None])
         unit = spacing(training) * _rows_to_change(observed / np.array(spread), training)
-        return cls(log, centre, spread, *_moments(training.inputs), unit, time_centre, time_spread)
+        return cls(log, centre, spread, *moments(training.inputs), unit, time_centre, time_spread)
 
     def observed(self, records: SeriesData) -> Float[np.ndarray, "rows observed"]:
         values = _logged(records) if self.log else records.observed
@@ -66,10 +69,12 @@ def ranges(values: Float[np.ndarray, "rows columns"]) -> tuple[tuple[float, floa
 
 
 def _moments(
-    values: Float[np.ndarray, "rows columns"],
+    values: Float[np.ndarray, "rows columns"], finds_constants_by_range: bool
 ) -> tuple[tuple[float, ...], tuple[float, ...]]:
     centre, spread = np.nanmean(values, axis=0), np.nanstd(values, axis=0)
-    constant = is_constant(values, 0) | (spread <= 1e-12 * np.abs(centre))
+    constant = spread <= 1e-12 * np.abs(centre)
+    if finds_constants_by_range:
+        constant |= is_constant(values, 0)
     spread = np.where(constant, np.where(centre == 0, 1, np.abs(centre)), spread)
     return tuple(centre.tolist()), tuple(spread.tolist())
 

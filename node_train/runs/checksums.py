@@ -18,6 +18,8 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 
+from .migrations import is_unchanged_without_checksums
+
 _PYTHON = sys.implementation.cache_tag
 Reader = Callable[[types.FunctionType], str]
 
@@ -38,8 +40,7 @@ def of_code(thing: Any) -> dict[str, dict[str, str]]:
 def is_unchanged(thing: Any, name: str, stored: Mapping[str, dict[str, str]] | None) -> bool:
     """A class may have gained methods."""
     if stored is None:
-        # Older files have no checksums. A name that was only assigned could stand for anything.
-        return getattr(thing, "__qualname__", None) == name
+        return is_unchanged_without_checksums(thing, name)
     kind = _PYTHON if _PYTHON in stored else "source"
     return stored[kind].items() <= of_code(thing)[kind].items()
 

@@ -247,7 +247,7 @@ def _step_of_model(run_dir: Path, warn: Callable[[str], None]) -> int | None:
     except DamagedError as error:
         warn(f"{error} It will be written again.")
         return None
-    return metadata.get("reached", metadata["step"])
+    return migrations.reached_step(metadata)
 
 
 def _latest_snapshot(run_dir: Path, warn: Callable[[str], None]) -> tuple[Tensors, dict] | None:

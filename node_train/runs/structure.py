@@ -13,7 +13,7 @@ import equinox as eqx
 import jax
 from jaxtyping import PyTree
 
-from .migrations import MOVED, was_not_described
+from .migrations import MOVED, field_defaults, was_not_described
 
 # Names here outlast their libraries' private layout, so they are tried first.
 _PUBLIC_MODULES = ("jax.nn", "jax.numpy", "equinox.nn", "diffrax")
@@ -106,15 +106,9 @@ def find(path: str, base: type = object) -> Any:
     return found
 
 
-def _defaults(kind: type) -> dict[str, Any]:
-    """For the fields that a class has gained since a model was stored."""
-    fields = dataclasses.fields(kind)
-    return {f.name: f.default for f in fields if f.default is not dataclasses.MISSING}
-
-
 def _with_defaults(old: dict[str, Any]) -> dict[str, Any]:
     try:
-        defaults = _defaults(find(old["module"], eqx.Module))
+        defaults = field_defaults(find(old["module"], eqx.Module))
     except UndescribedError:
         return old
     return old | {"fields": {k: _encode(v) for k, v in defaults.items()} | old["fields"]}
@@ -143,7 +137,8 @@ def rebuild(node: Any, tensors: Mapping[str, Any]) -> PyTree:
             if extra := set(fields) - {field.name for field in dataclasses.fields(kind)}:
                 raise UndescribedError(f"{path} with a field {min(extra)!r}")
             module = object.__new__(kind)
-            for name, value in (_defaults(kind) | {k: again(v) for k, v in fields.items()}).items():
+            values = field_defaults(kind) | {k: again(v) for k, v in fields.items()}
+            for name, value in values.items():
                 object.__setattr__(module, name, value)
             return module
         case {"function": path}:

@@ -1,7 +1,6 @@
 """Classifies signals or images by letting features flow along an ODE."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, final
 
 import diffrax
@@ -10,18 +9,17 @@ import jax
 import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
-import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ..checks import require_count
 from ..data.labelled import Labelled, Samples, read_labelled
 from ..data.spread import moments
 from ..integrator import Integrator
-from ..runs.migrations import REVISION
+from ..runs.migrations import REVISION, task_settings
 from ..sizes import built
-from .origin import at_origin, from_origin
-from .pictures import draw_guesses
-from .samples import Guesses, channel_scales, class_scores, moved_parts, takes, three_parts
+from .classifier_task import Classified, classifier_task
+from .origin import from_origin
+from .samples import channel_scales, moved_parts, takes, three_parts
 from .task import Task, shuffled
 
 
@@ -73,13 +71,8 @@ def no_field(channels: int, *, key: PRNGKeyArray, **settings: Any) -> None:
     """The baseline `model=none`: the same classifier with the ODE removed."""
 
 
-def _loss(model: Classifier, batch: Any, *, adjoint: Any) -> tuple[Array, diffrax.Solution]:
-    logits, solution = jax.vmap(at_origin(model).solve, (0, None))(batch.x, adjoint)
-    return optax.softmax_cross_entropy_with_integer_labels(logits, batch.y), solution
-
-
-def _measure(model: Classifier, batch: Any) -> dict[str, Array]:
-    return class_scores(jax.vmap(at_origin(model))(batch.x), batch.y)
+def _classify(model: Classifier, x: Float[Array, "channels *space"]) -> Classified:
+    return Classified(*model.solve(x))
 
 
 def _shifted(x: np.ndarray, most: int, rng: np.random.Generator) -> np.ndarray:
@@ -117,9 +110,10 @@ def build(
             "A classifier needs a model on signals or images, whose builder takes dims=. Use "
             "model=conv_field or model=conv_potential, or another experiment."
         )
-    samples = _digits() if data is None else read_labelled(**data, is_strict=revision > 1)
+    settings = task_settings(revision)
+    samples = _digits() if data is None else read_labelled(**data, is_strict=settings.checks_files)
     (train, checked, held_out), labels = three_parts(samples, validation, test), samples.labels
-    origin, mean, std = channel_scales(train.x) if revision > 1 else ((), *_pooled_scales(train.x))
+    origin, mean, std = (channel_scales if settings.scales_exactly else _pooled_scales)(train.x)
     train, checked, held_out = moved_parts((train, checked, held_out), origin)
 
     keys, dims = jr.split(jr.key(seed), 3), train.x.ndim - 2
@@ -147,7 +141,7 @@ def build(
         labels=labels,
         origin=origin,
     )
-    clean, guesses = shuffled(train, batch_size, seed), Guesses()
+    clean = shuffled(train, batch_size, seed)
     most_places = round(shift * min(train.x.shape[2:]))
 
     def batches(step: int) -> Labelled:
@@ -159,16 +153,13 @@ def build(
         )
         return Labelled(_shifted(x, most_places, rng) if most_places else x, y)
 
-    def present(model: Classifier, run_dir: Path) -> None:
-        draw_guesses(held_out, guesses.classes, model.labels, run_dir / "mistakes.png")
-
-    validated = checked and Guesses().evaluation(_measure, checked)
-    return Task(model, _loss, batches, validated, guesses.evaluation(_measure, held_out), present)
+    return classifier_task(model, _classify, batches, checked, held_out, "mistakes.png")
 
 
-def _pooled_scales(x: np.ndarray) -> tuple[tuple[float], tuple[float]]:
+def _pooled_scales(x: np.ndarray) -> tuple[tuple[float, ...], ...]:
+    """Return no origin, and one mean and one spread for all channels."""
     found = moments(x)
-    return (found.mean.item(),), (found.std.item() or 1.0,)
+    return (), (found.mean.item(),), (found.std.item() or 1.0,)
 
 
 def _digits() -> Samples:

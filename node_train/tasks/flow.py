@@ -1,7 +1,5 @@
 """A continuous normalising flow on the rows of a table."""
 
-import dataclasses
-import logging
 from collections.abc import Callable
 from typing import Any, final
 
@@ -13,14 +11,15 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from .. import flows
+from ..cautions import caution
 from ..data import read_table
 from ..data.spread import moments
 from ..flows.traces import Traced
 from ..integrator import Integrator
-from ..runs.migrations import REVISION
+from ..runs.migrations import REVISION, task_settings
 from ..solvers import sparse_divergence
-from ..training import Evaluation, Output
 from . import toys
+from .flow_task import Encoded, flow_task
 from .origin import from_origin, moved, origin_of
 from .task import Task, shuffled, split
 
@@ -96,9 +95,7 @@ def build(
     if divergence not in _DIVERGENCES:
         raise ValueError(f"task.divergence must be one of {_DIVERGENCES}, not {divergence!r}.")
     for key in sorted(set(data) - set(_DATA_KEYS)):
-        logging.getLogger(__name__).warning(
-            "Warning: nothing reads data.%s. A flow's data keys are %s.", key, ", ".join(_DATA_KEYS)
-        )
+        caution(f"nothing reads data.{key}. A flow's data keys are {', '.join(_DATA_KEYS)}.")
     toy = data["toy"] if data.get("path") is None else None
     if toy is None:
         columns, rows = read_table(data["path"], data.get("columns"), decimal=data.get("decimal"))
@@ -109,7 +106,7 @@ def build(
     found = moments(train, 0)
     if constant := [name for name, flag in zip(columns, found.is_constant, strict=True) if flag]:
         raise ValueError(f"{constant} never vary, so they have no density. Choose data.columns.")
-    origin = origin_of(train, found) if revision > 1 else ()
+    origin = origin_of(train, found) if task_settings(revision).scales_exactly else ()
     train, held_out = moved(train, origin, 1), moved(held_out, origin, 1)
     checked = None if checked is None else moved(checked, origin, 1)
 
@@ -128,25 +125,16 @@ def build(
         probes = np.random.default_rng([seed, step, 1]).choice([-1.0, 1.0], x.shape)
         return x, probes if divergence == "hutchinson" else None
 
-    def output(model: Flow, x: Array, probes: Any, adjoint: Any, **penalties: float) -> Any:
-        rows, log_slope = model.standardised(x)
-        found: Any = model.standard(**penalties).output(rows, None, probes, trace, adjoint)
-        metrics = found.metrics | {"nll": found.metrics["nll"] - log_slope}
-        return dataclasses.replace(found, value=found.value - log_slope, metrics=metrics)
-
-    def loss(model: Flow, batch: tuple, *, adjoint: Any) -> Output:
-        return output(model, batch[0], batch[1], adjoint, **penalties)
+    def encode(model: Flow, batch: tuple) -> Encoded:
+        x, probes = batch
+        return Encoded(model.standard(**penalties), *model.standardised(x), None, probes, trace)
 
     def measure(model: Flow, x: Array) -> dict[str, Array]:
-        found = output(model, x, None, None)
+        found: Any = Encoded(model.standard(), *model.standardised(x), trace=trace).output()
         nll = jnp.where(diffrax.is_okay(found.solution.result), found.value, jnp.nan)
         return {"nll": nll} | ({"true_nll": -toys.mixture_log_prob(x)} if toy == "mixture" else {})
 
-    def with_baseline(rows: dict[str, np.ndarray]) -> dict[str, float]:
-        means = {name: float(values.mean()) for name, values in rows.items()}
-        return means | {"gaussian_nll": _gaussian_nll(train, held_out)}
+    def baselines() -> dict[str, float]:
+        return {"gaussian_nll": _gaussian_nll(train, held_out)}
 
-    validated = None
-    if checked is not None:
-        validated = Evaluation(measure, checked, lambda rows: {"loss": rows["nll"].mean()})
-    return Task(model, loss, batches, validated, Evaluation(measure, held_out, with_baseline))
+    return flow_task(model, encode, measure, batches, checked, held_out, baselines=baselines)

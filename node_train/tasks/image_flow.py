@@ -1,7 +1,6 @@
 """A continuous normalising flow on dequantised images."""
 
 import dataclasses
-import logging
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -15,6 +14,7 @@ import jax.random as jr
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
+from ..cautions import caution
 from ..checks import require_count
 from ..data.labelled import (
     IMAGES,
@@ -27,9 +27,9 @@ from ..data.labelled import (
 from ..data.spread import pieces
 from ..flows import Flow
 from ..integrator import Integrator
-from ..runs.migrations import REVISION
+from ..runs.migrations import REVISION, task_settings
 from ..sizes import require_room
-from ..training import Evaluation, Output
+from .flow_task import Encoded, flow_task
 from .pictures import MOST_PANELS, draw_samples
 from .pixels import PixelMap
 from .samples import takes, three_parts
@@ -38,6 +38,7 @@ from .task import Task, shuffled
 # Validation only ranks a run's models, and a tight solve is slow.
 _MOST_VALIDATED, _MOST_FOR_MOMENTS, _RANDOM_IMAGES = 128, 4096, 64
 _MOST_LEVELS = 2**16
+_SCORE = "bits_per_dim"
 
 
 @final
@@ -121,31 +122,26 @@ def _unblocked(x: Array, block: int) -> Array:
     return blocks.transpose(0, 1, 4, 2, 5, 3).reshape(shape)
 
 
-def _bits(nats: Array, model: ImageFlow) -> Array:
-    return nats / (math.prod(model.shape) * math.log(2))
+def _unit(model: ImageFlow) -> float:
+    """Return the nats of an image that come to one bit for each of its dimensions."""
+    return math.prod(model.shape) * math.log(2)
 
 
-def _loss(model: ImageFlow, batch: tuple, *, adjoint: Any) -> Output:
+def _encode(model: ImageFlow, batch: tuple) -> Encoded:
     x, classes, probes = batch
-    states, log_slopes = model.encode(x)
-    output: Any = model.flow.output(states, classes, probes, adjoint=adjoint)
-    metrics = dict(output.metrics)
-    metrics["bits_per_dim"] = metrics.pop("nll") - log_slopes
-    metrics = {name: _bits(value, model) for name, value in metrics.items()}
-    return Output(_bits(output.value - log_slopes, model), output.solution, metrics)
+    return Encoded(model.flow, *model.encode(x), classes, probes)
 
 
 def _measure(model: ImageFlow, batch: Labelled, *, key: PRNGKeyArray) -> dict[str, Array]:
     states, log_slopes = model.encode(batch.x + jr.uniform(key, batch.x.shape))
     # One probe for each image is enough for a mean over many.
-    return {
-        "loss": _bits(-model.tight_flow.log_prob(states, batch.y, probes=1) - log_slopes, model)
-    }
+    nats = -model.tight_flow.log_prob(states, batch.y, probes=1) - log_slopes
+    return {_SCORE: nats / _unit(model)}
 
 
 def _read(
     conditional: bool,
-    revision: int,
+    checks_files: bool,
     path: Any = None,
     axes: str | None = None,
     levels: int = 256,
@@ -158,13 +154,13 @@ def _read(
     if path is None and random_shape:
         shape = (_RANDOM_IMAGES, *random_shape)
         require_room("The random images", 4 * math.prod(shape), {"data.random_shape": max(shape)})
-        logging.getLogger(__name__).warning("Warning: with no data.path, the pixels are random.")
+        caution("with no data.path, the pixels are random.")
         x = np.random.default_rng(0).integers(levels, size=shape, dtype=np.int32)
         y = np.arange(len(x)) % 2 if conditional else None
         return Samples(Labelled(x, y), None, (0, 1) * conditional, "nchw"), levels
     # Pixels that are no whole numbers come first, as that says more than another scale does.
     samples = read_labelled(
-        path, axes, any_scale=True, layouts=IMAGES, has_labels=conditional, is_strict=revision > 1
+        path, axes, any_scale=True, layouts=IMAGES, has_labels=conditional, is_strict=checks_files
     )
     for name, part in samples.by_name.items():
         low, high = part.x.min(), part.x.max()
@@ -174,7 +170,7 @@ def _read(
                 f"are {part.x.dtype} from {low} to {high}. Set data.levels, or undo any scaling, "
                 "as with numpy.round(255 * x)."
             )
-    if revision > 1 and not any_scale:
+    if checks_files and not any_scale:
         require_one_scale(path, samples)
     return samples, levels
 
@@ -204,7 +200,7 @@ def build(
             "An image flow needs a model whose builder takes dims=, and for labels classes=. Use "
             "model=conv_field, model=conv_potential or model=unet_field."
         )
-    samples, levels = _read(conditional, revision, **data)
+    samples, levels = _read(conditional, task_settings(revision).checks_files, **data)
     train, checked, held_out = three_parts(samples, validation, test)
     channels, *sides = train.x.shape[1:]
     block = math.gcd(block, *sides)
@@ -240,8 +236,17 @@ def build(
         return x + rng.random(x.shape), y, probes
 
     checked = checked and jax.tree.map(lambda x: x[:_MOST_VALIDATED], checked)
-    tested = Evaluation(_measure, held_out, lambda rows: {"bits_per_dim": rows["loss"].mean()})
-    return Task(model, _loss, batches, checked and Evaluation(_measure, checked), tested, _present)
+    return flow_task(
+        model,
+        _encode,
+        _measure,
+        batches,
+        checked,
+        held_out,
+        score=_SCORE,
+        unit=_unit(model),
+        present=_present,
+    )
 
 
 def _present(model: ImageFlow, run_dir: Path) -> None:

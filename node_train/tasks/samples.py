@@ -1,18 +1,14 @@
-"""What the tasks on a file of samples share: its three parts, their units, and class scores."""
+"""What the tasks on a file of samples share: its three parts, and their units."""
 
-import dataclasses
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
-import optax
-from jaxtyping import Array, Float, Int, Shaped
+from jaxtyping import Shaped
 
 from ..data.labelled import Labelled, Samples
 from ..data.spread import moments
-from ..training import Evaluation
 from .origin import moved, origin_of
 from .task import split
 
@@ -51,26 +47,3 @@ def takes(builder: Callable, keyword: str) -> bool:
     except TypeError:
         return False
     return True
-
-
-def class_scores(logits: Float[Array, "samples classes"], y: Int[Array, " samples"]) -> dict:
-    guesses = jnp.where(jnp.isfinite(logits).all(1), logits.argmax(1), -1)
-    loss = optax.softmax_cross_entropy_with_integer_labels(logits, y)
-    return {"loss": loss, "accuracy": guesses == y, "guess": guesses}
-
-
-@dataclasses.dataclass(eq=False)
-class Guesses:
-    """Keeps the classes that scoring has found, so that a picture needs no solve of its own."""
-
-    classes: Int[np.ndarray, " samples"] = dataclasses.field(
-        default_factory=lambda: np.zeros(0, int)
-    )
-
-    def evaluation(self, measure: Callable, data: Labelled) -> Evaluation:
-        """`measure` gives `class_scores`."""
-        return Evaluation(measure, data, self._summarise)
-
-    def _summarise(self, rows: dict[str, np.ndarray]) -> dict[str, float]:
-        self.classes = rows["guess"]
-        return {name: float(rows[name].mean()) for name in ("accuracy", "loss")}

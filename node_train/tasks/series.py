@@ -2,16 +2,20 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
+import jax
 
 from ..identification.gradient.descent import gradient_descent
 from ..identification.least_squares.fit import LeastSquares
 from ..identification.preparation import read_problem, uses_least_squares
 from ..identification.problem import SeriesProblem
 from ..integrator import Integrator
-from ..runs.migrations import REVISION
-from .task import Finished, Fitter, Task
+from ..runs.migrations import REVISION, task_settings
+from ..training import FitOptions
+from ..waiting import say
+from .task import Choice, Finished, Fitter, Task
 
 
 def build(
@@ -57,9 +61,14 @@ def build(
         refit=refit,
         step=integrator.dt,
         seed=seed,
-        revision=revision,
+        settings=task_settings(revision),
     )
     if uses_least_squares(problem, made, integrator.solver, method):
+        if jax.process_count() > 1:
+            raise ValueError(
+                "This series is fitted by least squares, which runs on one host. Leave hosts "
+                "unset, or set task.method=gradient."
+            )
         return functools.partial(_fit_by_least_squares, problem)
     descent = gradient_descent(
         dataclasses.replace(problem, both=None),
@@ -70,11 +79,40 @@ def build(
         grow_steps=grow_steps,
         shares=(validation, test),
     )
-    return Task(*descent)
+    return Task(*descent, stored_prefixes=("members.0.system.",))
 
 
-def _fit_by_least_squares(problem: SeriesProblem, **run: Any) -> Finished:
-    return Finished(*LeastSquares(problem)(**run))
+def _choose(keys: Mapping[str, Any], fit_keys: Sequence[str], needs_task: bool) -> Choice:
+    """Settle `task.method` as far as the config does. With "auto", the model decides."""
+    method, by_gradients = keys.get("method", "auto"), {"method": "gradient"}
+    if method not in ("auto", "least_squares"):
+        return Choice()
+    if needs_task:
+        note = (
+            "this is of task.method=gradient. Where `train` uses least squares instead, it sizes "
+            "that to the budget itself."
+        )
+        return Choice(keys=by_gradients, note=note)
+    if not fit_keys:
+        return Choice(may_be_task=method == "auto", may_be_fitter=True)
+    if method == "least_squares":
+        raise ValueError(
+            f"{fit_keys[0]} applies only to task.method=gradient. Drop one of the two."
+        )
+    note = f"{fit_keys[0]} is set, so this uses task.method=gradient."
+    return Choice(keys=by_gradients, note=note)
+
+
+build.choose = _choose  # pyright: ignore[reportFunctionMemberAccess]
+
+
+def _fit_by_least_squares(problem: SeriesProblem, *, options: FitOptions, **run: Any) -> Finished:
+    if options.progress:
+        say(
+            "Fitting by least squares, with fixed Runge-Kutta steps. The optimizer, batch_size, "
+            "devices and the solver's tolerances apply only to task.method=gradient."
+        )
+    return Finished(*LeastSquares(problem)(options=options, **run))
 
 
 def _check_choice(key: str, value: str, *choices: str) -> None:

@@ -1,10 +1,8 @@
 """Classifies series of unequal length, with gaps, by a neural CDE."""
 
 import dataclasses
-import logging
 import math
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, final
 
 import diffrax
@@ -13,17 +11,17 @@ import jax
 import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
-import optax
 from jaxtyping import Array, ArrayLike, Float
 
+from ..cautions import caution
 from ..data.labelled import SERIES, Labelled, read_labelled
 from ..data.spread import moments, pieces
 from ..integrator import Integrator
-from ..runs.migrations import REVISION
+from ..runs.migrations import REVISION, task_settings
+from .classifier_task import Classified, classifier_task
 from .levels import Levels, features_of, fitted_levels
-from .origin import at_origin, from_origin
-from .pictures import draw_guesses
-from .samples import Guesses, channel_scales, class_scores, moved_parts, takes, three_parts
+from .origin import from_origin
+from .samples import channel_scales, moved_parts, takes, three_parts
 from .task import Task, shuffled
 
 # Over a series of median length, time moves about as far as a standardised channel does.
@@ -147,10 +145,6 @@ class SeriesClassifier(eqx.Module):
         return jnp.where(diffrax.is_okay(solution.result), logits, jnp.nan)
 
 
-def _measure(model: SeriesClassifier, batch: Any) -> dict[str, Array]:
-    return class_scores(jax.vmap(at_origin(model))(batch.x.mT), batch.y)
-
-
 def _started_from_levels(model: SeriesClassifier, train: Labelled) -> SeriesClassifier:
     """Return the model as the best linear one on levels, to which its CDE adds little yet."""
     mean, std = np.array(model.mean), np.array(model.std)
@@ -212,7 +206,8 @@ def build(
         raise ValueError(f"task.restraint must be a number from 0, not {restraint!r}.")
     if not takes(field, "outputs"):
         raise ValueError("This experiment needs a controlled model. Use model=neural_cde.")
-    samples = read_labelled(**data, layouts=SERIES, has_gaps=True, is_strict=revision > 1)
+    settings = task_settings(revision)
+    samples = read_labelled(**data, layouts=SERIES, has_gaps=True, is_strict=settings.checks_files)
     for name, part in samples.by_name.items():
         if (empty := np.flatnonzero(np.isnan(part.x).all((1, 2)))).size:
             raise ValueError(
@@ -225,7 +220,7 @@ def build(
         for part in three_parts(samples, validation, test)
     )
     assert train and held_out
-    origin, mean, std = channel_scales(train.x) if revision > 1 else _first_scales(train.x)
+    origin, mean, std = (channel_scales if settings.scales_exactly else _first_scales)(train.x)
     train, checked, held_out = moved_parts((train, checked, held_out), origin)
     is_seen = ~np.isnan(train.x).all(1)
     lengths = is_seen.shape[1] - is_seen.argmax(1) - is_seen[:, ::-1].argmax(1)
@@ -238,17 +233,17 @@ def build(
         labels=samples.labels,
         origin=origin,
     )
-    if revision > 1:
+    if settings.reads_levels:
         model = _started_from_levels(model, train)
     elif (integrator.dt or math.inf) > 1:
-        logging.getLogger(__name__).warning(
-            "Warning: this run began with a model that steps over rows, and goes on with it. "
+        caution(
+            "this run began with a model that steps over rows, and goes on with it. "
             "Train in a new run_dir for one that reads every row."
         )
     # Like any prior, it counts for less against more data.
-    weight = restraint / max(len(train.x), _FEW_SERIES) * (revision > 1)
+    weight = restraint / max(len(train.x), _FEW_SERIES) if settings.reads_levels else 0.0
     centre, unit = np.array(mean)[:, None], np.array(std)[:, None]
-    clean, guesses = shuffled(train, batch_size, seed), Guesses()
+    clean = shuffled(train, batch_size, seed)
 
     def batches(step: int) -> Labelled:
         # Each channel gets another gain and offset. Noise on each row would make the path rough.
@@ -256,15 +251,9 @@ def build(
         gain, offset = noise * rng.normal(size=(2, *x.shape[:2], 1))
         return Labelled(x + gain * (x - centre) + offset * unit, y)
 
-    def loss(model: SeriesClassifier, batch: Any, *, adjoint: Any) -> tuple[Array, Any]:
-        shares = jax.vmap(at_origin(model).shares, (0, None))
-        of_levels, of_path, solution = shares(batch.x.mT, adjoint)
-        losses = optax.softmax_cross_entropy_with_integer_labels(of_levels + of_path, batch.y)
+    def classify(model: SeriesClassifier, x: Float[Array, "channels times"]) -> Classified:
+        of_levels, of_path, solution = model.shares(x.T)
         # Unchecked, the CDE learns a small training set by heart, and spoils what the levels show.
-        return losses + weight * jnp.sum(of_path**2, 1), solution
+        return Classified(of_levels + of_path, solution, weight * jnp.sum(of_path**2))
 
-    def present(model: SeriesClassifier, run_dir: Path) -> None:
-        draw_guesses(held_out, guesses.classes, model.labels, run_dir / "paths.png")
-
-    validated = checked and Guesses().evaluation(_measure, checked)
-    return Task(model, loss, batches, validated, guesses.evaluation(_measure, held_out), present)
+    return classifier_task(model, classify, batches, checked, held_out, "paths.png")

@@ -58,12 +58,12 @@ def oscillator(
     train = trajectories(_TRAJECTORIES, ts)
     train += rng.normal(0, noise, train.shape)
 
-    def loss(model: Any, ys: Array, *, adjoint: Any) -> tuple[Array, diffrax.Solution]:
-        solution: Any = jax.vmap(lambda y: integrator(model, y[0], ts, adjoint=adjoint))(ys)
+    def loss(model: Any, ys: Array) -> tuple[Array, diffrax.Solution]:
+        solution: Any = jax.vmap(lambda y: integrator(model, y[0], ts))(ys)
         return jnp.mean((solution.ys - ys) ** 2, axis=(1, 2)), solution
 
-    def measure(model: Any, ys: Array, *, adjoint: Any = None) -> dict[str, Array]:
-        solve = functools.partial(integrator, model, ts=test_ts, adjoint=adjoint)
+    def measure(model: Any, ys: Array) -> dict[str, Array]:
+        solve = functools.partial(integrator, model, ts=test_ts)
         predicted = jax.vmap(lambda y: _trusted(solve(y[0])))(ys)
         energy_error = 0.5 * jnp.sum(predicted**2 - ys**2, axis=2)
         return {
@@ -99,8 +99,8 @@ def grid(
     # Little but the mean survives strong diffusion, so it must not be the reaction's fixed point.
     starts = 0.5 * smooth / smooth.std() + 0.1 * rough + np.array([0.5, -0.3])
 
-    def end(model: Any, y0: Array, adjoint: Any = None) -> diffrax.Solution:
-        return integrator.end(model, y0, 0.0, 1.0, adjoint=adjoint)
+    def end(model: Any, y0: Array) -> diffrax.Solution:
+        return integrator.end(model, y0, 0.0, 1.0)
 
     truth = zoo.reaction_diffusion(2, key=jr.key(0), diffusion=diffusion)
     truth = eqx.tree_at(lambda model: model.reaction, truth, _fitzhugh_nagumo)
@@ -111,12 +111,12 @@ def grid(
             "This solver cannot solve the grid. Raise solver.max_steps, or use solver=split."
         )
 
-    def loss(model: Any, batch: tuple, *, adjoint: Any) -> tuple[Array, diffrax.Solution]:
-        solution: Any = jax.vmap(lambda y0: end(model, y0, adjoint))(batch[0])
+    def loss(model: Any, batch: tuple) -> tuple[Array, diffrax.Solution]:
+        solution: Any = jax.vmap(lambda y0: end(model, y0))(batch[0])
         return jnp.mean((solution.ys[:, 0] - batch[1]) ** 2, axis=(1, 2, 3)), solution
 
-    def measure(model: Any, batch: tuple, *, adjoint: Any = None) -> dict[str, Array]:
-        predicted = jax.vmap(lambda y0: _trusted(end(model, y0, adjoint))[0])(batch[0])
+    def measure(model: Any, batch: tuple) -> dict[str, Array]:
+        predicted = jax.vmap(lambda y0: _trusted(end(model, y0))[0])(batch[0])
         return {"square_error": jnp.mean((predicted - batch[1]) ** 2, axis=(1, 2, 3))}
 
     batches = shuffled((starts[1:], ends[1:]), batch_size, seed)

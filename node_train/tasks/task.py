@@ -33,6 +33,21 @@ class Finished(NamedTuple):
     present: Callable[[Path], None]
 
 
+class Choice(NamedTuple):
+    """What a builder will return, as far as can be told before any data is read.
+
+    A builder that can return a `Fitter` has an attribute `choose(keys, fit_keys, needs_task)` that
+    returns this. `keys` are the builder's own, `fit_keys` name the options that are set and that
+    only `nt.fit` reads, and `needs_task` says that the command will plan or time the gradient.
+    """
+
+    may_be_task: bool = True
+    may_be_fitter: bool = False
+    # The keys to build with in place of the config's, and what to tell the user of them.
+    keys: Mapping[str, Any] = {}
+    note: str | None = None
+
+
 class Fitter(Protocol):
     """In place of a `Task`: a problem that is fitted by a method of its own, not `nt.fit`."""
 
@@ -53,6 +68,8 @@ class Task:
     # `present(model, run_dir)` shows the trained model: it may print, and write into the folder.
     present: Callable[[PyTree, Path], None] | None = None
     on_step: OnStep | None = None
+    # The prefixes under which a `Fitter` of the same problem stores this model's arrays.
+    stored_prefixes: tuple[str, ...] = ()
 
     def share(self, host: int, hosts: int) -> "Task":
         """The task with one host's part of every batch."""

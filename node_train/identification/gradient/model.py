@@ -11,7 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from ...adjoints import CheckpointAdjoint
 from ...adjoints.unchecked import UncheckedAdjoint
+from ...backend.default_adjoint import planned_adjoint
 from ...integrator import Integrator
 from ...zoo.known import KnownField
 from ..conditions import Conditions
@@ -76,29 +78,34 @@ class SeriesModel(eqx.Module):
 
     def start(self, opening: Window) -> State:
         def simulate(state: State) -> Float[Array, "rows observed"]:
-            return self.states(state, opening, diffrax.ForwardMode())[:, : len(self.observed)]
+            states = self.states(state, opening, adjoint=diffrax.ForwardMode(), is_checked=False)
+            return states[:, : len(self.observed)]
 
         return self.initial(opening, simulate)
 
-    def states(
-        self, state: State, window: Window, adjoint: diffrax.AbstractAdjoint | None = None
-    ) -> Float[Array, "rows state"]:
-        """The state at each row, all NaN if the solve fails."""
-        solution = self.solve(state, window, adjoint)
+    def states(self, state: State, window: Window, **options: Any) -> Float[Array, "rows state"]:
+        """Return the state at each row, all NaN if the solve fails. `options` go to `solve`."""
+        solution = self.solve(state, window, **options)
         return jnp.where(solution.result == diffrax.RESULTS.successful, saved(solution), jnp.nan)
 
     def solve(
-        self, state: State, window: Window, adjoint: diffrax.AbstractAdjoint | None
+        self,
+        state: State,
+        window: Window,
+        adjoint: diffrax.AbstractAdjoint | None = None,
+        is_checked: bool = True,
     ) -> diffrax.Solution:
+        """Solve over the window. With `is_checked`, diffrax checks the order of its times."""
         integrator, options = self.integrator, {}
         if integrator.dt is not None:
             integrator = dataclasses.replace(integrator, dt=integrator.dt / self.scaling.time_unit)
         elif self.inputs:
             options["stepsize_controller"] = self._stops(window)
         field = _Flattened(*jax.tree.flatten(self._rate))
-        if adjoint is not None:
+        if not is_checked:
             # The rows were sorted when they were read, so a training step need not ask the host.
             runs_forward = window.times[0] < window.times[-1]
+            adjoint = adjoint or planned_adjoint() or CheckpointAdjoint()
             adjoint = UncheckedAdjoint(adjoint, runs_forward, window.times, None)
         return integrator(field, state, window.times, window, adjoint, **options)
 

@@ -17,14 +17,12 @@ from .model import SeriesModel, saved
 from .windows import Window, WindowSampler
 
 
-def loss(
-    model: SeriesModel, batch: Draw, *, adjoint: diffrax.AbstractAdjoint
-) -> tuple[Float[Array, ""], diffrax.Solution]:
+def loss(model: SeriesModel, batch: Draw) -> tuple[Float[Array, ""], diffrax.Solution]:
     def one(sample: Draw) -> tuple[Float[Array, ""], diffrax.Solution]:
         window, initial = sample.window, model.initial
         learned = initial.states if isinstance(initial, Learned) else None
         state = model.start(sample.opening) if learned is None else learned[sample.start]
-        solution = model.solve(state, window, adjoint)
+        solution = model.solve(state, window, is_checked=False)
         states = saved(solution)
         misfit = jnp.where(window.seen, states[:, : len(model.observed)] - window.observed, 0)
         value = jnp.sum(misfit**2) / jnp.maximum(window.seen.sum(), 1)

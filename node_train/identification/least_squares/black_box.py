@@ -63,7 +63,7 @@ class BlackBox:
         for attempt in range(_ATTEMPTS):
             design, trial = self._screened(orders, attempt * _MEMBERS)
             finished = self._finished(trial, design)
-            if rounds.history.is_adaptive and not self._is_short(finished):
+            if rounds.history.search.tries_fewer_states and not self._is_short(finished):
                 design, finished = self._smallest(orders, design, finished)
             design, trial = self._simplest(orders, design, finished, attempt * _MEMBERS)
             members, is_short = [trial], self._is_short(trial)
@@ -93,9 +93,9 @@ class BlackBox:
 
     def _screened(self, orders: dict[int, linear.Order], start: int) -> tuple[Design, Trial]:
         """Changes one setting at a time, and keeps the changes that clearly help."""
-        is_adaptive = self.rounds.history.is_adaptive
+        search = self.rounds.history.search
         noise = scales.noise(self.rounds.parts["sample"], self.rounds.scaling)
-        fewest, freely = linear.likely_orders(orders, noise if is_adaptive else 0)
+        fewest, freely = linear.likely_orders(orders, noise if search.allows_for_noise else 0)
         order, has_inputs = orders[fewest], bool(self.rounds.parts["sample"].input_names)
         design = Design(
             hidden=fewest,
@@ -118,7 +118,7 @@ class BlackBox:
             helps(starts_long=False)
         # An oscillation takes two states, and an output such as a speed's size shows neither alone.
         while helps(hidden=design.hidden + 1) or (
-            best.score > _POOR and is_adaptive and helps(hidden=design.hidden + 2)
+            best.score > _POOR and search.adds_two_states and helps(hidden=design.hidden + 2)
         ):
             pass
         if freely > design.hidden + 1:
@@ -214,7 +214,7 @@ class BlackBox:
             best = min(best, trial, key=lambda trial: trial.score)
             if idle == 2:
                 break
-        if rounds.history.is_adaptive and best.score > _DRIFT * best.error:
+        if rounds.history.search.lengthens_windows and best.score > _DRIFT * best.error:
             best = self._on_longer_windows(best, stage)
         return rounds.on_all_rows(best, stage, self.window, _FINISHING)
 

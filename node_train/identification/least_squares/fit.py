@@ -227,7 +227,7 @@ class LeastSquares:
         seen = [records for part, records in self.problem.parts.items() if part != "test"]
         typical = min(np.median(records.lengths) for records in seen)
         needed = scales.opening_rows(self.problem.parts["training"], self.problem.scaling)
-        most = max(_OPENING_ROWS, needed if history.is_adaptive else 0)
+        most = max(_OPENING_ROWS, needed if history.search.adapts_opening else 0)
         warmup = self.problem.warmup or int(np.clip(typical // 3, 1, most))
         for part, records in self.problem.parts.items():
             if np.isnan(records.observed[records.offsets >= warmup]).all():
@@ -241,7 +241,8 @@ class LeastSquares:
         """Up to whole series, or to the window that the user set."""
         records = rounds.parts[part]
         longest = min(int(records.lengths.max()), self.problem.window or len(records.times))
-        rows_of = scales.rows_of_a_bend if rounds.history.is_adaptive else scales.rows_of_a_swing
+        follows_bends = rounds.history.search.windows_follow_bends
+        rows_of = scales.rows_of_a_bend if follows_bends else scales.rows_of_a_swing
         fewest = 16 if self.problem.field is None else 8
         return scales.windows(max(rows_of(records, self.problem.scaling), fewest), longest)
 

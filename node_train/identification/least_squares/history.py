@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import PyTree
 
-from ...runs import changes, snapshots
+from ...runs import changes, migrations, snapshots
 from ...runs.recorder import Recorder
 from ...runs.records import LEAST_SQUARES, StepRecord, Summary
 from .simulator_cache import SimulatorCache
@@ -36,9 +36,8 @@ class History:
     ) -> None:
         self.recorder, self.simulators, self._identity = recorder, simulators, identity
         self.step, self.steps = 0, recorder.steps
-        # A run of release 0.1.0 has to retrace that release's search, which did not adapt its
-        # windows and openings to the data, and never added two hidden states at once.
-        self.is_adaptive = True
+        # A resumed run keeps the settings that it began with, as it retraces its rounds.
+        self.search = migrations.SearchSettings()
         self._results: list[Result] = []
         self._replayed = self._results_step = self._best_step = 0
         self._model: PyTree = None
@@ -121,7 +120,7 @@ class History:
         self._saved_at, reached = time.perf_counter(), self._results_step
         if self._results:
             metadata = {"step": reached, "method": LEAST_SQUARES, "identity": self._identity}
-            metadata["is_adaptive"] = self.is_adaptive
+            metadata["search"] = self.search._asdict()
             self.recorder.save_snapshot({"rounds": self._results}, metadata)
         # While a resumed fit retraces its rounds, it passes through models that it had improved on.
         has_caught_up = reached > self._stored_model_step or self.recorder.status == "finished"
@@ -133,7 +132,7 @@ class History:
         if stored.metadata.get("method") != LEAST_SQUARES:
             snapshots.require_same(["it was trained with task.method=gradient"])
         snapshots.require_same(changes.of_config(stored.metadata["identity"], self._identity))
-        self.is_adaptive = stored.metadata["is_adaptive"]
+        self.search = migrations.search_settings(stored.metadata)
         rounds: dict[int, Result] = {}
         for name, tensor in stored.tensors.items():
             _, index, key = name.split(".")

@@ -1,7 +1,6 @@
 """Measured series from a table, or from the arrays of an NPZ or MAT file."""
 
 import dataclasses
-import logging
 import unicodedata
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +13,7 @@ from jaxtyping import Float, Int
 from ...data import files, npz
 from ...data.likeness import may_have_time_last
 from ...data.table import open_table
+from ...waiting import say
 from . import mat
 from .clock import first_step_back
 from .records import SeriesData, Source
@@ -148,10 +148,9 @@ def _warn_of_totals(source: Source, rows: _Rows) -> None:
     is_sum = np.allclose([x[-1] for x in columns], sums, rtol=1e-4, atol=0)
     if is_sum and any(np.count_nonzero(np.nan_to_num(x)) > 3 for x in columns):
         place = rows.place(len(columns[0]) - 1)
-        logging.getLogger(__name__).warning(
-            "%s, %s holds the sums of the rows above it. If it is a totals row, delete it.",
-            source.path,
-            place,
+        say(
+            f"{source.path}, {place} holds the sums of the rows above it. If it is a totals row, "
+            "delete it."
         )
 
 
@@ -168,7 +167,7 @@ def _number_series(
     seen: dict[str, str] = {}
     for name in names:
         if (like := seen.setdefault(name.casefold().rstrip("."), name)) != name:
-            logging.getLogger(__name__).warning("%r and %r are read as two series.", like, name)
+            say(f"{like!r} and {name!r} are read as two series.")
             break
     order = np.argsort(np.asarray(pd.to_numeric(names, errors="coerce"), float), kind="stable")
     return tuple(map(str, names[order])), np.argsort(order)[merged[codes]]
