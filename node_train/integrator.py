@@ -12,7 +12,19 @@ from .solve import solve
 
 
 class Integrator(eqx.Module):
-    """`nt.solve` with these settings. A failure shows in the result instead of raising."""
+    """Solver settings that are stored with a model. It is what the `solver` config builds.
+
+    Calling it is `nt.solve` with these settings and `throw=False`, so a failure shows in the
+    solution's `result` instead of raising.
+
+    Attributes:
+        solver: Any diffrax solver. The default is Tsit5.
+        dt: A fixed step size. Without it, steps adapt to `rtol` and `atol`.
+        rtol: The relative tolerance of adaptive steps.
+        atol: The absolute tolerance of adaptive steps.
+        max_steps: The most steps that a solve may attempt. `nt.fit` can raise it, up to its
+            `max_steps_ceiling`.
+    """
 
     solver: diffrax.AbstractSolver = eqx.field(default_factory=diffrax.Tsit5)
     dt: float | None = None
@@ -38,6 +50,16 @@ class Integrator(eqx.Module):
         adjoint: diffrax.AbstractAdjoint | None = None,
         **options: Any,
     ) -> diffrax.Solution:
+        """Solve from `y0` at `ts[0]`, saving the state at each of `ts`.
+
+        Args:
+            field: The vector field `(t, y, args)`, or any diffrax term.
+            y0: The initial state, a pytree.
+            ts: At least two times, in increasing or decreasing order.
+            args: Passed to the field as its third argument.
+            adjoint: A diffrax adjoint. Inside a planned step, the default is that of the plan.
+            options: More arguments for `nt.solve`, which override the stored settings.
+        """
         own = {"solver": self.solver, "dt": self.dt, "rtol": self.rtol, "atol": self.atol}
         own |= {"max_steps": self.max_steps, "throw": False}
         return solve(field, y0, ts, args=args, adjoint=adjoint, **own | options)
@@ -45,5 +67,13 @@ class Integrator(eqx.Module):
     def end(
         self, field: Callable | diffrax.AbstractTerm, y0: PyTree, t0: Any, t1: Any, **options: Any
     ) -> diffrax.Solution:
-        """Save only the last state, which needs no interpolation."""
+        """Solve from `t0` to `t1` and save only the last state, which needs no interpolation.
+
+        Args:
+            field: The vector field `(t, y, args)`, or any diffrax term.
+            y0: The state at `t0`.
+            t0: The start time.
+            t1: The end time.
+            options: More arguments for `nt.solve`, such as `args` or `adjoint`.
+        """
         return self(field, y0, [t0, t1], saveat=diffrax.SaveAt(t1=True), **options)

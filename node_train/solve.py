@@ -27,7 +27,7 @@ def _is_traced(tree: PyTree) -> bool:
 
 
 def _is_in_order(ts: Any) -> bool:
-    """False also where that cannot be known before the solve runs."""
+    """Return whether the times are sorted, or False if that is unknown until the solve runs."""
     if np.shape(ts)[-1] == 2:
         return True
     if isinstance(ts, jax.core.Tracer):
@@ -52,19 +52,28 @@ def solve(
 ) -> diffrax.Solution:
     """Solve dy/dt = field(t, y, args) from `y0` at `ts[0]`, saving the state at each of `ts`.
 
+    This is `diffrax.diffeqsolve` with defaults filled in. Inside `nt.jit`, `nt.plan` or `nt.fit`,
+    give neither `budget` nor `adjoint`, and the solve follows the step's plan.
+
     Args:
-        field: A callable, or any diffrax term.
+        field: The vector field `(t, y, args)`, or any diffrax term.
         y0: The initial state, a pytree.
         ts: At least two times, in increasing or decreasing order.
-        args: Passed to the field.
-        dt: A fixed step. Without it, steps adapt to `rtol` and `atol`.
-        rtol: Relative tolerance.
-        atol: Absolute tolerance.
+        args: Passed to the field as its third argument.
+        dt: A fixed step size. Without it, steps adapt to `rtol` and `atol`.
+        rtol: The relative tolerance of adaptive steps.
+        atol: The absolute tolerance of adaptive steps.
         batched: Whether `y0`, and `ts` if it has two axes, start with a batch axis.
-        budget: Memory for this solve and its gradient. The adjoint is chosen to fit.
-        adjoint: In place of a budget. Inside a planned step, the default is that of the plan.
-        options: Any other argument of `diffeqsolve`, such as `solver` (default Tsit5), `saveat`,
+        budget: The memory for this solve and its gradient alone, such as `"64MiB"`. The adjoint is
+            chosen to fit, and the solution's `stats["checkpoints"]` is its checkpoint count for a
+            call outside any `vmap`.
+        adjoint: A diffrax adjoint to use as it is, in place of a budget.
+        options: Any other argument of `diffeqsolve`, such as `solver` (Tsit5 by default), `saveat`,
             `max_steps` or `throw`.
+
+    Returns:
+        A `diffrax.Solution`, whose `ys` has a row for each time, after the batch axis if there is
+        one.
     """
     if budget is not None and adjoint is not None:
         raise ValueError("Give budget= or adjoint=, not both: an adjoint is already sized.")

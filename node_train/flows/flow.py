@@ -45,16 +45,23 @@ class _Dynamics(eqx.Module):
 
 @final
 class Flow(eqx.Module):
-    """A continuous normalising flow. Train it with `nt.fit(flow, nt.Flow.loss, ...)`.
+    """A continuous normalising flow from the data at t=0 to a standard normal at t=1.
+
+    Train it with `nt.fit(flow, nt.Flow.loss, ...)`.
 
     Attributes:
         field: Any field or potential `(t, y, args)`. A condition reaches it as `args`.
-        shape: That of one sample.
+        shape: The shape of one sample.
         integrator: The solver's settings.
-        trace: In training, "exact", or "hutchinson" for an estimate from one random probe.
-        kinetic: The weight of the penalty on half the squared speed.
-        jacobian: That on the squared Frobenius norm of the field's Jacobian.
-        hamilton_jacobi: That on the squared residual of optimal transport, for a potential.
+        trace: How training gets the trace of the Jacobian. `"exact"` takes one pass through the
+            field for each number in a sample. It takes one pass in all for `ot_potential`, for
+            `mlp_field` at its default depth, and for any field with a method `with_trace(t, y,
+            args)`. `"hutchinson"` is an unbiased estimate from one random probe, for large samples.
+        kinetic: The weight of the penalty on the integral of half the squared speed.
+        jacobian: The weight of the penalty on the squared Frobenius norm of the field's Jacobian
+            (Finlay et al. 2020). It rules out the exact traces that take one pass.
+        hamilton_jacobi: The weight of the penalty on the squared residual of optimal transport. It
+            needs a potential.
     """
 
     field: Callable
@@ -78,7 +85,15 @@ class Flow(eqx.Module):
             raise ValueError("hamilton_jacobi needs a potential, such as mlp_potential.")
 
     def loss(self, batch: Any, *, key: PRNGKeyArray) -> Output:
-        """For a batch `x` or `(x, conditions)`. "nll" and each penalty are logged as metrics."""
+        """Return each sample's negative log-likelihood plus its weighted penalties.
+
+        The metrics are the negative log-likelihood, as `"nll"`, and each penalty without its
+        weight.
+
+        Args:
+            batch: Samples `x` along the first axis, or a pair `(x, conditions)`.
+            key: The random key for Hutchinson's probes. `nt.fit` passes it.
+        """
         x, conditions = batch if isinstance(batch, tuple | list) else (batch, None)
         x = jnp.asarray(x, float)
         if x.shape[1:] != self.shape:
@@ -96,7 +111,17 @@ class Flow(eqx.Module):
         trace: Callable | None = None,
         adjoint: Any = None,
     ) -> Output:
-        """`loss`, with these probes of 1 and -1, or without any the exact `trace`."""
+        """Return what `loss` does, for given probes or a given way to take the trace.
+
+        Args:
+            x: Samples along the first axis.
+            conditions: A condition for each sample.
+            probes: Hutchinson's probes of 1 and -1, shaped like `x`. Without them the trace is
+                exact.
+            trace: The function that takes the exact trace. The default is the fastest for the
+                field.
+            adjoint: A diffrax adjoint. Inside a planned step, the default is that of the plan.
+        """
         weights = {name: weight for name in _PENALTIES if (weight := getattr(self, name))}
         if probes is not None:
             trace, probes = traces.hutchinson, probes[:, None].astype(x.dtype)
@@ -123,14 +148,17 @@ class Flow(eqx.Module):
     def log_prob(
         self, x: Float[ArrayLike, "..."], condition: Any = None, *, probes: int | None = None
     ) -> Float[Array, "..."]:
-        """In nats, of one sample or of each in a batch. A failed solve gives NaN.
+        """Return the log-density of a sample, or of each in a batch, in nats.
+
+        A failed solve gives NaN.
 
         Args:
             x: A sample, or a batch with any leading axes.
-            condition: One for each sample, so with those leading axes, or one label for all.
+            condition: A condition for each sample, with the same leading axes, or one label for
+                all.
             probes: 0 for the exact trace, or else how many probes an unbiased estimate averages.
-                They follow from the sample, so the result repeats. The default is 0 for samples of
-                up to 256 numbers, and 4 beyond.
+                They follow from the sample, so the same sample gets the same score. The default is
+                0 for samples of up to 256 numbers, and 4 beyond.
         """
         x, size = jnp.asarray(x, float), math.prod(self.shape)
         leading = x.shape[: max(x.ndim - len(self.shape), 0)]
@@ -157,7 +185,13 @@ class Flow(eqx.Module):
     def sample(
         self, count: int | None = None, *, key: PRNGKeyArray, condition: Any = None
     ) -> Float[Array, "..."]:
-        """`count` samples, or without it one. `condition` is as for `log_prob`."""
+        """Draw samples from the flow. One whose solve fails is NaN.
+
+        Args:
+            count: How many to draw. Without it, the result is one sample with no batch axis.
+            key: The random key.
+            condition: A condition for each sample, or one label for all.
+        """
         leading, field = () if count is None else (count,), with_channels_last(self.field)
 
         def one(z: Array, condition: Any) -> Array:
@@ -170,13 +204,13 @@ class Flow(eqx.Module):
 
 
 def _key_of(x: Array) -> PRNGKeyArray:
-    """Samples get different probes, so that the errors of a mean over them cancel."""
+    """Derive a key from a sample, so that the probes' errors cancel in a mean over samples."""
     bits = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(x).astype(jnp.float32), jnp.uint32)
     return jr.key(jnp.sum(bits, dtype=jnp.uint32))
 
 
 def _for_each(condition: PyTree, leading: tuple[int, ...]) -> PyTree:
-    """With one axis of samples."""
+    """Return the condition with a row for each sample, along one axis."""
 
     def rows(x: Any) -> Array:
         x = jnp.asarray(x) if jnp.ndim(x) else jnp.full(leading, x)

@@ -14,7 +14,7 @@ from ..checks import require_count
 
 @final
 class Condition(eqx.Module):
-    """Gives what the condition adds to each unit of a layer."""
+    """A layer that turns a label or a vector into a shift for each hidden unit."""
 
     weight: Float[Array, "units entries"]
     is_label: bool = eqx.field(static=True)
@@ -52,7 +52,7 @@ def condition_for(units: int, classes: int, conditions: int, key: PRNGKeyArray) 
 
 
 def conditioned(x: Float[Array, "units *space"], condition: Condition | None, args: Any) -> Array:
-    """`x`, shifted by the condition in `args`."""
+    """Return a layer's output `x`, shifted by the condition in `args`."""
     if condition is not None:
         return x + jnp.expand_dims(condition(args), range(1, x.ndim))
     refuse_condition(args, "classes= or conditions=")
@@ -60,7 +60,10 @@ def conditioned(x: Float[Array, "units *space"], condition: Condition | None, ar
 
 
 def refuse_condition(args: Any, remedy: str) -> None:
-    """Anything but an array of numbers is taken to be meant for other parts of the solve."""
+    """Raise if `args` is an array of numbers, since this model would ignore it.
+
+    Anything else is taken to be meant for other parts of the solve.
+    """
     if eqx.is_array_like(args) and jnp.size(args):
         raise ValueError(
             f"This model was given a condition as `args`, but reads none. Build it with {remedy}, "

@@ -15,7 +15,10 @@ from .shapes import require_shape
 
 @final
 class NeuralCde(eqx.Module):
-    """dz = F(z) dX. Called as a field, with the path X as `args`, it gives F(z) dX/dt."""
+    """The model that `neural_cde` builds.
+
+    Called as a field, with the path X as `args`, it returns F(z) dX/dt.
+    """
 
     initial: eqx.nn.Linear
     net: Mlp
@@ -27,7 +30,11 @@ class NeuralCde(eqx.Module):
         return self.matrix(z) @ path.derivative(t)  # pyright: ignore[reportArgumentType]
 
     def matrix(self, z: Float[Array, "*state"]) -> Float[Array, "hidden columns"]:
-        """F(z). Its first column is that of time."""
+        """Return F(z), whose first column multiplies the increment of time.
+
+        Args:
+            z: The hidden state.
+        """
         require_shape(z, (self.net.in_size,))
         # Bounded, so that a long series cannot make the state grow exponentially.
         return jnp.tanh(self.net(z)).reshape(len(z), -1)
@@ -35,9 +42,12 @@ class NeuralCde(eqx.Module):
     def solve(
         self, ts: Float[ArrayLike, " times"], xs: Float[ArrayLike, "times size"], **options: Any
     ) -> tuple[Float[Array, " outputs"], diffrax.Solution]:
-        """The readout at the last of `ts`, which must increase strictly. NaN in `xs` marks a gap.
+        """Return the readout at the end of a series, and the solution behind it.
 
-        `options` are `nt.solve`'s.
+        Args:
+            ts: The times of the observations, which must increase strictly.
+            xs: A row of observations for each time. NaN marks a gap.
+            options: More arguments for `nt.solve`, such as `solver` or `adjoint`.
         """
         ts, xs = jnp.asarray(ts), jnp.asarray(xs)
         require_shape(xs, ("times", self.initial.weight.shape[1]))
@@ -63,7 +73,19 @@ def neural_cde(
     width: int = 32,
     depth: int = 1,
 ) -> NeuralCde:
-    """For series of `size` columns, with a state of `hidden` numbers and a linear readout."""
+    """Build a neural controlled differential equation (Kidger et al. 2020).
+
+    A cubic spline X through a series drives a hidden state by dz = F(z) dX, and a linear layer
+    reads the result from its last value.
+
+    Args:
+        size: The number of channels in a series.
+        key: The random key for the initial weights.
+        outputs: The length of the result, such as the number of classes.
+        hidden: The length of the hidden state z.
+        width: The number of units in each hidden layer.
+        depth: The number of hidden layers.
+    """
     keys = jr.split(key, 3)
     return NeuralCde(
         initial=eqx.nn.Linear(size, hidden, key=keys[0]),

@@ -119,9 +119,21 @@ def conv_field(
     classes: int = 0,
     conditions: int = 0,
 ) -> ConvField:
-    """dy/dt is a stack of time-conditioned convolutions with `depth` hidden layers.
+    """Build a field on images or signals from a stack of time-conditioned convolutions.
 
-    Given `space`, the size of its signals or images, it learns a bias for each place.
+    Args:
+        channels: The number of channels of the state.
+        key: The random key for the initial weights.
+        width: The number of channels in each hidden layer.
+        depth: The number of hidden layers.
+        dims: 2 for images of shape `(channels, height, width)`, or 1 for signals of shape
+            `(channels, length)`.
+        space: The size of the images or signals, such as `(height, width)`. With it, the network
+            learns a bias for each position, and takes only states of that size.
+        classes: If above zero, the model reads a label from 0 to `classes - 1` from the solve's
+            `args`.
+        conditions: If above zero, the model reads a vector of this length from the solve's `args`.
+            Give this or `classes`, not both.
     """
     require_dims(dims)
     require_layers(width, depth)
@@ -140,10 +152,27 @@ def conv_potential(
     classes: int = 0,
     conditions: int = 0,
 ) -> ConvPotential | LocalPotential:
-    """The gradient of: a timed convolution, log-sum-exp pooling and `depth` residual layers.
+    """Build the field dy/dt = +grad V(t, y) on images or signals, for a convolutional potential V.
 
-    With `pooled=False`, that of a sum over all places of `depth` convolutions, which can model
-    fine detail. That one takes `space`, as `conv_field` does.
+    The result is an `AbstractPotential`.
+
+    Args:
+        channels: The number of channels of the state.
+        key: The random key for the initial weights.
+        width: The number of channels in each hidden layer.
+        depth: The number of residual layers, or with `pooled=False` of convolutions.
+        dims: 2 for images of shape `(channels, height, width)`, or 1 for signals of shape
+            `(channels, length)`.
+        pooled: If true, V is one time-conditioned convolution, log-sum-exp pooling and residual
+            layers. If false, V is a sum of local terms, one for each position, which can model fine
+            detail.
+        space: The size of the images or signals, such as `(height, width)`. With it, the network
+            learns a bias for each position, and takes only states of that size. It needs
+            `pooled=False`.
+        classes: If above zero, the model reads a label from 0 to `classes - 1` from the solve's
+            `args`.
+        conditions: If above zero, the model reads a vector of this length from the solve's `args`.
+            Give this or `classes`, not both.
     """
     require_dims(dims)
     require_layers(width, depth)

@@ -28,7 +28,7 @@ class ReactionDiffusion(eqx.Module):
         return self.diffusion * (neighbours - 4 * y) + reaction
 
     def nonstiff(self, t: ArrayLike, y: Float[Array, "*shape"], args: Any = None) -> _Grid:
-        """The reaction alone."""
+        """Return the reaction term alone."""
         self._check_shape(y.shape)
         given = () if args is None else (args,)
         cells = jax.vmap(lambda cell: self.reaction(cell, *given))
@@ -47,7 +47,7 @@ class ReactionDiffusion(eqx.Module):
     def sparsity(
         self, shape: tuple[int, ...]
     ) -> tuple[Int[np.ndarray, " entries"], Int[np.ndarray, " entries"]]:
-        """Rows and columns of the Jacobian's nonzeros, for a state flattened in C order."""
+        """Return the rows and columns of the Jacobian's nonzeros, for a state in C order."""
         self._check_shape(shape)
         size = math.prod(shape)
         index = np.arange(size).reshape(shape)
@@ -74,10 +74,21 @@ def reaction_diffusion(
     classes: int = 0,
     conditions: int = 0,
 ) -> ReactionDiffusion:
-    """A fixed multiple of the periodic 5-point Laplacian plus a learned pointwise tanh MLP.
+    """Build a field on a periodic grid that is known diffusion plus a learned reaction.
 
-    The state has shape `(H, W, channels)`, on a grid of any size with unit spacing. `width` is
-    that of the MLP's one hidden layer. `diffusion` is not trained.
+    The state has shape `(height, width, channels)`, on a grid of any size with unit spacing. The
+    reaction is a tanh MLP of one cell's channels. The field has the methods that `SplitKenCarp`,
+    `KrylovKvaerno` and `sparse_divergence` look for.
+
+    Args:
+        channels: The number of channels of the state.
+        key: The random key for the initial weights.
+        diffusion: The factor of the 5-point Laplacian. It is not trained.
+        width: The number of units in the reaction's one hidden layer.
+        classes: If above zero, the model reads a label from 0 to `classes - 1` from the solve's
+            `args`.
+        conditions: If above zero, the model reads a vector of this length from the solve's `args`.
+            Give this or `classes`, not both.
     """
     if channels < 1 or width < 1:
         raise ValueError(f"channels and width must be at least 1, but got {channels} and {width}.")

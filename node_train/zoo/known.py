@@ -49,7 +49,7 @@ class KnownField(eqx.Module):
         return values
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """One of the user's functions, with the constants that it names."""
+        """Call one of the user's functions, adding the constants that it names."""
         return function(*arguments, **_named_by(function, self.constants))
 
     def __call__(
@@ -81,19 +81,28 @@ def known_field(
     states: int | None = None,
     dosed: Sequence[int] = (),
 ) -> KnownField:
-    """dy/dt = `equations(t, y, u, **constants)`, plus a network if `width` is above zero.
+    """Build a field from equations that you know, whose constants are trained.
 
-    Each function is given the constants that it names.
+    Each of your functions is given the constants that it names. The result's `constants` maps each
+    name to its present value. `initial`, `output` and `dosed` are used by `experiment=series`.
 
     Args:
-        constants: First guesses. Each is trained and keeps its sign, unless it is listed below.
-        fixed: Constants that keep their value.
-        signed: Constants that may change sign, and may start at zero.
-        initial: `initial(row, **constants)` lists the state at a series' first row, from a dict
-            of that row's columns. An entry that is None is estimated from the opening rows.
-        output: `output(t, y, u, **constants)` gives the observed columns. Without it they are the
+        size: The length of the state vector.
+        key: The random key for the network's initial weights.
+        equations: `equations(t, y, u, **constants)` returns dy/dt. `u` is the solve's `args`.
+        constants: A first guess for each constant. Each is trained and keeps its sign, unless it is
+            `fixed` or `signed`.
+        inputs: The length of `u`.
+        width: The number of units in each hidden layer of a network that is added to the equations,
+            or 0 for no network.
+        depth: The number of hidden layers of that network.
+        fixed: The names of constants that keep their value.
+        signed: The names of constants that may change sign, and may start at zero.
+        initial: `initial(row, **constants)` lists the state at a series' first row, from a dict of
+            that row's columns. An entry that is None is estimated from the opening rows.
+        output: `output(t, y, u, **constants)` returns the observed columns. Without it they are the
             first states.
-        states: The size of the state, in place of `size`.
+        states: The length of the state, in place of `size`.
         dosed: For each column of doses, the index of the state that it is added to.
     """
     size = states or size
@@ -167,7 +176,17 @@ def lotka_volterra(
     predator_death: Float[ArrayLike, ""],
     predator_growth: Float[ArrayLike, ""],
 ) -> Float[Array, " 2"]:
-    """Predator and prey. The state is (prey, predator)."""
+    """Return the rates of the predator-prey equations. Pass this to `known_field`.
+
+    Args:
+        t: The time, which is not used.
+        y: The numbers of prey and of predators.
+        u: The inputs, which are not used.
+        prey_birth: The prey's growth rate without predators.
+        predation: The prey's death rate for each predator.
+        predator_death: The predators' death rate without prey.
+        predator_growth: The predators' growth rate for each unit of prey.
+    """
     prey, predator = y
     return jnp.stack(
         [
@@ -191,10 +210,22 @@ def cascaded_tanks(
     upper_full: Float[ArrayLike, ""],
     lower_full: Float[ArrayLike, ""],
 ) -> Float[Array, " 2"]:
-    """A pump fills a tank that drains into another, by Torricelli's law, and both can overflow.
+    """Return the rates of two cascaded tanks. Pass this to `known_field`.
 
-    The state is (lower level, upper level). `spill` is the lower level's rise for each unit that
-    the upper tank overflows, and `lower_linear` flattens the lower tank's law at high levels.
+    A pump fills a tank that drains into another, by Torricelli's law, and both can overflow.
+
+    Args:
+        t: The time, which is not used.
+        y: The lower level and then the upper level.
+        u: The pump's voltage, as a vector of length one.
+        pump: The upper level's rate of rise for each volt.
+        upper_drain: The upper level's rate of fall, over the square root of that level.
+        lower_fill: The lower level's rate of rise, over the square root of the upper level.
+        lower_drain: The lower level's rate of fall, over the square root of that level.
+        lower_linear: The factor of a linear term that flattens the lower tank's law at high levels.
+        spill: The lower level's rise for each unit that the upper tank overflows.
+        upper_full: The level at which the upper tank is full.
+        lower_full: The level at which the lower tank is full.
     """
     lower, upper = y
     (voltage,) = u

@@ -16,7 +16,7 @@ from .shapes import require_shape
 
 @final
 class LatentOde(eqx.Module):
-    """Called as a field, it gives the rate of change of the latent state."""
+    """The model that `latent_ode` builds. Called as a field, it returns dz/dt."""
 
     recogniser: eqx.nn.GRUCell
     posterior: eqx.nn.Linear
@@ -32,7 +32,12 @@ class LatentOde(eqx.Module):
     def encode(
         self, ts: Float[ArrayLike, " times"], ys: Float[ArrayLike, "times size"]
     ) -> tuple[Float[Array, " latent"], Float[Array, " latent"]]:
-        """The mean and standard deviation of the latent state at `ts[0]`. NaN marks a gap."""
+        """Return the mean and the standard deviation of the latent state at `ts[0]`.
+
+        Args:
+            ts: The times of the observations.
+            ys: A row of observations for each time. NaN marks a gap.
+        """
         ts, ys = jnp.asarray(ts), jnp.asarray(ys)
         require_shape(ys, ("times", self.readout.weight.shape[0]))
         seen = ~jnp.isnan(ys)
@@ -51,13 +56,24 @@ class LatentOde(eqx.Module):
     def decode(
         self, z0: Float[Array, " latent"], ts: Float[ArrayLike, " times"], **options: Any
     ) -> tuple[Float[Array, "times size"], diffrax.Solution]:
-        """The observations at `ts`, from the state at `ts[0]`. `options` are `nt.solve`'s."""
+        """Return the observations that a latent state predicts, and the solution behind them.
+
+        Args:
+            z0: The latent state at `ts[0]`.
+            ts: The times at which to predict.
+            options: More arguments for `nt.solve`, such as `solver` or `adjoint`.
+        """
         solution: Any = solve(self, z0, ts, **options)
         return jax.vmap(self.readout)(solution.ys), solution
 
     @staticmethod
     def kl(mean: Float[Array, " latent"], std: Float[Array, " latent"]) -> Float[Array, ""]:
-        """The posterior's Kullback-Leibler divergence from the standard normal prior."""
+        """Return a posterior's Kullback-Leibler divergence from the standard normal prior.
+
+        Args:
+            mean: The posterior's mean, from `encode`.
+            std: The posterior's standard deviation, from `encode`.
+        """
         return jnp.sum(0.5 * (mean**2 + std**2 - 1) - jnp.log(std))
 
 
@@ -71,7 +87,22 @@ def latent_ode(
     classes: int = 0,
     conditions: int = 0,
 ) -> LatentOde:
-    """For series of `size` columns: dz/dt = MLP(z), read out linearly, with a GRU as encoder."""
+    """Build a latent ODE for irregular series (Rubanova, Chen and Duvenaud 2019).
+
+    A GRU encodes a series into a distribution of latent states, dz/dt = MLP(z) carries one forward,
+    and a linear layer reads the observations from it.
+
+    Args:
+        size: The number of channels in a series.
+        key: The random key for the initial weights.
+        latent: The length of the latent state.
+        width: The number of units in the GRU and in each hidden layer.
+        depth: The number of hidden layers.
+        classes: If above zero, the model reads a label from 0 to `classes - 1` from the solve's
+            `args`.
+        conditions: If above zero, the model reads a vector of this length from the solve's `args`.
+            Give this or `classes`, not both.
+    """
     keys = jr.split(key, 4)
     dynamics = Mlp(
         latent, latent, width, depth, key=keys[0], classes=classes, conditions=conditions

@@ -92,7 +92,19 @@ def mlp_field(
     classes: int = 0,
     conditions: int = 0,
 ) -> MlpField:
-    """dy/dt = MLP(y, t). With `timed=False` it does not depend on time."""
+    """Build the field dy/dt = MLP(y, t), with tanh activations, on a state of shape `(size,)`.
+
+    Args:
+        size: The length of the state vector.
+        key: The random key for the initial weights.
+        width: The number of units in each hidden layer.
+        depth: The number of hidden layers.
+        timed: Whether the network also reads the time.
+        classes: If above zero, the model reads a label from 0 to `classes - 1` from the solve's
+            `args`.
+        conditions: If above zero, the model reads a vector of this length from the solve's `args`.
+            Give this or `classes`, not both.
+    """
     return MlpField(
         Mlp(size + timed, size, width, depth, key=key, classes=classes, conditions=conditions),
         timed,
@@ -109,7 +121,21 @@ def mlp_potential(
     classes: int = 0,
     conditions: int = 0,
 ) -> MlpPotential:
-    """dy/dt is the gradient in y of the scalar MLP(y, t)."""
+    """Build the field dy/dt = +grad V(t, y), where the potential V is a scalar MLP.
+
+    The state has shape `(size,)`. The result is an `AbstractPotential`.
+
+    Args:
+        size: The length of the state vector.
+        key: The random key for the initial weights.
+        width: The number of units in each hidden layer.
+        depth: The number of hidden layers.
+        timed: Whether the network also reads the time.
+        classes: If above zero, the model reads a label from 0 to `classes - 1` from the solve's
+            `args`.
+        conditions: If above zero, the model reads a vector of this length from the solve's `args`.
+            Give this or `classes`, not both.
+    """
     return MlpPotential(
         Mlp(
             size + timed,

@@ -13,17 +13,32 @@ from jaxtyping import Array, ArrayLike, Float
 
 
 class AbstractPotential(eqx.Module):
-    """Subclass this and define `value(t, y)`, or `value(t, y, args)` to read the solve's `args`.
+    """A field that is the gradient of a scalar potential: dy/dt = +grad V(t, y).
 
-    Keep it smooth: training takes its second derivatives.
+    The state moves towards higher V, so define V as minus an energy that should fall. Subclass this
+    and define `value(t, y)`, or `value(t, y, args)` to read the solve's `args`. Keep it smooth,
+    because training takes its second derivatives.
     """
 
     @abc.abstractmethod
-    def value(self, t: ArrayLike, y: Float[Array, "*state"]) -> Float[Array, ""]: ...
+    def value(self, t: ArrayLike, y: Float[Array, "*state"]) -> Float[Array, ""]:
+        """Return the potential V, a scalar.
+
+        Args:
+            t: The time.
+            y: The state.
+        """
 
     def time_derivative(
         self, t: ArrayLike, y: Float[Array, "*state"], args: Any = None
     ) -> Float[Array, ""]:
+        """Return the partial derivative of the potential in time.
+
+        Args:
+            t: The time.
+            y: The state.
+            args: The condition, if the model reads one.
+        """
         t, value = jnp.asarray(t, y.dtype), self._value_given(args)
         return jax.jvp(lambda t: value(t, y), (t,), (jnp.ones_like(t),))[1]
 

@@ -17,7 +17,7 @@ from .shapes import require_shape
 
 @final
 class NeuralSde(eqx.Module):
-    """dy = f(y) dt + g(y) dW, in Itô's sense. Called as a field, it gives the drift f."""
+    """The model that `neural_sde` builds. Called as a field, it returns the drift f."""
 
     drift_net: Mlp
     noise_net: Mlp
@@ -29,7 +29,12 @@ class NeuralSde(eqx.Module):
         return self.drift_net(y, args)
 
     def diffusion(self, y: Float[Array, " size"], args: Any = None) -> Float[Array, " size"]:
-        """g, which is positive."""
+        """Return the diagonal of the diffusion g, which is positive.
+
+        Args:
+            y: The state.
+            args: The condition, if the model reads one.
+        """
         return jax.nn.softplus(self.noise_net(y, args))
 
     def _noise(self, t: ArrayLike, y: Array, args: Any) -> lineax.DiagonalLinearOperator:
@@ -44,7 +49,15 @@ class NeuralSde(eqx.Module):
         key: PRNGKeyArray,
         **options: Any,
     ) -> diffrax.Solution:
-        """One path at the increasing times `ts`, by Euler-Maruyama. `options` are `nt.solve`'s."""
+        """Draw one path, by default with the Euler-Maruyama method.
+
+        Args:
+            y0: The state at `ts[0]`.
+            ts: The increasing times at which to save the path.
+            dt: The step size.
+            key: The random key of the Brownian motion.
+            options: More arguments for `nt.solve`, such as `solver` or `adjoint`.
+        """
         y0 = jnp.asarray(y0)
         shape = jax.ShapeDtypeStruct(y0.shape, y0.dtype)
         # A tree gives the same noise when a step is recomputed.
@@ -63,7 +76,18 @@ def neural_sde(
     classes: int = 0,
     conditions: int = 0,
 ) -> NeuralSde:
-    """Drift and diffusion are each a perceptron of the state."""
+    """Build the Itô SDE dy = f(y) dt + g(y) dW, with diagonal noise and MLPs for f and g.
+
+    Args:
+        size: The length of the state vector.
+        key: The random key for the initial weights.
+        width: The number of units in each hidden layer.
+        depth: The number of hidden layers.
+        classes: If above zero, the model reads a label from 0 to `classes - 1` from the solve's
+            `args`.
+        conditions: If above zero, the model reads a vector of this length from the solve's `args`.
+            Give this or `classes`, not both.
+    """
     return NeuralSde(
         *(
             Mlp(size, size, width, depth, key=k, classes=classes, conditions=conditions)

@@ -47,7 +47,7 @@ class AugmentedField(eqx.Module):
     extra: int = eqx.field(static=True)
 
     def augment(self, y: Float[Array, " size"]) -> Float[Array, " augmented"]:
-        """The state to solve from: `y`, followed by zeros."""
+        """Return the state to solve from, which is `y` followed by zeros."""
         return jnp.pad(y, (0, self.extra))
 
     def __call__(
@@ -125,9 +125,22 @@ def hamiltonian_field(
     classes: int = 0,
     conditions: int = 0,
 ) -> HamiltonianField:
-    """Hamilton's equations for a learned `energy` of (positions, momenta).
+    """Build Hamilton's equations for a learned energy.
 
-    The energy is conserved or, if `damped`, can only fall.
+    The state is the positions followed by the momenta, and the result's `energy(y)` returns the
+    energy.
+
+    Args:
+        size: The length of the state, which must be even.
+        key: The random key for the initial weights.
+        width: The number of units in each hidden layer.
+        depth: The number of hidden layers.
+        damped: Whether to learn a friction too. The energy can then only fall, and is otherwise
+            conserved.
+        classes: If above zero, the model reads a label from 0 to `classes - 1` from the solve's
+            `args`.
+        conditions: If above zero, the model reads a vector of this length from the solve's `args`.
+            Give this or `classes`, not both.
     """
     log_damping = jnp.full(_half(size), -3.0, dtype=float)
     net = Mlp(size, 1, width, depth, key=key, classes=classes, conditions=conditions)
@@ -137,7 +150,16 @@ def hamiltonian_field(
 def second_order_field(
     size: int, *, key: PRNGKeyArray, inputs: int = 0, width: int = 64, depth: int = 2
 ) -> SecondOrderField:
-    """A learned acceleration, for a state of (positions, velocities) and inputs as `args`."""
+    """Build a field with a learned acceleration, on a state of positions and then velocities.
+
+    Args:
+        size: The length of the state, which must be even.
+        key: The random key for the initial weights.
+        inputs: The length of the input u. The solve's `args` is u itself, or a function of t that
+            returns it.
+        width: The number of units in each hidden layer.
+        depth: The number of hidden layers.
+    """
     return SecondOrderField(Mlp(size + inputs, _half(size), width, depth, key=key), inputs)
 
 
@@ -151,7 +173,22 @@ def augmented_field(
     classes: int = 0,
     conditions: int = 0,
 ) -> AugmentedField:
-    """A field on `size + extra` states, in which paths of the first `size` may cross."""
+    """Build an MLP field with extra states, so that paths of the original states may cross.
+
+    The state has shape `(size + extra,)`. The result's `augment(y)` appends zeros to a vector of
+    length `size`, to give the state to solve from.
+
+    Args:
+        size: The number of original states.
+        key: The random key for the initial weights.
+        extra: The number of added states.
+        width: The number of units in each hidden layer.
+        depth: The number of hidden layers.
+        classes: If above zero, the model reads a label from 0 to `classes - 1` from the solve's
+            `args`.
+        conditions: If above zero, the model reads a vector of this length from the solve's `args`.
+            Give this or `classes`, not both.
+    """
     size += extra
     net = Mlp(size, size, width, depth, key=key, classes=classes, conditions=conditions)
     return AugmentedField(net, extra)
@@ -160,7 +197,16 @@ def augmented_field(
 def driven_field(
     size: int, *, key: PRNGKeyArray, inputs: int = 0, width: int = 64, depth: int = 2
 ) -> DrivenField:
-    """dy/dt = MLP(y, u), where `args` is u(t): its value, or a function of t."""
+    """Build the field dy/dt = MLP(y, u), for a system that a measured input u drives.
+
+    Args:
+        size: The length of the state vector.
+        key: The random key for the initial weights.
+        inputs: The length of the input u. The solve's `args` is u itself, or a function of t that
+            returns it.
+        width: The number of units in each hidden layer.
+        depth: The number of hidden layers.
+    """
     return DrivenField(Mlp(size + inputs, size, width, depth, key=key), inputs)
 
 
@@ -173,10 +219,19 @@ def corrected_linear_field(
     depth: int = 1,
     reads_inputs: bool = True,
 ) -> CorrectedLinearField:
-    """dy/dt = A y + B u + c + MLP(y, u), or MLP(y) without `reads_inputs`.
+    """Build the field dy/dt = A y + B u + c + MLP(y, u), a linear model with a learned correction.
 
-    The network starts at zero, so that the field starts as its linear part. A `width` of 0 leaves
-    it out. None means 8 here, and lets `experiment=series` choose.
+    The network's output starts at zero, so that the field starts as its linear part.
+
+    Args:
+        size: The length of the state vector.
+        key: The random key for the initial weights.
+        inputs: The length of the input u. The solve's `args` is u itself, or a function of t that
+            returns it.
+        width: The number of units in each hidden layer, or 0 for no network. None means 8 here, and
+            lets `experiment=series` choose.
+        depth: The number of hidden layers.
+        reads_inputs: Whether the network reads u as well as y.
     """
     linear_key, net_key = jax.random.split(key)
     linear = _times(0.1, eqx.nn.Linear(size + inputs, size, key=linear_key))

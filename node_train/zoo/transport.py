@@ -26,7 +26,7 @@ class OtPotential(AbstractPotential):
     condition: Condition | None
 
     def _forward(self, t: ArrayLike, y: Array, args: Any) -> tuple[Array, Array, list[Array]]:
-        """s, N(s), and what goes into each activation, whose derivative is tanh."""
+        """Return s, N(s), and the input of each activation, whose derivative is tanh."""
         require_shape(y, (len(self.linear) - 1,))
         s = jnp.append(y, jnp.asarray(t, y.dtype))
         sums = [conditioned(self.opening(s), self.condition, args)]
@@ -43,7 +43,7 @@ class OtPotential(AbstractPotential):
     def with_trace(
         self, t: ArrayLike, y: Float[Array, " size"], args: Any = None
     ) -> tuple[Float[Array, " size"], Float[Array, ""]]:
-        """The field, and the exact trace of its Jacobian, without differentiating."""
+        """Return the field and the exact trace of its Jacobian, without differentiating."""
         s, _, sums = self._forward(t, y, args)
         first, *slopes = map(jnp.tanh, sums)
         step = 1 / max(len(slopes), 1)
@@ -73,7 +73,23 @@ def ot_potential(
     classes: int = 0,
     conditions: int = 0,
 ) -> OtPotential:
-    """OT-Flow's potential, with `depth` residual layers and a quadratic term of rank up to 10."""
+    """Build OT-Flow's potential V (Onken et al. 2021), whose field is dy/dt = +grad V(t, y).
+
+    V is a residual network plus a quadratic term of rank up to 10. The paper's field is minus the
+    gradient, so its potential is -V. The result is an `AbstractPotential`, and its `with_trace(t,
+    y, args)` returns the field and the exact trace of its Jacobian in one pass, which makes it a
+    cheap field for `nt.Flow`.
+
+    Args:
+        size: The length of the state vector.
+        key: The random key for the initial weights.
+        width: The number of units in each hidden layer.
+        depth: The number of residual layers.
+        classes: If above zero, the model reads a label from 0 to `classes - 1` from the solve's
+            `args`.
+        conditions: If above zero, the model reads a vector of this length from the solve's `args`.
+            Give this or `classes`, not both.
+    """
     require_layers(width, depth)
     keys = jr.split(key, depth + 3)
     return OtPotential(

@@ -85,7 +85,21 @@ def unet_field(
     classes: int = 0,
     conditions: int = 0,
 ) -> UNetField:
-    """dy/dt is a U-Net that halves the resolution `depth` times, doubling `width` each time."""
+    """Build a field on images or signals from a time-conditioned U-Net.
+
+    Args:
+        channels: The number of channels of the state.
+        key: The random key for the initial weights.
+        width: The number of channels at full resolution. It doubles with each halving.
+        depth: How often the resolution is halved. Each side of the state must be a multiple of
+            `2**depth`.
+        dims: 2 for images of shape `(channels, height, width)`, or 1 for signals of shape
+            `(channels, length)`.
+        classes: If above zero, the model reads a label from 0 to `classes - 1` from the solve's
+            `args`.
+        conditions: If above zero, the model reads a vector of this length from the solve's `args`.
+            Give this or `classes`, not both.
+    """
     require_dims(dims)
     require_layers(width, depth)
     if depth > _MOST_HALVINGS:
