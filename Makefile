@@ -10,7 +10,7 @@ GPU_EXTRA ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=
 	| awk -F, 'NR == 1 && $$1 + 0 > 0 { print ($$1 + 0 >= 580 && $$2 + 0 >= 7.5) ? "cuda" : "cuda12" }')
 INSTALLED := .venv/installed $(addprefix .venv/installed-,$(GPU_EXTRA))
 
-.PHONY: train test test-wide test-release test-newest lint bench wheels gpu-check
+.PHONY: train test test-wide test-release test-newest lint docs bench wheels gpu-check
 
 train: $(INSTALLED)
 	$(BIN)/node-train train $(ARGS)
@@ -37,6 +37,10 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright
 	$(BIN)/lint-imports
+
+# Any warning, such as one of a broken link, fails the build. The site opens from site/index.html.
+docs: .venv/installed-docs
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/mkdocs build --strict $(ARGS)
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.speed $(ARGS)
@@ -72,7 +76,7 @@ $(BIN)/pip:
 	$(BIN)/pip install -q -e '.[dev]'
 	touch $@ .venv/installed
 
-.venv/installed-cuda .venv/installed-cuda12: .venv/installed-%: pyproject.toml | $(BIN)/pip
+.venv/installed-cuda .venv/installed-cuda12 .venv/installed-docs: .venv/installed-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -q -e '.[$*]'
 	touch $@
 
