@@ -40,7 +40,7 @@ lint: .venv/installed-dev
 
 # Any warning, such as one of a broken link, fails the build. The site opens from site/index.html.
 docs: .venv/installed-docs
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/mkdocs build --strict $(ARGS)
+	PATH="$(abspath $(BIN)):$$PATH" NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict $(ARGS)
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.speed $(ARGS)

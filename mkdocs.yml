@@ -35,6 +35,7 @@ plugins:
           options:
             docstring_section_style: list
             heading_level: 3
+            line_length: 100
             members: false
             merge_init_into_class: true
             separate_signature: true
@@ -46,6 +47,8 @@ plugins:
             docstring_options:
               # A class documents its constructor, which a dataclass or a module generates.
               warn_unknown_params: false
+              returns_multiple_items: false
+              returns_named_value: false
 
 nav:
   - Home: index.md

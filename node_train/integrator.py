@@ -20,10 +20,10 @@ class Integrator(eqx.Module):
     Attributes:
         solver: Any diffrax solver. The default is Tsit5.
         dt: A fixed step size. Without it, steps adapt to `rtol` and `atol`.
-        rtol: The relative tolerance of adaptive steps.
-        atol: The absolute tolerance of adaptive steps.
-        max_steps: The most steps that a solve may attempt. `nt.fit` can raise it, up to its
-            `max_steps_ceiling`.
+        rtol: The relative tolerance of adaptive steps. The default is 1e-4.
+        atol: The absolute tolerance of adaptive steps. The default is 1e-6.
+        max_steps: The most steps that a solve may attempt, by default 4096. `nt.fit` can raise it,
+            up to its `max_steps_ceiling`.
     """
 
     solver: diffrax.AbstractSolver = eqx.field(default_factory=diffrax.Tsit5)

@@ -47,12 +47,13 @@ class _Dynamics(eqx.Module):
 class Flow(eqx.Module):
     """A continuous normalising flow from the data at t=0 to a standard normal at t=1.
 
-    Train it with `nt.fit(flow, nt.Flow.loss, ...)`.
+    Build it as `nt.Flow(field, shape, ...)`, and train it with `nt.fit(flow, nt.Flow.loss, ...)`.
+    By default the trace is exact and there are no penalties.
 
     Attributes:
         field: Any field or potential `(t, y, args)`. A condition reaches it as `args`.
         shape: The shape of one sample.
-        integrator: The solver's settings.
+        integrator: The solver's settings. The default is `nt.Integrator()`.
         trace: How training gets the trace of the Jacobian. `"exact"` takes one pass through the
             field for each number in a sample. It takes one pass in all for `ot_potential`, for
             `mlp_field` at its default depth, and for any field with a method `with_trace(t, y,
