@@ -87,7 +87,8 @@ def is_called_by_users(entry):
 
 
 def undescribed_parameters(entry):
-    names = inspect.signature(entry.__init__ if inspect.isclass(entry) else entry).parameters
+    constructor = entry.__init__ if inspect.isclass(entry) else entry
+    names = getattr(entry, "_fields", None) or inspect.signature(constructor).parameters
     described = re.findall(r"^\s+\**(\w+):", entry.__doc__, re.M)
     return [name for name in names if name not in ("self", *described)]
 
