@@ -99,7 +99,6 @@ def test_the_reference_describes_every_parameter():
         for path, entry in reference().items()
         if is_called_by_users(entry) and (names := undescribed_parameters(entry))
     }
-    missing.pop("node_train.tasks.Task", None)
     assert missing == {}
 
 

@@ -10,7 +10,7 @@ from helpers import ROOT
 from random_steps import CONVOLUTIONS, SINGULAR, Step
 
 # NODE_TRAIN_PROGRAMS=N runs the first N steps in place of this sample.
-SAMPLE = list(range(12))
+SAMPLE = [0, 16, 26, 6, 31, 38, 13, 39, 40, 23, 52, 56]
 SEEDS = list(range(int(os.environ.get("NODE_TRAIN_PROGRAMS", 0)))) or SAMPLE
 # Each process takes a few, since starting one costs a third as much as a step.
 GROUPS = [SEEDS[start : start + 3] for start in range(0, len(SEEDS), 3)]

@@ -58,17 +58,27 @@ class Fitter(Protocol):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Task:
-    """The arguments of `nt.fit` that depend on the problem."""
+    """Holds the arguments of `nt.fit` that depend on the problem.
+
+    Attributes:
+        model: The pytree to train.
+        loss: `loss(model, batch)`, as for `nt.fit`.
+        batches: An iterable of batches, or a function of the step number.
+        validation: What is scored during training, to choose the best model.
+        test: What is scored once, at the end.
+        present: `present(model, run_dir)` is called after training, and may print or plot.
+        on_step: `on_step(row, model)` is called after each update, and may end the run.
+        stored_prefixes: The prefixes under which a `Fitter` of the same problem stores this
+            model's arrays.
+    """
 
     model: PyTree
     loss: Callable
     batches: Batches
     validation: Evaluation | None = None
     test: Evaluation | None = None
-    # `present(model, run_dir)` shows the trained model: it may print, and write into the folder.
     present: Callable[[PyTree, Path], None] | None = None
     on_step: OnStep | None = None
-    # The prefixes under which a `Fitter` of the same problem stores this model's arrays.
     stored_prefixes: tuple[str, ...] = ()
 
     def share(self, host: int, hosts: int) -> "Task":
