@@ -43,7 +43,7 @@ class _Decision(NamedTuple):
     end: Float[Array, ""]
 
     def pack(self) -> Float[Array, "3"]:
-        """Return the decision as one row, as on small problems each array in a loop costs time."""
+        """Return these fields as one array, as on small problems each array in a loop is slow."""
         flags = sum(flag.astype(self.end.dtype) * 2**bit for bit, flag in enumerate(self[:4]))
         return jax.lax.stop_gradient(jnp.stack([flags, self.start, self.end]))
 
@@ -55,7 +55,7 @@ class _Decision(NamedTuple):
 
 
 class _TapedController(AbstractWrappedController):
-    """Accepts the steps that the tape says were accepted.
+    """Repeats the forward pass's decisions to accept or reject steps, from a tape of them.
 
     Its state is the wrapped controller's state and this step's decision.
     """
@@ -196,7 +196,8 @@ def _untaped(call: Call) -> dict[str, Any]:
 class DirectAdjoint(diffrax.DirectAdjoint):
     """Extends diffrax's `DirectAdjoint` to keep rejected and idle steps out of the gradient.
 
-    It is the adjoint for forward mode and for higher derivatives.
+    It is the adjoint for forward mode and for higher derivatives. A step is idle for a sample of a
+    batch that has finished while others have not.
     """
 
     def loop(self, **keywords: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]

@@ -73,7 +73,7 @@ def _largest_batches(config: Config, dry: DryRun) -> dict[str, int]:
     with contextlib.suppress(BudgetError), may_run_out() as attempt:
         whole = dry.largest_batch(split=False)
         most = max(whole, dry.largest_batch(split=True))
-        unsplit = f"{whole:,} without solving in parts"
+        unsplit = f"{whole:,} without microbatches"
         print(f"The largest batch_size that fits is {most:,}, or {unsplit}.")
         return {"largest_batch": most, "largest_unsplit_batch": whole}
     if attempt.ran_out:

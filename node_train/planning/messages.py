@@ -142,20 +142,21 @@ def _for_working_memory(
         return f"Much of it is the {solve.saved_states} saved states. Save fewer times."
     if outside:
         return (
-            f"Most of it lies outside the solve, in arrays such as {outside}, so solving in parts "
-            "cannot help. Use a smaller batch, or compute the loss in pieces under jax.checkpoint. "
-            "If the loss is a plain mean over samples, nt.fit can cut it too: set splits."
+            f"Most of it lies outside the solve, in arrays such as {outside}, so solving in "
+            "microbatches cannot help. Use a smaller batch, or compute the loss in blocks under "
+            "jax.checkpoint. If the loss is a plain mean over samples, nt.fit can accumulate its "
+            "gradients: set splits."
         )
     if (samples_at_once or 0) > 1:
         return f"It solves only {samples_at_once} samples at once already. Raise the budget."
     if solve.samples > 1:
         return (
             f"It solves {solve.samples} samples at once. Use a smaller batch, or "
-            'strategy="auto", which solves a batch in parts.'
+            'strategy="auto", which solves a batch in microbatches.'
         )
     unsplit = (
-        "The solve has one state, which cannot be cut into parts. If that holds independent "
-        "samples, solve them with batched=True or under vmap."
+        "The solve has one state, which cannot be cut into microbatches. If that holds "
+        "independent samples, solve them with batched=True or under vmap."
     )
     if states > _STATES_IN_A_STEP:
         return (

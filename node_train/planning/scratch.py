@@ -31,6 +31,8 @@ _RUN_OF_EACH_KIND = 2
 
 
 class Operation(NamedTuple):
+    """Holds an equation of a step's jaxpr that a library may carry out, and where it stands."""
+
     equation: JaxprEqn
     # XLA compiles a convolution in a loop differently.
     is_in_loop: bool
@@ -58,7 +60,7 @@ class Operation(NamedTuple):
         return repr((equation.primitive.name, types, equation.params, self.is_in_loop))
 
     def alone(self) -> tuple[Callable, tuple]:
-        """Return a function that does only this, and arguments for it."""
+        """Return a function that runs this operation by itself, and random arguments for it."""
         equation, random = self.equation, np.random.default_rng(0)
         bind = functools.partial(equation.primitive.bind, **equation.params)
 

@@ -234,7 +234,7 @@ def _refuse_too_many_copies(found: _SolvePlan, copies: int, arrays: Arrays) -> N
             raise BudgetError(
                 f"A vmap takes {size * copies} gradients of this solve at once, which need about "
                 f"{format_bytes(need)}, but its budget is {format_bytes(found.budget_bytes)}. Plan "
-                "the whole step with nt.plan, which can take them in parts.",
+                "the whole step with nt.plan, which can take them in microbatches.",
                 minimum_bytes=need,
             )
         _refuse_too_many_copies(found, size * copies, arrays)

@@ -248,9 +248,10 @@ def forward(
 
 
 def retape(stepper: Stepper, memory: Memory, most: Index) -> tuple[Index, Memory]:
-    """Solve from the start for at most so many tapes' lengths, and return how many there were.
+    """Solve again from the start, to recover step times that no longer fitted on the tape.
 
-    The memory then has the last of those tapes, a checkpoint at its origin, and no valid record.
+    The tape is filled and restarted at most `most` times, and the number of fillings is returned.
+    The memory then has the last filling, a checkpoint at its first step, and no valid record.
     """
     tape, window, stack = memory
     assert stack is not None
