@@ -6,6 +6,7 @@ JSON for each step. Where the two gradients differ, finite differences in float6
 
 import dataclasses
 import functools
+import gc
 import json
 import sys
 
@@ -272,11 +273,16 @@ def differences(step, model, batch, directions):
         return float(loss(start)), np.array(slopes)
 
 
+# The reference then shares no fault of LLVM's optimiser with the planned step, and compiles sooner.
+UNOPTIMISED = {"xla_backend_optimization_level": 0}
+
+
 def check(step):
     """Return what the step was held against, and raise `AssertionError` if it is wrong."""
     model, batch = step.arrays()
     args = model, OPTIMISER.init(eqx.filter(model, eqx.is_inexact_array)), batch
-    stock_value, stock = value_and_gradient(eqx.filter_jit(step.update), args)
+    reference = eqx.filter_jit(step.update, compiler_options=UNOPTIMISED)
+    stock_value, stock = value_and_gradient(reference, args)
     (value, ours), plan = planned(step, args)
     found, size = {"plan": str(plan.candidate)}, np.linalg.norm(ours)
     has_stock = bool(np.isfinite(stock).all())
@@ -303,6 +309,7 @@ def check(step):
 
 
 def main(seeds):
+    gc.set_threshold(100_000)  # Speeds up tracing.
     for seed in seeds:
         step = Step.draw(seed)
         with jax.enable_x64(step.dtype == "float64"):
