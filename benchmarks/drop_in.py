@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 
 import node_train as nt
+from node_train.backend.compile_options import CompileOptions
+from node_train.backend.default_adjoint import with_adjoint
 from node_train.planning.comparison import compare_with
 
 from .measure import MIB, print_table, side_by_side
@@ -80,17 +82,25 @@ def against_stock():
 
 
 def call_overhead(samples):
-    """Against the same plan's program, which is called with nothing looked up or counted."""
+    """Times one compiled program under `nt.jit`, as `plan.step`, and under `eqx.filter_jit`."""
 
     @eqx.filter_grad
     def step(field, batch):
         return jnp.mean(ends(field, batch, 1, 0.125, solver=diffrax.Midpoint(), throw=False) ** 2)
 
-    args, settings = (FIELD, jnp.ones((samples, 2))), SETTINGS | {"strategy": "stages"}
-    steps = nt.jit(step, **settings), nt.plan(step, *args, **settings).executable
+    args = FIELD, jnp.ones((samples, 2))
+    settings = SETTINGS | {"strategy": "stages", "steps": 1}
+    plan = nt.plan(step, *args, **settings)
+    same = eqx.filter_jit(with_adjoint(step, plan.adjoint), compiler_options=plan.executable.flags)
+    steps = [nt.jit(step, **settings), plan.step, plan.executable]
+    # Its loops would not be lowered as one kernel, so it would be another program.
+    steps += [same] * (CompileOptions.ONE_KERNEL not in plan.candidate.options)
     calls = {n: functools.partial(each, *args) for n, each in enumerate(steps)}
-    ours_s, bare_s = side_by_side(calls, seconds=6).values()
-    return [samples, f"{ours_s * 1e3:.3f}", f"{bare_s * 1e3:.3f}", f"{ours_s / bare_s:.3f}"]
+    for call in calls.values():
+        call()  # A first call that compiles would be taken for a long one, and timed singly.
+    ours_s, *others_s = side_by_side(calls, seconds=6).values()
+    ratios = [f"{ours_s / other_s:.3f}" for other_s in others_s]
+    return [samples, f"{ours_s * 1e3:.3f}", *ratios, "-"][:5]
 
 
 if __name__ == "__main__":
@@ -98,5 +108,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as os.environ["NODE_TRAIN_CACHE"]:
         header = ["", "ms", "Stock, ms", "Ratio", "MiB", "Stock, MiB", "Difference"]
         print_table(header, against_stock())
-        header = ["Samples", "nt.jit, ms", "Its program alone, ms", "Ratio"]
-        print_table(header, map(call_overhead, (16, 256, 1024)))
+        header = ["Samples", "nt.jit, ms", "Against plan.step", "Its bare program", "filter_jit"]
+        print_table(header, map(call_overhead, (96, 1024)))

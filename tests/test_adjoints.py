@@ -250,3 +250,22 @@ def test_derived_field_evaluations_match_a_real_counter(adjoint, solver):
     plan.step(jnp.array(0.5)).block_until_ready()
     derived = strategy(adjoint).field_evaluations(plan.solves[0], 40, 40)
     assert derived == pytest.approx(len(calls), rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("slope", "is_unrolled"),
+    [
+        (lambda u: jnp.roll(u, 1) + jnp.roll(u, -1), False),
+        (lambda u: jnp.pad(u, 1)[2:] + jnp.pad(u, 1)[:-2], False),
+        (lambda u: jnp.concatenate([u[32:], -u[:32]]), True),
+    ],
+)
+def test_the_stages_of_a_small_solve_are_unrolled_unless_it_has_a_stencil(slope, is_unrolled):
+    """Unrolled, a stencil's gradient takes five times as long."""
+
+    def end(u0):
+        term = diffrax.ODETerm(lambda t, u, _: jnp.tanh(slope(u)))
+        adjoint = nt.adjoints.ReplayAdjoint("stages", 16, 1, 16)
+        return diffrax.diffeqsolve(term, diffrax.Tsit5(), 0, 1, 0.1, u0, adjoint=adjoint).ys
+
+    assert (jax.jit(end).lower(jnp.ones(64)).as_text().count(".tanh") >= 6) == is_unrolled

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 from jax._src import config
+from jax._src.array import ArrayImpl
 
 
 def jit_key(arrays: Sequence[Any]) -> Hashable:
@@ -17,10 +18,11 @@ def jit_key(arrays: Sequence[Any]) -> Hashable:
 
 def _of_array(x: Any) -> tuple:
     """Return the shape, dtype, weak type and committed sharding of one argument."""
-    # This is asked at every call, and `typeof` is slower than an array's own attributes.
-    if isinstance(x, jax.Array):
-        is_weak = getattr(x, "weak_type", False)  # An array of random keys has no such attribute.
-        return x.shape, x.dtype, is_weak, x.sharding if x.committed else None
+    # This is asked at every call, and `typeof` and an array's public attributes are much slower.
+    if type(x) is ArrayImpl:
+        aval = x.aval
+        return aval.shape, aval.dtype, aval.weak_type, x.sharding if x._committed else None
     aval = jax.typeof(x)
     kind = aval if isinstance(x, jax.Ref) else aval.dtype
-    return aval.shape, kind, aval.weak_type, getattr(x, "sharding", None)
+    is_placed = getattr(x, "committed", True)
+    return aval.shape, kind, aval.weak_type, getattr(x, "sharding", None) if is_placed else None

@@ -191,7 +191,8 @@ class PlannedFunction:
 
         if plans:
             self.table.memory.pause()
-        if not (alike := self._alike(call)):
+        # What was fastest for short solves says little about long ones.
+        if longer or not (alike := self._alike(call)):
             return plan_with(settings.allowed, settings.steps)
         # Timing the strategies again would not pay, but one that lost may need less.
         with contextlib.suppress(BudgetError, UnsupportedError):

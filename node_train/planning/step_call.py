@@ -35,10 +35,13 @@ class StepCall:
     def key(self) -> tuple[Hashable, tuple]:
         """Return all that tells programs apart: first the rest, and then the Python numbers."""
         structure, rest = self.layout
-        numbers = self.numbers
         # The types are there since 1, 1.0 and True are equal.
-        static = tuple((type(x), None if i in numbers else x) for i, x in enumerate(rest))
-        return (self.keywords, structure, static, jit_key(self.arrays)), tuple(numbers.items())
+        types, numbers = tuple(map(type, rest)), {}
+        if int in types or float in types:
+            numbers = self.numbers
+            rest = [None if place in numbers else x for place, x in enumerate(rest)]
+        static = self.keywords, structure, types, tuple(rest)
+        return (static, jit_key(self.arrays)), tuple(numbers.items())
 
     def with_numbers(self, numbers: Mapping[int, int | float]) -> "StepCall":
         structure, rest = self.layout

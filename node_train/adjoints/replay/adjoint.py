@@ -193,6 +193,8 @@ def _run(
     state_bytes = size_bytes(jax.eval_shape(lambda: vmaps.fill(inputs, lambda x: x.y0)))
     if (
         problem.scheme
+        # XLA would fuse a stage into the next, and compute it again for each neighbour.
+        and not problem.has_stencil
         and state_bytes <= _UNROLL_STATE_BYTES
         and _record_bytes(problem, vmaps, inputs, "activations") <= _UNROLL_ACTIVATION_BYTES
     ):

@@ -8,9 +8,11 @@ import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Jaxpr
 from jaxtyping import Array, Float, PyTree
 
 from ...backend import diffrax_internals
+from ...backend.jaxprs import equations
 from ...backend.roots import with_lean_roots
 from ..call import Call, UnsupportedError
 from ..closure import Closed, close, has_custom_vjp_apart_from, strong
@@ -33,6 +35,7 @@ _RUNGE_KUTTA = (
     diffrax.Dopri8,
 )
 _TERMS = {diffrax.ODETerm, diffrax.ControlTerm}
+_LEAST_STENCIL = 32
 _FIXED = (diffrax.ConstantStepSize, diffrax.StepTo)
 
 
@@ -112,6 +115,15 @@ class Problem:
     max_steps: int
     # Whether a `custom_vjp` does not read the state, and so would see a whole batch's cotangent.
     has_shared_custom_vjp: bool
+    # Whether the field reads shifted copies of an array, as finite differences do.
+    has_stencil: bool
+
+
+def _has_stencil(jaxpr: Jaxpr) -> bool:
+    """Return whether a jaxpr takes several slices that each hold most of an array of some size."""
+    slices = (x for x in equations(jaxpr) if x.primitive.name == "slice")
+    avals: list[Any] = [(x.outvars[0].aval, x.invars[0].aval) for x in slices]
+    return sum(_LEAST_STENCIL <= whole.size < 2 * part.size for part, whole in avals) > 1
 
 
 def _require_support(call: Call) -> None:
@@ -240,12 +252,14 @@ def extract(call: Call) -> tuple[Problem, Inputs]:
     order = call.solver.error_order(terms)
     params: list[Array] = []
     shared_custom_vjps: list[bool] = []
+    stencils: list[bool] = []
 
     def with_params(fn: Callable, *example: PyTree) -> Callable:
         """Return `fn` as a function of `params` too, and add the arrays it closes over to those."""
         closed, arrays = close(lambda *xs: (fn(*xs),), *example)
         states = [x is y for x in example for _ in jax.tree.leaves(x)]
         shared_custom_vjps.append(has_custom_vjp_apart_from(closed.jaxpr, states))
+        stencils.append(_has_stencil(closed.jaxpr))
         share = slice(len(params), len(params) + len(arrays))
         params.extend(arrays)
         return _FunctionOfParams(closed, share)
@@ -308,6 +322,7 @@ def extract(call: Call) -> tuple[Problem, Inputs]:
         jumps=jumps,
         max_steps=call.max_steps or 0,
         has_shared_custom_vjp=any(shared_custom_vjps),
+        has_stencil=any(stencils),
     )
     solve_times = SolveTimes(t, call.t1, call.first_end, controller_state, [sub.ts for sub in subs])
     # The loop only asks whether to stop. A root finder gives the event's time its derivative.
