@@ -2,7 +2,4 @@
 
 import gc
 
-from node_train.backend.gpu.targets import expect_no_gpu_without_driver
-
 gc.set_threshold(100_000)  # Speeds up tracing.
-expect_no_gpu_without_driver()

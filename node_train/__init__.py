@@ -1,6 +1,7 @@
 """Train neural ODEs as fast as a memory budget allows."""
 
 from . import adjoints, solvers, strategies, zoo
+from .backend.gpu.targets import use_cpu_if_no_driver as _use_cpu_if_no_driver
 from .flows import Flow
 from .integrator import Integrator
 from .planning import BudgetError, Comparison, Plan, compare, jit, largest_batch, plan, reserve
@@ -32,3 +33,5 @@ __all__ = [
     "strategies",
     "zoo",
 ]
+
+_use_cpu_if_no_driver()

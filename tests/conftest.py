@@ -6,14 +6,11 @@ import tempfile
 import jax
 import pytest
 
-from node_train.backend.gpu.targets import expect_no_gpu_without_driver
-
 # Tests spend their time compiling, which these flags make faster. An XLA that does not know a flag
 # aborts, hence the version.
 OLD_EMITTERS = " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + OLD_EMITTERS)
 gc.set_threshold(100_000)  # Speeds up tracing.
-expect_no_gpu_without_driver()
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_num_cpu_devices", 2)
 

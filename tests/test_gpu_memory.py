@@ -281,3 +281,10 @@ def test_a_control_groups_limit_bounds_the_free_memory(groups, files, tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content)
     assert cpu_memory._container_room_bytes(tmp_path, tmp_path / "groups") == 700
+
+
+def test_a_script_prints_nothing_about_cuda_on_a_machine_without_a_gpu():
+    usual = {name: value for name, value in os.environ.items() if name != "JAX_PLATFORMS"}
+    script = "import jax, node_train; print(jax.default_backend())"
+    done = subprocess.run([sys.executable, "-c", script], env=usual, capture_output=True, text=True)
+    assert done.stdout and "Traceback" not in done.stderr

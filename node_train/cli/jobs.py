@@ -11,7 +11,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-from ..backend.gpu import targets as gpu_targets
 from ..cautions import plain_cautions
 from ..planning import BudgetError
 from .errors import message
@@ -35,7 +34,6 @@ def run(verb: str, config: Config) -> float | None:
         sys.path.append(os.getcwd())
     # Tracing makes millions of objects, which Python would otherwise search for cycles.
     gc.set_threshold(100_000)
-    gpu_targets.expect_no_gpu_without_driver()
     keep_cpu_backend()
     # One at a time, as pandas and matplotlib are slow to import.
     return importlib.import_module(f"{__package__}.{verb}").run(config)

@@ -4,6 +4,8 @@ import contextlib
 import ctypes
 import dataclasses
 import functools
+import importlib.metadata
+import importlib.util
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -119,12 +121,14 @@ class TargetGpu:
         ]
 
 
-def expect_no_gpu_without_driver() -> None:
-    """Restrict JAX to the CPU if it has a CUDA plugin but no driver.
+def use_cpu_if_no_driver() -> None:
+    """Restrict JAX to the CPU if it has a CUDA plugin but no driver, and no other accelerator.
 
     Otherwise JAX prints a traceback and unloads the compiler. Call this before JAX starts.
     """
-    if has_cuda_plugin() and not jax.config.jax_platforms:  # pyright: ignore
+    plugins = importlib.metadata.entry_points(group="jax_plugins").names
+    is_only_cuda = all("cuda" in x for x in plugins) and not importlib.util.find_spec("libtpu")
+    if has_cuda_plugin() and is_only_cuda and not jax.config.jax_platforms:  # pyright: ignore
         try:
             ctypes.CDLL("libcuda.so.1")
         except OSError:
