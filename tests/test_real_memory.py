@@ -91,8 +91,10 @@ def test_the_least_budget_covers_scratch_space_that_no_estimate_knows():
 
 
 UNSEEN = """
-import json, sys, diffrax, jax, jax.numpy as jnp, node_train as nt
+import ctypes, json, sys, diffrax, jax, jax.numpy as jnp, node_train as nt
 from benchmarks.measure import peak_growth_bytes
+
+ctypes.CDLL("libc.so.6").mallopt(-3, 2**17)  # Or malloc would hide what it kept from the warm-up.
 
 def end(rate, y0, field=lambda y: y, **options):
     options |= {"dt": 1.0, "solver": diffrax.Euler(), "saveat": diffrax.SaveAt(t1=True)}
@@ -102,7 +104,8 @@ def smooth(y):
     return jnp.fft.irfft(jnp.fft.rfft(y)[:9], len(y))
 
 def in_a_branch(rate, y0, is_due):
-    return jax.grad(lambda r: end(r, y0[:2]).sum())(rate), jax.lax.cond(is_due, smooth, abs, y0)[0]
+    median = lambda y: jnp.median(jnp.abs(y[:1400, None] - y[:1400]))
+    return jax.grad(lambda r: end(r, y0[:2]).sum())(rate), jax.lax.cond(is_due, median, jnp.max, y0)
 
 def least(plan):
     try:
