@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from jax.flatten_util import ravel_pytree
 
 import node_train as nt
@@ -273,6 +274,7 @@ def differences(step, model, batch, directions):
         return float(loss(start)), np.array(slopes)
 
 
+TOO_MANY_STEPS = "maximum number of solver steps"
 # The reference then shares no fault of LLVM's optimiser with the planned step, and compiles sooner.
 UNOPTIMISED = {"xla_backend_optimization_level": 0}
 
@@ -282,7 +284,14 @@ def check(step):
     model, batch = step.arrays()
     args = model, OPTIMISER.init(eqx.filter(model, eqx.is_inexact_array)), batch
     reference = eqx.filter_jit(step.update, compiler_options=UNOPTIMISED)
-    stock_value, stock = value_and_gradient(reference, args)
+    try:
+        stock_value, stock = value_and_gradient(reference, args)
+    except eqx.EquinoxRuntimeError as error:
+        # A solver of low order may need more than `max_steps`, and then nt.jit has to say so too.
+        assert TOO_MANY_STEPS in str(error), error
+        with pytest.raises(RuntimeError, match=TOO_MANY_STEPS):
+            planned(step, args)
+        return {"against": "stock diffrax's error"}
     (value, ours), plan = planned(step, args)
     found, size = {"plan": str(plan.candidate)}, np.linalg.norm(ours)
     has_stock = bool(np.isfinite(stock).all())
