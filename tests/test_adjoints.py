@@ -141,6 +141,7 @@ def test_gradients_match_finite_differences(adjoint, float64):
     )
 
 
+@pytest.mark.wide
 def test_save_times_on_step_times_give_one_gradient_at_every_count():
     # Stock diffrax is off by up to 3% here.
     tiny = workloads.tiny()

@@ -11,7 +11,7 @@ from node_train.cli import main
 
 EXPERIMENTS = sorted(path.stem for path in (ROOT / "conf/experiment").glob("*.yaml"))
 _WIDE = ("classify", "flow", "grid", "lynx_hare", "mnist1d", "spring", "stiff_grid")
-MARKS = dict.fromkeys(_WIDE, pytest.mark.wide)
+MARKS = dict.fromkeys([*_WIDE, "image_flow", "classify_series"], pytest.mark.wide)
 MARKS |= dict.fromkeys(["cifar_flow", "large_potential"], pytest.mark.release)
 PICTURES = {"mnist": "mistakes.png", "image_flow": "samples.png", "classify_series": "paths.png"}
 
@@ -92,6 +92,7 @@ def test_every_experiment_compiles_for_an_h100_within_its_budget(experiment, tmp
     assert 0 < plan["predicted_bytes"] <= plan["budget_bytes"] == 2**30
 
 
+@pytest.mark.wide
 def test_a_users_own_model_and_experiment_run_in_float64(tmp_path):
     (tmp_path / "mine.py").write_text(
         "import equinox as eqx, jax\n"

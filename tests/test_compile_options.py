@@ -285,6 +285,7 @@ def test_the_baseline_is_compiled_as_jit_would():
     assert nt.plan(convolved, *ARGS, strategy="diffrax", progress=False).candidate.options == PLAIN
 
 
+@pytest.mark.wide
 def test_a_resumed_run_keeps_its_options_whatever_is_likeliest_now(tmp_path, monkeypatch):
     whole = train(tmp_path, 4, snapshot_every=2)
     (tmp_path / "snapshots/step-000000004.safetensors").unlink()

@@ -16,6 +16,7 @@ CPU = {"JAX_PLATFORMS": "cpu"}
 RUN = ("train", *QUICK, "batch_size=256", "strategy=stages")
 
 
+@pytest.mark.wide
 @pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
 def test_two_devices_give_the_same_losses_in_less_memory_and_resume_on_one(tmp_path):
     batches = list(np.random.default_rng(0).normal(size=(4, 256, 2)))

@@ -32,7 +32,9 @@ def assert_pictures_are_made(page, folder):
     assert list(folder.rglob(picture))
 
 
-@pytest.mark.wide_cases("examples/", "budgets.md", "models.md", "planning.md", "stiff.md")
+@pytest.mark.wide_cases(
+    "examples/", "budgets.md", "flows.md", "models.md", "planning.md", "stiff.md"
+)
 @pytest.mark.parametrize(
     "name", [page.relative_to(DOCS).as_posix() for page in PAGES if blocks(page, "python")]
 )

@@ -98,6 +98,7 @@ def test_a_state_that_is_lost_with_the_memory_is_computed_again(tmp_path, as_car
     np.testing.assert_allclose(flat(found.model), flat(expected.model), atol=1e-5)
 
 
+@pytest.mark.wide
 def test_the_last_good_state_is_saved_after_any_other_failure(tmp_path, as_card, monkeypatch):
     expected = train(steps=4, model=MODEL)
     as_card()

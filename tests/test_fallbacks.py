@@ -31,7 +31,7 @@ def penalty(derivative):
     return step
 
 
-@pytest.mark.wide_cases("forward")
+@pytest.mark.wide
 @pytest.mark.parametrize("derivative", [jax.grad, jax.jacfwd], ids=["reverse", "forward"])
 def test_a_loss_that_differentiates_the_solution_gets_the_direct_adjoint(derivative):
     found = plan(penalty(derivative), budget="8MiB")

@@ -22,6 +22,7 @@ def linear_loss(model, y0, *, adjoint):
     return decay_loss(lambda t, y, _: model["w"] @ y, y0, adjoint=adjoint)
 
 
+@pytest.mark.wide
 def test_metrics_and_validation_reach_the_log_the_terminal_the_board_and_the_report(
     tmp_path, capsys
 ):

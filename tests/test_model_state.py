@@ -40,6 +40,7 @@ def arrays(model):
     return np.concatenate([np.ravel(x) for x in jax.tree.leaves(eqx.filter(model, eqx.is_array))])
 
 
+@pytest.mark.wide
 def test_batch_norm_equals_a_hand_written_loop_and_loads(tmp_path):
     @eqx.filter_jit
     def step(nets, state, optimiser_state, batch):

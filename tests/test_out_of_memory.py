@@ -93,7 +93,7 @@ def test_an_option_that_xla_refuses_costs_only_the_candidates_that_have_it(is_fi
     assert np.isfinite(found.step(*args)).all()
 
 
-@pytest.mark.wide_cases("compiling")
+@pytest.mark.wide
 @pytest.mark.parametrize("phase", ["compiling", "scoring"])
 def test_evaluation_goes_on_in_smaller_pieces(phase, tmp_path, monkeypatch):
     pieces = []

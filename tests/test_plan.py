@@ -62,6 +62,7 @@ def test_free_memory_on_a_gpu_is_what_its_allocator_has_left():
     assert budgets.free_bytes(gpu) == 700
 
 
+@pytest.mark.wide
 def test_the_minimum_works_and_every_budget_gives_the_same_gradient():
     with pytest.raises(
         nt.BudgetError, match=r"needs at least .* Largest parts: working memory"

@@ -159,6 +159,7 @@ print(json.dumps([plan.predicted_bytes, plan.candidate.samples_at_once, growth, 
 """
 
 
+@pytest.mark.wide
 def test_a_tight_run_splits_its_solve_and_stays_inside():
     predicted, samples, growth, summary = in_fresh_process(FIT, "10MiB")
     assert samples < 1024 and 0.5 * predicted < growth <= 10 * 2**20

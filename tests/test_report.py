@@ -91,6 +91,7 @@ def test_dispatch_overhead_is_named_until_updates_share_a_call(tmp_path):
     assert "Dispatch overhead" in causes(1) and "Dispatch overhead" not in causes(25)
 
 
+@pytest.mark.wide
 def test_a_healthy_run_has_no_findings_and_its_page_keeps_names_as_text(tmp_path):
     name, folder = "<script>alert('$x^$')</script>", tmp_path / "<b>run"
     healthy = run(folder, width=2**13, config={"note": name})

@@ -19,7 +19,10 @@ from helpers import KEY, flat
 import node_train as nt
 
 # NODE_TRAIN_PROGRAMS=N runs the first N programs in place of this sample.
-SAMPLE = [0, *(pytest.param(seed, marks=pytest.mark.release) for seed in (1, 2))]
+SAMPLE = [
+    pytest.param(0, marks=pytest.mark.wide),
+    *(pytest.param(seed, marks=pytest.mark.release) for seed in (1, 2)),
+]
 PROGRAMS = int(os.environ.get("NODE_TRAIN_PROGRAMS", 0))
 UPDATES = int(os.environ.get("NODE_TRAIN_UPDATES", 15))
 QUICK_BUDGET = "4MiB"

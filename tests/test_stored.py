@@ -85,7 +85,7 @@ def test_a_released_run_predicts_and_reports(run, name):
     assert "Median step" in Path(name, "report.html").read_text()
 
 
-@pytest.mark.wide_cases("commands-1", "commands-3")
+@pytest.mark.wide
 @pytest.mark.parametrize(
     "run", mostly_for_a_release(BY_GRADIENTS, "devices", "classify_series", "mnist")
 )

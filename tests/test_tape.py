@@ -55,7 +55,7 @@ def swung(rate, end, adjoint, solver, feature):
     return jnp.sin(jnp.where(jnp.isfinite(solution.ys), solution.ys, 0)).sum()
 
 
-@pytest.mark.wide_cases("jumps", "times", "event", "solver")
+@pytest.mark.wide
 @pytest.mark.parametrize("feature", ["phases", "jumps", "times", "event", "solver"])
 def test_a_solve_of_many_tapes_has_the_gradient_of_one_long_tape(feature, float64, monkeypatch):
     solver = diffrax.HalfSolver(diffrax.Heun()) if feature == "solver" else diffrax.Bosh3()
