@@ -165,4 +165,4 @@ def test_a_forward_call_does_not_settle_the_gradients_count():
 
     loss(jnp.array(0.5))
     jax.grad(loss)(jnp.array(0.5))
-    assert counts == [1, 101]
+    assert counts == [0, 101]
