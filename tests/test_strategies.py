@@ -4,6 +4,7 @@ import dataclasses
 import json
 
 import diffrax
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -35,8 +36,9 @@ class PowerOfTwo(nt.strategies.AbstractStrategy):
 
 @pytest.mark.wide
 def test_a_strategy_in_one_class_plans_trains_and_resumes(tmp_path):
+    @jax.grad
     def step(y0, *, adjoint):
-        return nt.solve(lambda t, y, _: -y, y0, [0, 1], dt=0.2, adjoint=adjoint).ys
+        return nt.solve(lambda t, y, _: -y, y0, [0, 1], dt=0.2, adjoint=adjoint).ys.sum()
 
     assert nt.plan(step, jnp.ones(2), strategy=PowerOfTwo(), progress=False).checkpoints == 4
     whole = train(tmp_path / "whole", 6, strategy=PowerOfTwo())
