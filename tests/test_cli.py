@@ -125,7 +125,7 @@ def test_multirun_jobs_have_their_own_folders_and_peaks(tmp_path):
         assert 0 < small["peak_bytes"] < large["peak_bytes"] / 2
 
 
-@pytest.mark.wide
+@pytest.mark.release
 def test_a_dry_run_can_time_the_step_and_writes_only_when_asked(tmp_path, capsys):
     main(["plan", *QUICK, "time=true", "strategy=stages"])
     printed = capsys.readouterr().out

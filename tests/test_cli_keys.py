@@ -53,7 +53,7 @@ def test_a_key_that_nothing_reads_is_warned_of(capsys):
     ]
 
 
-@pytest.mark.wide
+@pytest.mark.release
 def test_awkward_names_work_and_a_resume_says_what_changed(tmp_path, capsys):
     def save(last):
         levels = np.append(np.cos(np.arange(39) / 4), last)

@@ -205,7 +205,7 @@ def test_an_option_that_changes_the_results_is_dropped_however_fast_it_is(monkey
     assert relative_error(found.step(*ARGS), expected) < 1e-5
 
 
-@pytest.mark.wide
+@pytest.mark.newest
 def test_the_gradient_of_a_stiff_solve_is_the_same_with_all_its_compile_options():
     """XLA's `xla_cpu_copy_insertion_use_region_analysis` makes it wrong by 8% on jax 0.12.1."""
     workload = stiff()

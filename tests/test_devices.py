@@ -62,7 +62,7 @@ def test_two_processes_match_one_and_neither_outlives_the_other(tmp_path):
     np.testing.assert_allclose(found, losses(tmp_path / "one"), rtol=1e-4)
 
 
-@pytest.mark.wide
+@pytest.mark.release
 def test_a_submitit_job_that_is_requeued_continues(tmp_path):
     def submit(steps, **requeued):
         keys = ["hydra/launcher=submitit_local", f"steps={steps}"]

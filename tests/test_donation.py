@@ -134,7 +134,7 @@ def test_an_update_that_ran_into_max_steps_is_made_again(as_card):
     np.testing.assert_allclose(flat(found.model) - FIRST_WEIGHTS, change, atol=1e-4)
 
 
-@pytest.mark.wide
+@pytest.mark.release
 def test_a_resume_holds_no_more_on_the_device_than_a_fresh_run(tmp_path, as_card, monkeypatch):
     def measure(model, y0):
         return {"loss": decay_loss(model, y0, adjoint=None)[0]}

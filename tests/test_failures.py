@@ -73,7 +73,7 @@ def test_one_unsolvable_sample_is_named_although_its_loss_is_finite(tmp_path):
     assert "max_steps=64" in events(tmp_path, "warning")[0]["message"]
 
 
-@pytest.mark.wide
+@pytest.mark.release
 def test_solves_that_grow_tenfold_finish_in_budget_with_few_plans(tmp_path):
     def batches(step):
         return np.ones((1, 2, 4096)), np.array([4 * 1.1**step])

@@ -139,7 +139,7 @@ def test_reduce_on_plateau_sees_the_loss():
     assert train(steps=5, optimizer=optimizer, batches=[BATCH]).optimizer_state[1].scale == 0.25
 
 
-@pytest.mark.wide
+@pytest.mark.release
 def test_a_raised_max_steps_reaches_evaluation(tmp_path):
     def end(model, y0, adjoint=None):
         options = {"max_steps": 2, "throw": False, "solver": diffrax.Bosh3(), "batched": True}

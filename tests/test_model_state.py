@@ -75,7 +75,7 @@ def killed_at_step_five(run_dir):
     train_normalised(run_dir, snapshot_every=3, on_step=kill)
 
 
-@pytest.mark.wide
+@pytest.mark.release
 def test_a_killed_batch_norm_run_resumes_bit_for_bit(tmp_path):
     code = "import conftest, sys, test_model_state as t; t.killed_at_step_five(sys.argv[1])"
     command = [sys.executable, "-c", code, tmp_path / "killed"]

@@ -66,7 +66,7 @@ def test_each_step_trains_on_its_own_batch_and_a_resume_is_exact(tmp_path):
     )
 
 
-@pytest.mark.wide
+@pytest.mark.release
 def test_batches_that_keep_changing_are_warned_of_and_never_share_a_call(tmp_path):
     sizes = [1, 1, 2, 3, 4, 5, 5]
     train(tmp_path, 7, batches=[decay_batch(0)[:n] for n in sizes], updates_per_call=4)

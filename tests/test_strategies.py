@@ -52,12 +52,12 @@ def test_a_strategy_in_one_class_plans_trains_and_resumes(tmp_path):
     assert np.linalg.norm(flat(whole.model) - flat(decay_model())) > 0.1
 
 
+@pytest.mark.release
 @pytest.mark.parametrize(
     "adjoint",
     [diffrax.BacksolveAdjoint(solver=diffrax.Euler()), diffrax.DirectAdjoint()],
     ids=lambda adjoint: type(adjoint).__name__,
 )
-@pytest.mark.wide
 def test_a_resume_keeps_the_adjoints_settings(adjoint, tmp_path):
     keys = {"strategy": adjoint, "batches": [decay_batch(0)], "snapshot_every": 2}
     whole = train(tmp_path, 4, **keys)
