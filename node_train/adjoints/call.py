@@ -16,10 +16,8 @@ class UnsupportedError(ValueError):
     """A solve, or a use of one, that a strategy cannot differentiate."""
 
     def __init__(self, feature: str, *, defeats_checkpoints: bool = False) -> None:
-        remedy = 'strategy="checkpoint"'
-        if defeats_checkpoints:
-            remedy = 'strategy="auto", or strategy=diffrax.DirectAdjoint()'
-        super().__init__(f"This strategy cannot handle {feature}. Use {remedy}.")
+        remedy = "auto" if defeats_checkpoints else "checkpoint"
+        super().__init__(f'This strategy cannot handle {feature}. Use strategy="{remedy}".')
         self.feature, self.defeats_checkpoints = feature, defeats_checkpoints
 
 

@@ -196,14 +196,15 @@ def _untaped(call: Call) -> dict[str, Any]:
 class DirectAdjoint(diffrax.DirectAdjoint):
     """Extends diffrax's `DirectAdjoint` to keep rejected and idle steps out of the gradient.
 
-    It is the adjoint for forward mode and for higher derivatives. A step is idle for a sample of a
-    batch that has finished while others have not.
+    It is the last resort, for what no other adjoint can differentiate. A step is idle for a sample
+    of a batch that has finished while others have not.
     """
 
     def loop(self, **keywords: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
         call = Call(**keywords)
         loop = super().loop
-        call = dataclasses.replace(call, solver=diffrax_internals.with_bounded_stages(call.solver))
+        solver = diffrax_internals.with_scan_kind(call.solver, "bounded")
+        call = dataclasses.replace(call, solver=solver)
         return _skipping_rejected(call, lambda call: loop(**_untaped(call)))
 
 

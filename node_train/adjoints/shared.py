@@ -18,6 +18,7 @@ from jaxtyping import Array, PyTree
 from ..backend.meshes import without_mesh
 from .batch import Vmaps, record_nonzero_tangents
 from .call import Call
+from .higher_order import HigherOrderAdjoint
 from .sample import Arrays, Function, mapped_axes, padded, whole, wrap_loop
 
 
@@ -126,7 +127,7 @@ def _sharded_call(
 
 
 def _has_forward_mode(node: Any) -> bool:
-    return isinstance(node, diffrax.DirectAdjoint | diffrax.ForwardMode)
+    return isinstance(node, diffrax.DirectAdjoint | diffrax.ForwardMode | HigherOrderAdjoint)
 
 
 @final

@@ -38,22 +38,23 @@ def checkpointed_loop(cond: Callable, body: Callable, init: PyTree, **options: A
     return eqxi.while_loop(cond, body, init, kind="checkpointed", **options)
 
 
-def with_bounded_stages(solver: Any) -> Any:
-    """Return `solver` with a loop over stages that supports every mode of differentiation.
+def with_scan_kind(solver: Any, kind: str) -> Any:
+    """Return `solver` with that kind of loop over stages, unless it has chosen one.
 
-    This reaches a solver inside a wrapper too. A `scan_kind` that is already set is kept.
+    "bounded" supports every mode of differentiation, and "lax" forward mode. This reaches a solver
+    inside a wrapper too.
     """
 
     def has_stages(node: Any) -> bool:
         # A wrapper passes for an instance of what it wraps.
         return issubclass(type(node), diffrax.AbstractRungeKutta | diffrax.AbstractSRK)
 
-    def bounded(node: Any) -> Any:
+    def with_kind(node: Any) -> Any:
         if not has_stages(node) or node.scan_kind is not None:
             return node
-        return eqx.tree_at(lambda s: s.scan_kind, node, "bounded", is_leaf=lambda x: x is None)
+        return eqx.tree_at(lambda s: s.scan_kind, node, kind, is_leaf=lambda x: x is None)
 
-    return jax.tree.map(bounded, solver, is_leaf=has_stages)
+    return jax.tree.map(with_kind, solver, is_leaf=has_stages)
 
 
 def unwrapped(term: diffrax.AbstractTerm) -> diffrax.AbstractTerm:

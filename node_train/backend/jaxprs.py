@@ -1,13 +1,23 @@
 """Reads jaxprs."""
 
+import functools
 import hashlib
 import importlib
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import jax
 import jax.core
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, jaxprs_in_params
+from jax.extend.core import (
+    ClosedJaxpr,
+    Jaxpr,
+    JaxprEqn,
+    Literal,
+    Primitive,
+    jaxpr_as_fun,
+    jaxprs_in_params,
+)
 from jax.interpreters import batching
 
 # The primitives that only call the jaxpr which they hold.
@@ -27,6 +37,30 @@ def plain_jaxpr(traced: Any) -> ClosedJaxpr:
     return traced.lojax.jaxpr
 
 
+class LazyJaxpr:
+    """A primitive's parameter that holds a function, which is traced only when it is needed."""
+
+    def __init__(self, function: Callable, inputs: Sequence[jax.ShapeDtypeStruct]) -> None:
+        self._function, self._inputs = function, inputs
+
+    @functools.cached_property
+    def closed(self) -> ClosedJaxpr:
+        return jax.make_jaxpr(self._function)(*self._inputs)
+
+    def evaluate(self, *inputs: Any) -> list[Any]:
+        return jaxpr_as_fun(self.closed)(*inputs)
+
+    def __repr__(self) -> str:
+        # Programs are told apart by their text, which has to be the same in every process.
+        return f"lazy({self.closed})"
+
+
+def inner_jaxprs(equation: JaxprEqn) -> Iterator[Jaxpr]:
+    """Yield the jaxprs in the parameters of `equation`, and trace those that are lazy."""
+    yield from jaxprs_in_params(equation.params)
+    yield from (unclosed(x.closed) for x in equation.params.values() if isinstance(x, LazyJaxpr))
+
+
 def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
     """Yield the equations of `jaxpr` and of every jaxpr that is nested in it."""
     for equation in jaxpr.eqns:
@@ -36,7 +70,7 @@ def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
 def equations_under(equation: JaxprEqn) -> Iterator[JaxprEqn]:
     """Yield `equation`, and then every equation that is nested in it."""
     yield equation
-    for inner in jaxprs_in_params(equation.params):
+    for inner in inner_jaxprs(equation):
         yield from equations(inner)
 
 

@@ -19,6 +19,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Int
 
 from .jaxprs import CALLS, equations, equations_under, register_batching, unclosed
+from .scans import count_operands
 
 # `Counts` has a row for each solve in the order of the program, with zeros for one that did not
 # run: the most attempted steps, the most accepted steps, and the code of a failure. `step_counts`
@@ -146,13 +147,8 @@ class _Evaluator:
     def _scan(self, equation: JaxprEqn, args: list[Any], count: int) -> Results:
         params = equation.params
         body = equation.params["jaxpr"]
-
-        def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
-            return sum(v.aval.ndim == aval.ndim for v, aval in zip(outer, inner, strict=True))
-
-        # Told apart by their shapes, because the parameters that say so differ between versions.
-        carried = unstacked(equation.outvars, body.out_avals)
-        fixed = unstacked(equation.invars, body.in_avals) - carried
+        types = ([v.aval for v in each] for each in (equation.invars, equation.outvars))
+        fixed, carried = count_operands(body, *types)
 
         def step(state: Results, xs: list[Any]) -> tuple[Results, Sequence[Any]]:
             outputs, counts = self.run(body, [*args[:fixed], *state[0], *xs])

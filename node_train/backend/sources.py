@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import os
 import site
 import sysconfig
 from collections.abc import Callable, Iterable
@@ -38,6 +39,11 @@ def models_lines(frames: Frames) -> list[str]:
         return "site-packages" in file and _NUMERICAL.isdisjoint(Path(file).parts)
 
     return _lines(frames, is_of_model)
+
+
+def is_own_machinery(file: str) -> bool:
+    """Return whether `file` is in this package, and not one of its built-in models or tasks."""
+    return file.startswith(f"{_PACKAGE}{os.sep}") and not file.startswith(_OWN_MODELS)
 
 
 def _lines(frames: Frames, is_wanted: Callable[[str], bool]) -> list[str]:

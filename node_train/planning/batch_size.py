@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
+from ..adjoints.nested_scan import Nesting
 from ..backend.compile_options import PLAIN, CompileOptions, SuitableOptions
 from ..backend.footprint import WORKING, Footprint, may_run_out
 from ..backend.gpu.targets import compiling_for
@@ -134,6 +135,12 @@ def most_samples_within(
         ).likeliest
         options = likeliest & ~(CompileOptions.PRODUCTS | CompileOptions.CHANNELS_LAST)
     candidate = allowed.pinned or Candidate(strategy, options)
+    candidate = candidate.with_(higher_order=candidate.higher_order or traced.higher_order)
+
+    def most_nested(program: Program) -> Nesting:
+        # Which blocks keep least depends on the size of the batch, and so may a scan's length.
+        loops = traced.loops and TracedStep.of(program.on_this_machine(), allowed).loops
+        return loops.nestings()[-1]
 
     @functools.cache
     def compiled(candidate: Candidate, samples: int) -> Footprint | None:
@@ -142,7 +149,7 @@ def most_samples_within(
         program = program_of(samples)
         flags = candidate.compiler_options(program.device.platform)
         with may_run_out():
-            traced = program.trace(candidate.adjoint())
+            traced = program.trace(candidate.adjoint(), candidate.scans or most_nested(program))
             return program.compile(traced, candidate.options, flags).footprint
         return None
 

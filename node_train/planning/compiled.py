@@ -22,7 +22,7 @@ from .parts import most_samples
 from .program import Program
 from .real_peak import with_real_peak
 from .timing import time_candidate
-from .tracing import MarkSolvesAdjoint
+from .tracing import MarkSolvesAdjoint, marks_of
 
 
 class DisagreementError(RuntimeError):
@@ -55,7 +55,7 @@ class CompiledCandidates:
         returns_counts: bool = False,
     ) -> None:
         self._program, self._say, self._samples = program, say, most_samples(solves)
-        self._returns_counts = returns_counts
+        self._solves, self._returns_counts = solves, returns_counts
         self._is_adaptive = any(solve.steps_vary for solve in solves)
         self._limit_bytes, self._rough_bytes = limit_bytes, rough_bytes
         self._started: dict[str, concurrent.futures.Future[Executable]] = {}
@@ -114,10 +114,11 @@ class CompiledCandidates:
         """Trace the step, once for all candidates that differ only in how they are compiled."""
         program, key = self._program, repr(candidate.with_(options=PLAIN, memory_first=False))
         if key not in self._traces and self._returns_counts:
-            marked = program.trace(MarkSolvesAdjoint(candidate.adjoint(), ()))
-            self._traces[key] = program.with_step_counts(marked)
+            marked = program.trace(MarkSolvesAdjoint(candidate.adjoint(), ()), candidate.scans)
+            rows = marks_of(self._solves, marked.jaxpr) if candidate.scans else ()
+            self._traces[key] = program.with_step_counts(marked, rows)
         elif key not in self._traces:
-            self._traces[key] = program.trace(candidate.adjoint())
+            self._traces[key] = program.trace(candidate.adjoint(), candidate.scans)
         return self._traces[key]
 
     def _compiler(self, candidate: Candidate) -> Callable[[], Executable]:

@@ -11,10 +11,11 @@ from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from ..backend.footprint import WORKING, Footprint
 from ..strategies import Solve
-from ..strategies.candidate import MEMORY_SAVERS, OPTIONS_KEY, options_in
+from ..strategies.candidate import MEMORY_SAVERS, OWN_KEYS, options_in
 from ..strategies.fixed import NO_STRATEGY
 from ..units import format_bytes
 from .budget import BudgetError
+from .loops import Loop
 from .peak import Peak
 from .sizing import MAX_RECOMPUTATION
 
@@ -39,7 +40,7 @@ def largest_first(parts: Mapping[str, int]) -> list[tuple[str, int]]:
 
 def title(plan: Mapping[str, Any]) -> str:
     """Return the name of a plan's strategy, with its sizes in brackets."""
-    unshown = ("strategy", "expected_steps", "phases", OPTIONS_KEY, *MEMORY_SAVERS)
+    unshown = ("strategy", "expected_steps", "phases", *OWN_KEYS)
     sizes = [f"{key} {value}" for key, value in plan["adjoint"].items() if key not in unshown]
     is_shown = sizes and not _stores_nothing(plan)
     return f"{plan['strategy']} ({', '.join(sizes)})" if is_shown else plan["strategy"]
@@ -60,6 +61,18 @@ def buffers_in_words(groups: Sequence[Mapping[str, Any]]) -> list[str]:
     return lines
 
 
+def _loop_in_words(loop: Loop) -> str:
+    if loop.has_effects:
+        what = "is left as written, because recomputing it would repeat its effects or read a Ref"
+    elif not loop.blocks:
+        what = "is left as written"
+    else:
+        sizes = ["one step" if size == 1 else f"{size} steps" for size in loop.blocks]
+        what = f"is recomputed {', and within those '.join(sizes)} at a time"
+    where = loop.source.removeprefix(os.getcwd() + os.sep)
+    return f"The scan of {loop.length} steps at {where} {what}."
+
+
 def describe(plan: Mapping[str, Any]) -> str:
     rows = [*largest_first(plan["parts"]), ("predicted peak", plan["predicted_bytes"])]
     rows += [("margin", plan["margin_bytes"]), ("budget", plan["budget_bytes"])]
@@ -75,11 +88,14 @@ def describe(plan: Mapping[str, Any]) -> str:
         lines.append(f"To fit, {', and '.join(measures)}.")
     if shares := [f"1/{share}" for share, _ in adjoint.get("phases", ())[1:]]:
         lines.append(f"As samples finish, the batch narrows to {', then '.join(shares)} of them.")
+    lines += [_loop_in_words(Loop(**loop)) for loop in plan.get("loops", ())]
+    if adjoint.get("higher_order"):
+        lines.append("It takes higher derivatives of a solve, each of which solves again.")
     if options := options_in(adjoint):
         lines.append(f"It is compiled with {options}.")
     taken = plan["solver_steps"] or "not measured"
     if plan["strategy"] == NO_STRATEGY.name:
-        lines.append("It has no solve to plan.")
+        lines += [] if plan.get("loops") else ["It has no solve to plan."]
     elif _stores_nothing(plan):
         lines.append("No solve is differentiated, so nothing is stored.")
     else:
@@ -213,6 +229,7 @@ def refusal(
     outside: str | None = None,
     peak: Peak | None = None,
     samples_at_once: int | None = None,
+    loops: Sequence[Loop] = (),
 ) -> BudgetError:
     need, parts = footprint.safe_budget_bytes, parts or footprint.parts
     have = f"the budget is {format_bytes(budget_bytes)}"
@@ -223,7 +240,7 @@ def refusal(
         parts = parts | {"the libraries' scratch space": footprint.uncounted_bytes}
     largest = ", ".join(f"{name} {format_bytes(size)}" for name, size in largest_first(parts)[:3])
     arrays = buffers_in_words(peak.largest_groups(LISTED_BUFFERS) if peak else [])
-    remedy = "\n".join([remedy, *arrays])
+    remedy = "\n".join([remedy, *map(_loop_in_words, loops), *arrays])
     return BudgetError(
         f"This needs at least {format_bytes(need)} ({need} bytes, margin included), but {have}. "
         f"Largest parts: {largest}. {remedy}",

@@ -80,11 +80,18 @@ class Planner:
 
         step = TracedStep.of(program.on_this_machine(), allowed)
         if step.group == (NO_STRATEGY,):
-            allowed = AllowedStrategies.exactly(Candidate(NO_STRATEGY))
+            pinned = Candidate(NO_STRATEGY, scans=allowed.pinned.scans if allowed.pinned else ())
+            is_timed = allowed.is_timed and bool(step.loops)
+            allowed = dataclasses.replace(AllowedStrategies.exactly(pinned), is_timed=is_timed)
         if not step.is_differentiated:
             # Nothing is stored, so there is no size to choose and no need to count.
             step = dataclasses.replace(step, group=step.group[:1])
-            allowed = dataclasses.replace(allowed, groups=(step.group,), is_resized=False)
+            allowed = dataclasses.replace(
+                allowed,
+                groups=(step.group,),
+                is_resized=False,
+                is_timed=allowed.is_timed and bool(step.loops),
+            )
             counts = StepCounts(step.solves)
         elif device.target:
             counts = _count_for_target(program, allowed, step, report)
@@ -153,6 +160,7 @@ class Planner:
             executable=executable,
             candidate=found,
             solves=tuple(solves),
+            loops=step.loops.listed(found.scans),
             is_estimate=device.target is not None,
             peak=functools.cache(
                 functools.partial(Peak.of, executable, step.solve_lines, program.definition_line)
@@ -199,6 +207,7 @@ class Planner:
             messages.largest_outside_solves(step.traced.jaxpr, solved_share),
             Peak.of(executable, step.solve_lines, self._program.definition_line),
             least.samples_at_once,
+            step.loops.listed(least.scans),
         )
 
 
@@ -265,7 +274,17 @@ def _space(
             costs = dataclasses.replace(costs, forward_s=counts.forward_s)
     rough_bytes = program.rough_bytes(step.traced)
     return Space(
-        allowed, step.group, solves, options, on_cpu, rough_bytes, costs, calls, allows_segments
+        allowed,
+        step.group,
+        solves,
+        options,
+        on_cpu,
+        rough_bytes,
+        costs,
+        calls,
+        allows_segments,
+        step.higher_order,
+        step.loops,
     )
 
 

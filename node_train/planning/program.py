@@ -6,15 +6,18 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
 from ..adjoints.call import UnsupportedError
+from ..adjoints.nested_scan import Nesting, NestScans
 from ..backend import effects, jaxprs, lowering, marks, meshes, sources
 from ..backend.compile_options import PLAIN, CompileOptions, xla_flags
 from ..backend.cpu.library_scratch import library_scratch_bytes
 from ..backend.default_adjoint import with_adjoint
 from ..backend.footprint import Footprint, margin_bytes
+from ..backend.scans import with_scans
 from .arguments import Static, join, names_of, require_concrete, shapes_of, split
 from .device import Device, device_bytes
 from .executable import Executable, Traced
@@ -87,9 +90,11 @@ class Program:
         """Return the program for this machine with about that share of its samples, if possible."""
         return self._thinned and Program(self._fn, self._thinned(share))
 
-    def trace(self, adjoint: Any = None) -> Traced:
-        """Trace the step, with `adjoint` as the default of its solves if one is given."""
-        fn = self._fn if adjoint is None else with_adjoint(self._fn, adjoint)
+    def trace(self, adjoint: Any = None, scans: Nesting = ()) -> Traced:
+        """Trace the step. Given an `adjoint`, its solves get that and its scans get `scans`."""
+        fn = self._fn
+        if adjoint is not None:
+            fn = with_scans(with_adjoint(fn, adjoint), NestScans(scans))
 
         def step(*arrays: Any) -> PyTree:
             return fn(*join(arrays, self._layout))
@@ -131,11 +136,16 @@ class Program:
 
         return self._traced(step, donated)
 
-    def with_step_counts(self, marked: Traced) -> Traced:
-        """Return the same step, which also returns the step counts of its marked solves."""
+    def with_step_counts(self, marked: Traced, rows: Sequence[Sequence[int]] = ()) -> Traced:
+        """Return the same step, which also returns the step counts of its marked solves.
+
+        If `rows` is given, each row of the counts is the largest of the marks that it lists.
+        """
 
         def step(*arrays: Any) -> tuple[Sequence[Any], Static, marks.Counts]:
             outputs, counts = marks.with_step_counts(marked.closed, arrays)
+            if rows:
+                counts = jnp.stack([counts[np.array(row, int)].max(0, initial=0) for row in rows])
             return outputs, Static((marked.outputs, marked.passed_on)), counts
 
         traced = self._traced(step, self._donated)

@@ -10,6 +10,7 @@ from ..backend.footprint import WORKING, Footprint
 from ..strategies import Solve
 from ..strategies.candidate import Candidate
 from .executable import Executable
+from .loops import Loop
 from .messages import LISTED_BUFFERS, STORED, TAPE, describe
 from .peak import Buffer, Peak
 
@@ -32,6 +33,8 @@ class Plan:
         executable: Internal. The program for the planned shapes alone.
         candidate: Internal. All the choices that it takes to compile the same program again.
         solves: Internal. What is known of each solve in the step.
+        loops: Each differentiated `scan` or `fori_loop`, with its `source` line, its `length`, and
+            the `blocks` of steps in which the backward pass recomputes it.
         is_estimate: Whether it was compiled for a GPU that is not here.
         peak: Internal. The function behind `largest_buffers`.
         host_bytes: What training keeps in the host's memory, where that is not the device's.
@@ -50,6 +53,7 @@ class Plan:
     executable: Executable
     candidate: Candidate
     solves: tuple[Solve, ...]
+    loops: tuple[Loop, ...]
     is_estimate: bool
     peak: Callable[[], Peak]
     host_bytes: int = 0
@@ -94,6 +98,7 @@ class Plan:
         return {
             **{name: getattr(self, name) for name in names.split()},
             "adjoint": self.candidate.to_json(),
+            "loops": [loop._asdict() for loop in self.loops],
             "largest_buffers": self.peak().largest_groups(LISTED_BUFFERS),
             "memory_profile": self.peak().profile,
             "adaptive": any(solve.adaptive for solve in self.solves),

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn
 
 from ..adjoints.batch import deferred_jaxpr
+from ..backend.jaxprs import inner_jaxprs
 
 # XLA hands these to a library. `backend/cpu/library_scratch.py` estimates products and sums.
 _IN_LIBRARIES = """
@@ -86,7 +87,7 @@ def operations(jaxpr: Jaxpr, in_loop: bool = False, in_branch: bool = False) -> 
         if name in _NAMES:
             operation = Operation(equation, in_loop, in_branch)
             yield from [operation] * (operation.most_bytes > _COVERED_BYTES)
-        for inner in filter(None, [*jaxprs_in_params(equation.params), deferred_jaxpr(equation)]):
+        for inner in filter(None, [*inner_jaxprs(equation), deferred_jaxpr(equation)]):
             is_loop = name in ("while", "scan")
             yield from operations(inner, in_loop or is_loop, in_branch or name == "cond")
 

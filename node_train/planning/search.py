@@ -1,12 +1,15 @@
 """Chooses the fastest candidate that fits a limit."""
 
+import dataclasses
 from collections.abc import Iterator
 from typing import ClassVar, NamedTuple, cast
 
+from ..adjoints.nested_scan import Nesting
 from ..backend.compile_options import CompileOptions
 from ..strategies.candidate import Candidate
 from .parts import leanest
-from .sizing import MAX_RECOMPUTATION, Measure, Sizing, Space
+from .sizing import MAX_RECOMPUTATION, Measure, Sizing, Space, largest_fitting
+from .timing import fastest
 
 _MAX_TIMED_COMPILATIONS = 5
 # The share of a run's time that trying one more candidate might plausibly save.
@@ -24,13 +27,14 @@ class SearchResult(NamedTuple):
 def search(space: Space, measure: Measure, limit_bytes: int) -> SearchResult:
     is_ample = limit_bytes >= space.rough_bytes and space.allowed.is_resized
     while True:
-        sizing = Sizing(space, measure, limit_bytes, space.first, is_ample)
+        nested = space if is_ample else _with_scans_that_fit(space, measure, limit_bytes)
+        sizing = Sizing(nested, measure, limit_bytes, nested.first, is_ample)
         if not is_ample:
             sizing = sizing.starting_at(_smallest(sizing))
             if not sizing.fits(sizing.smallest):
                 return SearchResult(sizing.smallest, fits=False)
         if found := _best(sizing):
-            measure.check_peak(found)
+            measure.check_peak(found := _recomputed_if_faster(sizing, found))
             if sizing.fits(found):
                 return SearchResult(found, fits=True)
         # The guess was wrong, or all footprints have been corrected by a real peak.
@@ -63,6 +67,47 @@ def first_candidate(space: Space, limit_bytes: int) -> Candidate:
         return asked.args[0]
 
 
+def _with_scans_that_fit(space: Space, measure: Measure, limit_bytes: int) -> Space:
+    """Return `space` with the least recomputation of its scans that fits, or else with the most."""
+    nestings, solves = space.loops.nestings(), space.solves
+    if len(nestings) == 1 or space.first.scans:
+        return space
+    sizing = Sizing(space, measure, limit_bytes, space.first)
+
+    def needed_bytes(nesting: Nesting) -> int:
+        # Solves that are left with no room for records would recompute far more than a scan does.
+        smallest = space.first.with_(scans=nesting)
+        lean = leanest(smallest, solves) if space.allowed.is_resized else smallest
+        records_bytes = lean.store_bytes(solves) - smallest.store_bytes(solves)
+        return sizing.needed_bytes(smallest) + records_bytes
+
+    def within(room_bytes: float) -> Nesting:
+        return next((x for x in nestings if space.loops.kept_bytes(x) <= room_bytes), nestings[-1])
+
+    found = largest_fitting(within, space.loops.kept_bytes, needed_bytes, (0, 0), limit_bytes)
+    return dataclasses.replace(space, scans=nestings[-1] if found is None else found)
+
+
+def _recomputed_if_faster(sizing: Sizing, found: Candidate) -> Candidate:
+    """Return `found`, or the same with its scans in blocks if that is timed to be faster."""
+    measure, space = sizing.measure, sizing.space
+    rival = found.with_(scans=space.loops.perhaps_faster(found.scans))
+    if rival.scans == found.scans or not (space.allowed.is_timed and sizing.fits(found)):
+        return found
+    if found not in measure.times:
+        measure.time(found)
+    if found in measure.times and _may_pay(sizing, found) and sizing.fits(rival):
+        measure.time(rival)
+    return fastest({x: measure.times[x] for x in (found, rival) if x in measure.times}) or found
+
+
+def _may_pay(sizing: Sizing, leader: Candidate) -> bool:
+    """Return whether the calls to come could repay compiling and timing one more candidate."""
+    step_s, compile_times = sizing.measure.times[leader], sizing.measure.compile_times()
+    cost_s, calls = sum(compile_times) / len(compile_times) + 4 * step_s, sizing.space.calls
+    return calls is None or _HOPED_GAIN * calls * step_s >= cost_s
+
+
 def _smallest(sizing: Sizing) -> Candidate:
     """Return the quickest of the smallest candidates that fits, or else the very smallest."""
     if fitting := next(filter(sizing.fits, sizing.smallest_candidates()), None):
@@ -93,16 +138,14 @@ def _best(sizing: Sizing) -> Candidate | None:
 
 
 def _fastest(sizing: Sizing) -> Candidate | None:
-    measure, calls = sizing.measure, sizing.space.calls
+    measure = sizing.measure
     for candidate in _to_time(sizing):
         footprint = measure.footprint(candidate)
         if not (measure.time(candidate) or sizing.leader):
             return candidate
         if leader := sizing.leader:
-            step_s, compile_times = measure.times[leader], measure.compile_times()
-            cost_s = sum(compile_times) / len(compile_times) + 4 * step_s
-            cannot_pay = calls is not None and _HOPED_GAIN * calls * step_s < cost_s
-            if cannot_pay or len(compile_times) >= _MAX_TIMED_COMPILATIONS:
+            is_enough = len(measure.compile_times()) >= _MAX_TIMED_COMPILATIONS
+            if not _may_pay(sizing, leader) or is_enough:
                 break
         elif footprint and sizing.needed_bytes(sizing.smallest) <= footprint.retry_budget_bytes:
             # The device ran out of memory, so it has less than was thought.

@@ -5,12 +5,14 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol, TypeVar
 
+from ..adjoints.nested_scan import Nesting
 from ..backend.compile_options import CompileOptions, SuitableOptions
 from ..backend.footprint import WORKING, Footprint
 from ..strategies import AbstractStrategy, Solve
 from ..strategies.allowed import AllowedStrategies
 from ..strategies.candidate import Candidate
 from .largest import largest_within
+from .loops import Loops
 from .parts import Parts, least_part, most_samples
 from .timing import Costs, fastest
 
@@ -45,13 +47,21 @@ class Space:
     # How often the step will be called, if that is known.
     calls: int | None = None
     allows_segments: bool = True
+    higher_order: bool = False
+    loops: Loops = Loops()
+    # The nesting of the scans that has been chosen for all candidates.
+    scans: Nesting = ()
 
     @property
     def first(self) -> Candidate:
         """The candidate with the first strategy at its smallest size, on the whole batch."""
         wanted = self.options.likeliest if self.allowed.options is None else self.allowed.options
         first = self.allowed.pinned or Candidate(self.strategies[0])
-        return first.with_(options=wanted & self.options.possible)
+        return first.with_(
+            options=wanted & self.options.possible,
+            higher_order=first.higher_order or self.higher_order,
+            scans=first.scans or self.scans,
+        )
 
 
 class Measure(Protocol):

@@ -37,7 +37,7 @@ from .real_peak import with_real_peak
 Run = Callable[[diffrax.AbstractAdjoint], diffrax.Solution]
 
 # The caller compiles the solve, so its compile options are not ours, and it cannot be timed.
-_ANY = AllowedStrategies(((Stages(), Checkpoint()), (Checkpoint(),)), options=PLAIN)
+_ANY = AllowedStrategies(((Stages(), Checkpoint()), (Checkpoint(),)), options=PLAIN, is_timed=True)
 _FORWARD = AllowedStrategies(((Checkpoint(),),), is_resized=False, options=PLAIN)
 
 

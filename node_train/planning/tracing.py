@@ -21,11 +21,13 @@ from ..backend.lowering import LoweringError
 from ..backend.marks import MARK, step_counts
 from ..backend.run_time_errors import RunTimeCheckError
 from ..strategies import AbstractStrategy, Solve
-from ..strategies.allowed import DIRECT, AllowedStrategies
+from ..strategies.allowed import DIRECT, FORWARD, AllowedStrategies
+from ..strategies.candidate import Candidate
 from ..strategies.checkpoint import Checkpoint, DiffraxDefault
 from ..strategies.fixed import NO_SOLVE, NO_STRATEGY
 from .executable import Executable, Traced
 from .largest import largest_within
+from .loops import Loops
 from .parts import most_samples
 from .program import Program
 
@@ -34,6 +36,7 @@ Group = tuple[AbstractStrategy, ...]
 # A first call also loads the code, which matters below this.
 _SHORT_CALL_S = 0.1
 _DIFFERENTIATED = "a loss that differentiates the solution, or forward-mode derivatives"
+_NO_FORWARD_MODE = "derivatives of the gradient of a solve whose field has no forward mode"
 _GATHERED = (
     "Warning: throw=True gathers the whole solution on one device to check it. Pass throw=False, "
     "and look at the solution's result."
@@ -44,6 +47,7 @@ _SHARED_TIMES = "a gradient in times that a vmap shares"
 _FEATURE_BEHIND = {
     "Reverse-mode differentiation does not work for lax.while_loop": _DIFFERENTIATED,
     "can't apply forward-mode autodiff (jvp) to a custom_vjp function": _DIFFERENTIATED,
+    "rule for 'custom_lin' not implemented": _DIFFERENTIATED,
     # From `jax.hessian`, or from a `vmap` whose `out_axes` expects times that the batch shares.
     "got axis spec None but output was batched": _SHARED_RESULT,
     # What older versions multiply, jax 0.12 refuses.
@@ -80,8 +84,21 @@ def _solves_under(equation: JaxprEqn, outer: Jaxpr) -> list[Solve]:
     found = [solve for inner in jaxprs_in_params(equation.params) for solve in _solves_in(inner)]
     if found and _is_transposed_later(equation, outer):
         length = equation.params["length"]
-        return [dataclasses.replace(solve, repeats=solve.repeats * length) for solve in found]
+        return [solve.in_scan(length) for solve in found]
     return found
+
+
+def marks_of(solves: Sequence[Solve], jaxpr: Jaxpr) -> list[list[int]]:
+    """Return, for each of `solves`, the numbers of the marks in `jaxpr` of solves that are like it.
+
+    A scan that is recomputed has several copies of each solve in its body.
+    """
+
+    def kind(solve: Solve) -> tuple:
+        return solve.max_steps, solve.adaptive, solve.tolerance, solve.saved_states, solve.samples
+
+    kinds = list(map(kind, _solves_in(jaxpr)))
+    return [[n for n, other in enumerate(kinds) if other == kind(solve)] for solve in solves]
 
 
 class _SolveCall(NamedTuple):
@@ -119,28 +136,70 @@ def _is_transposed_later(loop: JaxprEqn, outer: Jaxpr) -> bool:
     )
 
 
-def _trace(program: Program, group: Group) -> Traced:
+class _Attempt(NamedTuple):
+    """A group of strategies with which to trace a step, and whether for any derivative."""
+
+    group: Group
+    higher_order: bool = False
+
+    @property
+    def adjoint(self) -> diffrax.AbstractAdjoint:
+        return Candidate(self.group[0], higher_order=self.higher_order).adjoint()
+
+
+def _attempts(groups: Sequence[Group]) -> list[_Attempt]:
+    """Return the ways to trace a step, in the order in which to try them."""
+    attempts = [_Attempt(group) for group in groups]
+    if able := tuple(strategy for strategy in groups[0] if strategy.allows_higher_derivatives):
+        attempts.append(_Attempt(able, higher_order=True))
+    return sorted(attempts, key=lambda attempt: attempt.group[0].name == DIRECT.name)
+
+
+def _trace(program: Program, attempt: _Attempt) -> Traced:
     """Trace a program with its solves marked, using the first strategy of a group.
 
-    It raises `UnsupportedError` only for features that are known to be beyond the group.
+    It raises `UnsupportedError` for the errors that may mean that the step is beyond the group.
     """
-    is_direct = group[0].name == DIRECT.name
+    first, adjoint = attempt.group[0], MarkSolvesAdjoint(attempt.adjoint, attempt.group)
+    if first.name == DIRECT.name:
+        return program.trace(adjoint)
+    other = _NO_FORWARD_MODE if attempt.higher_order else _DIFFERENTIATED
     try:
-        traced = program.trace(adjoint=MarkSolvesAdjoint(group[0].adjoint(), group))
-    except (TypeError, ValueError) as error:
+        traced = program.trace(adjoint)
+        # Forward mode alone leaves this behind, and would fail only when compiled.
+        lacks_forward_mode = has_any(traced.jaxpr, "custom_lin")
+    except UnsupportedError:
+        raise
+    except (TypeError, ValueError, NotImplementedError) as error:
         features = [feature for words, feature in _FEATURE_BEHIND.items() if words in str(error)]
-        if is_direct or not features:
+        if attempt.higher_order or first is FORWARD:
+            raise UnsupportedError(other, defeats_checkpoints=True) from error
+        if not features:
             raise
-        # If the fault is in the user's own code, this raises it again.
-        _trace(program, (DIRECT,))
         defeats_checkpoints = features[0] == _DIFFERENTIATED or (
-            features[0] == _SHARED_RESULT and isinstance(group[0], Checkpoint | DiffraxDefault)
+            features[0] == _SHARED_RESULT and isinstance(first, Checkpoint | DiffraxDefault)
         )
         raise UnsupportedError(features[0], defeats_checkpoints=defeats_checkpoints) from error
-    # Forward mode alone leaves this behind, and would fail only when compiled.
-    if not is_direct and has_any(traced.jaxpr, "custom_lin"):
-        raise UnsupportedError(_DIFFERENTIATED, defeats_checkpoints=True)
+    if lacks_forward_mode:
+        raise UnsupportedError(other, defeats_checkpoints=True)
     return traced
+
+
+def _first_that_traces(program: Program, groups: Sequence[Group]) -> tuple[_Attempt, Traced, str]:
+    """Return the first attempt that can trace the step, its trace, and what defeated the others."""
+    attempts, errors = _attempts(groups), []
+    while attempts:
+        attempt = attempts.pop(0)
+        try:
+            return attempt, _trace(program, attempt), errors[-1].feature if errors else ""
+        except UnsupportedError as error:
+            errors += [error] if attempt.group[0] is not FORWARD or not errors else []
+            if error.defeats_checkpoints:
+                attempts = [x for x in attempts if not isinstance(x.group[0], Checkpoint)]
+    if errors[0].__cause__:
+        # If the fault is in the user's own code, this raises it again.
+        _trace(program, _Attempt((DIRECT,)))
+    raise errors[-1] if errors[0].defeats_checkpoints else errors[0]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -153,22 +212,21 @@ class TracedStep:
     # Where the planned solves are called, as "file:line".
     solve_lines: list[str]
     notes: list[str]
+    loops: Loops
+    # Whether it takes derivatives of a solve that need `HigherOrderAdjoint`.
+    higher_order: bool = False
 
     @classmethod
     def of(cls, program: Program, allowed: AllowedStrategies) -> "TracedStep":
-        groups, feature = list(allowed.groups), None
-        while True:
-            group = groups.pop(0)
-            try:
-                traced = _trace(program, group)
-                break
-            except UnsupportedError as error:
-                if not groups:
-                    raise
-                feature = error.feature
-                if error.defeats_checkpoints:
-                    groups = groups[-1:]
-        notes = [f"Only the {group[0].name} strategy can handle {feature}."] if feature else []
+        (group, higher_order), traced, feature = _first_that_traces(program, allowed.groups)
+        notes = []
+        if group[0] is FORWARD:
+            notes.append("It takes no gradient of a solve, so nothing is stored.")
+        elif feature and not higher_order:
+            notes.append(f"Only the {group[0].name} strategy can handle {feature}.")
+        # A baseline has to stay as it is.
+        is_baseline = isinstance(group[0], DiffraxDefault)
+        loops = Loops() if is_baseline else Loops.of(traced.jaxpr, program.definition_line)
         calls = list(_solve_calls(traced.jaxpr, _SolveCall((), (program.definition_line,))))
         marked = {call: (call.users + call.others)[0] for call, is_marked in calls if is_marked}
         planned = list(marked.values())
@@ -176,10 +234,10 @@ class TracedStep:
         if own := dict.fromkeys((x.users + x.others)[0] for x, _ in calls if x not in marked):
             notes.append(f"Solves that name their own adjoint are left alone: {', '.join(own)}.")
         if not (solves := _solves_in(traced.jaxpr)):
-            return cls(program, (NO_STRATEGY,), traced, [NO_SOLVE], planned, notes)
-        if isinstance(group[0], DiffraxDefault) and any(
-            s.shares_differentiated_times for s in solves
-        ):
+            return cls(program, (NO_STRATEGY,), traced, [NO_SOLVE], planned, notes, loops)
+        if group[0] is FORWARD:
+            solves = [dataclasses.replace(solve, is_differentiated=False) for solve in solves]
+        if is_baseline and any(solve.shares_differentiated_times for solve in solves):
             # diffrax multiplies what comes through the solution's `ts` by the batch size.
             raise UnsupportedError(_SHARED_TIMES)
         # Under `shard_map`, a solve is traced at one device's size already.
@@ -187,7 +245,7 @@ class TracedStep:
             solves = [solve.shared_by(program.device.shards) for solve in solves]
             if any(solve.throws for solve in solves):
                 notes.append(_GATHERED)
-        return cls(program, group, traced, solves, planned, notes)
+        return cls(program, group, traced, solves, planned, notes, loops, higher_order)
 
     @property
     def is_differentiated(self) -> bool:
@@ -239,7 +297,7 @@ class TracedStep:
 
         def needed_bytes(at_once: int) -> int:
             if at_once < samples:
-                split = SplitAdjoint(self.group[0].adjoint(), at_once)
+                split = SplitAdjoint(_Attempt(self.group, self.higher_order).adjoint, at_once)
                 counters.append(
                     self._counter(self.program.trace(MarkSolvesAdjoint(split, self.group)))
                 )

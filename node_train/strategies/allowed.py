@@ -14,6 +14,7 @@ from ..adjoints import (
     SplitAdjoint,
 )
 from ..adjoints.checkpoint import DirectAdjoint
+from ..adjoints.higher_order import ForwardMode, HigherOrderAdjoint
 from ..backend.compile_options import CompileOptions
 from .base import AbstractStrategy
 from .candidate import Candidate, options_in
@@ -23,7 +24,7 @@ from .replay import Activations, Stages
 
 StrategyArgument = str | diffrax.AbstractAdjoint | AbstractStrategy | Candidate
 
-DIRECT = FixedAdjoint(DirectAdjoint())
+FORWARD, DIRECT = FixedAdjoint(ForwardMode()), FixedAdjoint(DirectAdjoint())
 # The built-in strategies by name. Those that the planner sizes are at their smallest.
 _NAMED: dict[str, AbstractStrategy] = {
     strategy.name: strategy
@@ -34,6 +35,7 @@ _NAMED: dict[str, AbstractStrategy] = {
         DiffraxDefault(),
         FixedAdjoint(diffrax.BacksolveAdjoint()),
         FixedAdjoint(ReversibleAdjoint()),
+        FORWARD,
         DIRECT,
     )
 }
@@ -52,11 +54,8 @@ class AllowedStrategies:
     options: CompileOptions | None = None
     # A pinned candidate is used as it is, apart from its compile options.
     pinned: Candidate | None = None
-
-    @property
-    def is_timed(self) -> bool:
-        """Return whether the choice is automatic, so that strategies may be timed."""
-        return len(self.groups) > 1
+    # Whether the choice is automatic, so that candidates may be timed.
+    is_timed: bool = False
 
     @classmethod
     def of(cls, strategy: StrategyArgument, checkpoints: int | None = None) -> "AllowedStrategies":
@@ -74,7 +73,8 @@ class AllowedStrategies:
         if isinstance(strategy, diffrax.AbstractAdjoint):
             return dataclasses.replace(cls.exactly(_candidate_for(strategy)), options=None)
         if strategy == "auto":
-            return cls(((Stages(), Activations(), Checkpoint()), (Checkpoint(),), (DIRECT,)))
+            groups = (Stages(), Activations(), Checkpoint()), (Checkpoint(),), (FORWARD,), (DIRECT,)
+            return cls(groups, is_timed=True)
         if isinstance(strategy, str) and strategy in _NAMED:
             return cls(((_NAMED[strategy],),))
         raise ValueError(f"Unknown strategy {strategy!r}. Choose from auto, {', '.join(_NAMED)}.")
@@ -94,7 +94,9 @@ class AllowedStrategies:
         """
         if not (found := self._find(winner["strategy"])):
             return self
-        return dataclasses.replace(self, groups=((found,),), options=options_in(winner))
+        return dataclasses.replace(
+            self, groups=((found,),), options=options_in(winner), is_timed=False
+        )
 
     def restore(self, stored: Mapping[str, Any]) -> Candidate | None:
         """Return the candidate that `Candidate.to_json` wrote, or None if it is not allowed."""
@@ -107,7 +109,7 @@ class AllowedStrategies:
 def pinned_from_json(stored: Mapping[str, Any]) -> Candidate:
     """Return the candidate in the "adjoint" of a plan.json, whose strategy must be built in."""
     if stored.get("strategy") == NO_STRATEGY.name:
-        return Candidate(NO_STRATEGY)
+        return Candidate.from_json(NO_STRATEGY, stored)
     if stored.get("strategy") not in _NAMED:
         raise ValueError(f"Unknown strategy {stored!r}. Choose from auto, {', '.join(_NAMED)}.")
     return Candidate.from_json(_NAMED[stored["strategy"]], stored)
@@ -120,6 +122,8 @@ def _candidate_for(adjoint: Any) -> Candidate:
         return _candidate_for(adjoint.adjoint).with_(samples_at_once=adjoint.samples)
     if type(adjoint) is SegmentedAdjoint:
         return _candidate_for(adjoint.adjoint).with_(segmented=True)
+    if type(adjoint) is HigherOrderAdjoint:
+        return _candidate_for(adjoint.adjoint).with_(higher_order=True)
     if type(adjoint) is ReplayAdjoint:
         kind = Stages if adjoint.keep == "stages" else Activations
         return Candidate(

@@ -53,6 +53,8 @@ class AbstractStrategy(abc.ABC):
         allows_segments: Whether the planner may rematerialise inside the vector field when no size
             of the strategy fits.
         allows_parts: Whether the planner may run its solves in microbatches.
+        allows_higher_derivatives: Whether its gradient has a forward mode, from which the planner
+            can make every other derivative.
         allows_compile_options: Whether the step may be compiled otherwise than `jax.jit` would
             compile it. A baseline has to stay as it is.
     """
@@ -62,6 +64,7 @@ class AbstractStrategy(abc.ABC):
     reverses_rejected_steps: ClassVar[bool] = True
     allows_segments: ClassVar[bool] = False
     allows_parts: ClassVar[bool] = True
+    allows_higher_derivatives: ClassVar[bool] = False
     allows_compile_options: ClassVar[bool] = True
 
     @abc.abstractmethod

@@ -8,6 +8,8 @@ from typing import Any
 import diffrax
 
 from ..adjoints import SegmentedAdjoint, SplitAdjoint
+from ..adjoints.higher_order import HigherOrderAdjoint
+from ..adjoints.nested_scan import Nesting
 from ..backend.compile_options import MEMORY_FIRST, PLAIN, CompileOptions
 from .base import AbstractStrategy
 from .solves import Solve
@@ -20,6 +22,8 @@ MEMORY_SAVERS = {
     "segmented": "the field is recomputed in segments",
     "memory_first": "the compiler orders operations to save memory",
 }
+# The keys of a candidate's JSON that are no size of its strategy.
+OWN_KEYS = (OPTIONS_KEY, *MEMORY_SAVERS, "higher_order", "scans")
 
 
 def options_in(stored: Mapping[str, Any]) -> CompileOptions:
@@ -38,13 +42,19 @@ class Candidate:
     samples_at_once: int | None = None
     segmented: bool = False
     memory_first: bool = False
+    # Whether the step takes derivatives of a solve other than one gradient.
+    higher_order: bool = False
+    # How the user's own scans are recomputed.
+    scans: Nesting = ()
 
     def with_(self, **changes: Any) -> "Candidate":
         return dataclasses.replace(self, **changes)
 
     def adjoint(self) -> diffrax.AbstractAdjoint:
-        """Return the strategy's adjoint, wrapped for segments and microbatches if they are on."""
+        """Return the strategy's adjoint, in the wrappers that this candidate asks for."""
         adjoint = self.strategy.adjoint()
+        if self.higher_order:
+            adjoint = HigherOrderAdjoint(adjoint)
         if self.segmented:
             adjoint = SegmentedAdjoint(adjoint)
         return SplitAdjoint(adjoint, self.samples_at_once) if self.samples_at_once else adjoint
@@ -55,6 +65,10 @@ class Candidate:
 
     def as_stored(self, solves: Sequence[Solve]) -> list[Solve]:
         """Return the solves as the strategy stores them, which may be a microbatch at a time."""
+        solves = [solve.in_blocks(self.scans) for solve in solves]
+        if self.higher_order:
+            # Each derivative solves again, so no records are kept from one pass to the next.
+            solves = [dataclasses.replace(solve, repeats=1) for solve in solves]
         if self.samples_at_once:
             solves = [solve.in_parts(self.samples_at_once) for solve in solves]
         return list(solves)
@@ -76,10 +90,11 @@ class Candidate:
     def field_evaluations(self, solve: Solve, attempts: int, accepted: int) -> int | None:
         """Return the calls of the field in one gradient, or None if they cannot be counted.
 
-        They cannot be if segments evaluate only part of the field, or if each microbatch takes its
-        own steps.
+        They cannot be if segments evaluate only part of the field, if each microbatch takes its own
+        steps, or if the solve is repeated for a higher derivative or by a recomputed scan.
         """
-        if self.segmented or (self.samples_at_once and solve.time_grids > 1):
+        is_repeated = self.higher_order or solve.in_blocks(self.scans) is not solve
+        if self.segmented or is_repeated or (self.samples_at_once and solve.time_grids > 1):
             return None
         count = self.strategy.field_evaluations(self.as_stored([solve])[0], attempts, accepted)
         if not (count and self.samples_at_once):
@@ -93,21 +108,29 @@ class Candidate:
         return {key: value for key in MEMORY_SAVERS if (value := getattr(self, key))}
 
     def to_json(self) -> dict[str, Any]:
-        options = {OPTIONS_KEY: self.options.to_json()} if self.options else {}
-        return self.strategy.to_json() | self.memory_savers | options
+        others = {
+            "higher_order": self.higher_order,
+            "scans": [[length, list(blocks)] for length, blocks in self.scans],
+            OPTIONS_KEY: self.options.to_json(),
+        }
+        chosen = {key: value for key, value in others.items() if value}
+        return self.strategy.to_json() | self.memory_savers | chosen
 
     @classmethod
     def from_json(cls, strategy: AbstractStrategy, stored: Mapping[str, Any]) -> "Candidate":
         """Return the candidate that `to_json` wrote, given its strategy at any size."""
-        sizes = {
-            key: value for key, value in stored.items() if key not in (OPTIONS_KEY, *MEMORY_SAVERS)
-        }
-        memory_savers = {key: stored[key] for key in MEMORY_SAVERS if key in stored}
-        return cls(strategy.from_json(sizes), options_in(stored), **memory_savers)
+        sizes = {key: value for key, value in stored.items() if key not in OWN_KEYS}
+        flags = {key: stored[key] for key in (*MEMORY_SAVERS, "higher_order") if key in stored}
+        scans = tuple((length, tuple(blocks)) for length, blocks in stored.get("scans", ()))
+        return cls(strategy.from_json(sizes), options_in(stored), **flags, scans=scans)
 
     def __str__(self) -> str:
         words = [
             key if value is True else f"{key} {value}" for key, value in self.memory_savers.items()
+        ]
+        words += [
+            f"scans of {length} in blocks of {' and '.join(map(str, blocks))}"
+            for length, blocks in self.scans
         ]
         text = ", ".join([str(self.strategy), *(word.replace("_", " ") for word in words)])
         return f"{text} with {self.options}" if self.options else text

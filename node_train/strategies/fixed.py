@@ -8,10 +8,15 @@ import diffrax
 
 from ..adjoints import ReversibleAdjoint
 from ..adjoints.call import Call, UnsupportedError
+from ..adjoints.higher_order import ForwardMode
 from .base import AbstractStrategy
 from .solves import Solve, Storage
 
-_NAMES = {diffrax.BacksolveAdjoint: "continuous", ReversibleAdjoint: "reversible"}
+_NAMES = {
+    diffrax.BacksolveAdjoint: "continuous",
+    ReversibleAdjoint: "reversible",
+    ForwardMode: "forward",
+}
 
 
 @final

@@ -28,6 +28,7 @@ class _AbstractReplay(AbstractStrategy):
 
     name: ClassVar[Any]
     reverses_rejected_steps: ClassVar[bool] = False
+    allows_higher_derivatives: ClassVar[bool] = True
     # Whether transposing a stage calls the field again.
     evaluates_to_transpose: ClassVar[bool]
 

@@ -9,6 +9,7 @@ import diffrax
 import jax
 
 from ..adjoints.call import Call
+from ..adjoints.nested_scan import Nesting
 from ..adjoints.trees import size_bytes
 
 _HEADROOM = 1.25
@@ -65,6 +66,7 @@ class Solve:
         samples: How many samples the `vmap`s around it solve at once.
         time_grids: How many separate sequences of step times those samples have.
         repeats: How often a loop runs it before the backward pass begins.
+        scan_lengths: The lengths of those loops, the innermost first.
         attempts: The measured number of steps, accepted or rejected, or None if it was not run.
         accepted: The measured number of accepted steps, or None if it was not run.
         will_grow: Whether it is planned for a long run, in which its steps may multiply, and not
@@ -92,6 +94,7 @@ class Solve:
     samples: int = 1
     time_grids: int = 1
     repeats: int = 1
+    scan_lengths: tuple[int, ...] = ()
     attempts: int | None = None
     accepted: int | None = None
     will_grow: bool = False
@@ -154,6 +157,20 @@ class Solve:
         return dataclasses.replace(
             self, state_bytes=part(self.state_bytes), storages=tuple(storages)
         )
+
+    def in_scan(self, length: int) -> "Solve":
+        """Return this solve in the body of a differentiated scan of that length."""
+        lengths = (*self.scan_lengths, length)
+        return dataclasses.replace(self, repeats=self.repeats * length, scan_lengths=lengths)
+
+    def in_blocks(self, nesting: Nesting) -> "Solve":
+        """Return what is stored at one time if the scans around it are recomputed in blocks."""
+        repeats = 1
+        for length in self.scan_lengths:
+            if blocks := dict(nesting).get(length):
+                return dataclasses.replace(self, repeats=repeats * blocks[-1])
+            repeats *= length
+        return self
 
     def in_parts(self, samples: int) -> "Solve":
         """Return what is stored at one time if it is recomputed in microbatches of `samples`."""
