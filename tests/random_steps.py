@@ -28,6 +28,9 @@ SOLVERS = ["Tsit5", "Tsit5", "Dopri5", "Bosh3", "Heun", "Midpoint", "Ralston", "
 CONTROLLERS = ["pid"] * 4 + ["pi", "jumps", "constant", "step_to"]
 SAVES = ["t1", "ts", "own_ts", "log", "decoded", "last_step", "dense"]
 LAYOUTS = ["single", "in_state", "vmap", "vmap", "ragged", "ensemble", "per_sample"]
+# Seeds from this one also draw a scan, a second derivative or both.
+FIRST_WITH_LOOPS = 1000
+LOOPS = ["stepper", "stepper", "frames", "layers"]
 SAMPLES = 4
 # How far the gradients may differ before finite differences are asked, and then from those.
 ALIKE = {("float32", True): 3e-3, ("float32", False): 2e-4, "float64": 1e-6}
@@ -53,6 +56,13 @@ class Step:
     channels: int
     dims: int
     has_channels_last: bool
+    loop: str | None = None
+    length: int = 0
+    is_reversed: bool = False
+    # How the loss takes a derivative of its own, if it does.
+    derivative: str | None = None
+    # Stock diffrax has to be told of that.
+    is_direct: bool = False
 
     @classmethod
     def draw(cls, seed):
@@ -66,7 +76,7 @@ class Step:
         if solver == "Implicit" and field != "mlp":
             # A dense Jacobian of an image is too slow, and diffrax refuses a singular one.
             solver = "Euler" if is_fixed else "Bosh3"
-        return cls(
+        step = cls(
             seed=seed,
             field=field,
             solver=solver,
@@ -82,6 +92,26 @@ class Step:
             channels=one_of([2, 6, 8]),
             dims=one_of([1, 2, 2]),
             has_channels_last=one_of([False, False, True]),
+        )
+        if seed < FIRST_WITH_LOOPS:
+            return step
+        derivative = one_of([None, None, None, "reverse", "reverse", "forward"])
+        loop = one_of([*LOOPS, *[None] * 8] if derivative else LOOPS)
+        # Residuals have to be large enough to be worth recomputing.
+        scale = 1 if field in CONVOLUTIONS else 20
+        return dataclasses.replace(
+            step,
+            loop=loop,
+            length=(1 if loop == "frames" else scale) * one_of([24, 36, 60]) + one_of([0, 1]),
+            is_reversed=one_of([False, True]),
+            derivative=derivative,
+            room=one_of([None, 10, 10, 100]),
+            # diffrax's own `DirectAdjoint` is slow with many steps, and fails on a wrapped solver.
+            max_steps=256 if derivative else step.max_steps,
+            solver="Bosh3"
+            if derivative and solver in ("Half", "Heun", "Midpoint", "Ralston")
+            else solver,
+            strategy="auto" if derivative else step.strategy,
         )
 
     @property
@@ -147,6 +177,27 @@ class Step:
             return -pace * jax.grad(lambda y: jnp.sum(net(y) ** 2) + rate * jnp.sum(y**2))(y)
         return pace * (3 * net(y + jnp.sin(t)) - rate * y)
 
+    def _scanned(self, step, y):
+        """`y` after a scan of `step(y, share)`, and the mean of the states on the way."""
+
+        def body(y, share):
+            y = step(y, share)
+            return y, jnp.mean(y)
+
+        shares = jnp.linspace(0, 1, self.length, dtype=y.dtype)
+        y, means = jax.lax.scan(body, y, shares, reverse=self.is_reversed)
+        return y, jnp.mean(means * shares)
+
+    def _field(self, model, pace, t, y):
+        slope = self._slope(model, pace, t, y)
+        if self.loop != "layers":
+            return slope
+
+        def layer(x, share):
+            return x + jnp.sin(model["rate"] * x + share) * jnp.tanh(x) / self.length
+
+        return self._scanned(layer, slope)[0]
+
     def _solver(self):
         if self.solver == "Implicit":
             return diffrax.Kvaerno3(
@@ -184,7 +235,7 @@ class Step:
             "last_step": {"t1": True} if is_refined else {"steps": True},
             "dense": {"ts": ts} if is_refined else {"dense": True},
         }.get(self.save, {"ts": ts})
-        slope = functools.partial(self._slope, model, pace)
+        slope = functools.partial(self._field, model, pace)
         slope = jax.vmap(slope, (None, 0)) if self.layout == "in_state" else slope
         solution = diffrax.diffeqsolve(
             diffrax.ODETerm(lambda t, y, _: slope(t, y)),
@@ -196,6 +247,9 @@ class Step:
             saveat=diffrax.SaveAt(**saveat),
             stepsize_controller=controller,
             max_steps=4096 if is_refined else self.max_steps,
+            adjoint=diffrax.DirectAdjoint()
+            if self.is_direct
+            else diffrax.RecursiveCheckpointAdjoint(),
         )
         if "dense" in saveat:
             return jax.vmap(solution.evaluate)(jnp.asarray(ts, y0.dtype))
@@ -203,10 +257,41 @@ class Step:
             return solution.ys[solution.stats["num_accepted_steps"] - 1][None]
         return solution.ys
 
-    def _sample_loss(self, model, *sample, is_exact=False):
-        outputs = self._outputs(model, *sample, is_exact).ravel()
+    def _error(self, model, y0, pace, shares, is_exact):
+        outputs = self._outputs(model, y0, pace, shares, is_exact).ravel()
         targets = jnp.cos(jnp.arange(len(outputs), dtype=outputs.dtype))
         return jnp.mean((outputs - targets) ** 2)
+
+    def _rolled_out(self, model, y0, pace, shares, is_exact):
+        """The error of one solve, or of a scan before it or around it."""
+        error = functools.partial(self._error, model, pace=pace, shares=shares, is_exact=is_exact)
+        slope = functools.partial(self._slope, model, pace)
+        slope = jax.vmap(slope, (None, 0)) if self.layout == "in_state" else slope
+
+        def midpoint(y, t):
+            dt = 0.3 / self.length
+            return y + dt * slope(t, y + dt / 2 * slope(t, y))
+
+        if self.loop == "stepper":
+            # JAX's own scan has no derivative from a singular start.
+            y, mean = self._scanned(midpoint, y0 + 0.5 * (self.field in SINGULAR))
+            return error(y) + mean
+        if self.loop == "frames":
+            y, mean = self._scanned(lambda y, _: y + jnp.tanh(error(y)) ** 2 / self.length, y0)
+            return jnp.mean(y) + mean
+        return error(y0)
+
+    def _sample_loss(self, model, y0, pace, shares, is_exact=False):
+        def loss(pace):
+            return self._rolled_out(model, y0, pace, shares, is_exact)
+
+        if self.derivative is None:
+            return loss(pace)
+        if self.derivative == "reverse":
+            value, slope = jax.value_and_grad(loss)(pace)
+        else:
+            value, slope = jax.jvp(loss, (pace,), (jnp.ones_like(pace),))
+        return value + slope**2
 
     def loss(self, model, batch, is_exact=False):
         one = functools.partial(self._sample_loss, is_exact=is_exact)
@@ -283,7 +368,8 @@ def check(step):
     """Return what the step was held against, and raise `AssertionError` if it is wrong."""
     model, batch = step.arrays()
     args = model, OPTIMISER.init(eqx.filter(model, eqx.is_inexact_array)), batch
-    reference = eqx.filter_jit(step.update, compiler_options=UNOPTIMISED)
+    plain = dataclasses.replace(step, is_direct=bool(step.derivative))
+    reference = eqx.filter_jit(plain.update, compiler_options=UNOPTIMISED)
     try:
         stock_value, stock = value_and_gradient(reference, args)
     except eqx.EquinoxRuntimeError as error:
@@ -304,7 +390,7 @@ def check(step):
         return found | {"against": "stock diffrax", "gap": gap}
 
     directions = [x / np.linalg.norm(x) for x in (ours, ours - stock)[: 1 + has_stock]]
-    exact_value, slopes = differences(step, model, batch, directions)
+    exact_value, slopes = differences(plain, model, batch, directions)
 
     def error(value, gradient):
         worst = np.abs(np.array(directions) @ gradient - slopes).max() / size

@@ -33,22 +33,22 @@ def penalty(derivative):
 
 @pytest.mark.wide
 @pytest.mark.parametrize("derivative", [jax.grad, jax.jacfwd], ids=["reverse", "forward"])
-def test_a_loss_that_differentiates_the_solution_gets_the_direct_adjoint(derivative):
+def test_a_loss_that_differentiates_the_solution_is_planned(derivative):
     found = plan(penalty(derivative), budget="8MiB")
-    assert found.strategy == "DirectAdjoint" and "differentiates the solution" in str(found)
+    assert found.strategy in ("stages", "activations") and "higher derivatives" in str(found)
     # Four Euler steps give du/dx = (1 - rate / 4)**4.
     assert found.step(RATE, X) == pytest.approx(-2 * 0.875**7, rel=1e-5)
-    with pytest.raises(ValueError, match="DirectAdjoint"):
+    with pytest.raises(ValueError, match=r'differentiates the solution.*strategy="auto"'):
         plan(penalty(derivative), strategy="checkpoint")
 
 
 @pytest.mark.wide
 def test_the_direct_adjoint_is_kept_to_the_budget():
     with pytest.raises(nt.BudgetError):
-        plan(penalty(jax.grad), budget="3MiB")
+        plan(penalty(jax.grad), budget="3MiB", strategy="DirectAdjoint")
 
 
-def test_forward_mode_alone_gets_it_too():
+def test_forward_mode_alone_is_planned():
     def step(rate, x, *, adjoint):
         def end(rate):
             return nt.solve(lambda t, y, _: -rate * y, x, [0, 1], adjoint=adjoint, **EULER).ys[-1]

@@ -1,6 +1,5 @@
 """Adjoints for derivatives of a solve other than one gradient."""
 
-import dataclasses
 import functools
 from typing import Any, final
 
@@ -24,7 +23,8 @@ class ForwardMode(diffrax.ForwardMode):
         call = with_sound_time_derivatives(Call(**keywords))
         solver = diffrax_internals.with_scan_kind(call.solver, "lax")
         with full_precision(solver, call.is_adaptive):
-            return super().loop(**call.keywords(solver=solver))
+            loop = diffrax_internals.plain_loop
+            return diffrax_internals.diffrax_loop(self, loop, loop, **call.keywords(solver=solver))
 
 
 def _on_batch(function: Function, vmaps: Vmaps, arrays: Arrays) -> Arrays:
@@ -46,6 +46,4 @@ class HigherOrderAdjoint(diffrax.AbstractAdjoint):
     adjoint: diffrax.AbstractAdjoint
 
     def loop(self, **keywords: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
-        call = Call(**keywords)
-        solver = diffrax_internals.with_scan_kind(call.solver, "bounded")
-        return wrap_loop(self.adjoint, dataclasses.replace(call, solver=solver), _on_batch)
+        return wrap_loop(self.adjoint, Call(**keywords), _on_batch)

@@ -1,7 +1,6 @@
 """Every use of diffrax's and Equinox's private API, so that an upgrade has one file to check."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -25,17 +24,26 @@ def select_under_vmap(where: Bool[Array, ""], x: Array, y: Array) -> Array:
     return eqxi.select_if_vmap_p.bind(where, x, y)
 
 
-def diffrax_loop(adjoint: diffrax.AbstractAdjoint, outer_loop: Callable, **problem: Any) -> Any:
-    """Run diffrax's own solve loop, with `outer_loop` iterating over the solver steps."""
-    for unused in ("throw", "passed_solver_state", "passed_controller_state"):
-        del problem[unused]
-    inner_loop = functools.partial(eqxi.while_loop, kind="checkpointed")
-    return adjoint._loop(inner_while_loop=inner_loop, outer_while_loop=outer_loop, **problem)
-
-
 def checkpointed_loop(cond: Callable, body: Callable, init: PyTree, **options: Any) -> PyTree:
     """Run Equinox's checkpointed loop, whose backward pass sees the final `buffers`."""
     return eqxi.while_loop(cond, body, init, kind="checkpointed", **options)
+
+
+def plain_loop(cond: Callable, body: Callable, init: PyTree, **options: Any) -> PyTree:
+    """Run Equinox's loop that stores nothing, and has only a forward mode."""
+    return eqxi.while_loop(cond, body, init, kind="lax", **options)
+
+
+def diffrax_loop(
+    adjoint: diffrax.AbstractAdjoint,
+    outer_loop: Callable,
+    inner_loop: Callable = checkpointed_loop,
+    **problem: Any,
+) -> Any:
+    """Run diffrax's own solve, with `outer_loop` over the steps and `inner_loop` over outputs."""
+    for unused in ("throw", "passed_solver_state", "passed_controller_state"):
+        del problem[unused]
+    return adjoint._loop(inner_while_loop=inner_loop, outer_while_loop=outer_loop, **problem)
 
 
 def with_scan_kind(solver: Any, kind: str) -> Any:
@@ -77,7 +85,8 @@ def direction(terms: PyTree) -> Array:
 
 def snap_threshold(t1: Float[Array, "*clock"]) -> Float[Array, "*clock"]:
     """Return the time after which diffrax moves the end of a step to `t1`."""
-    return jax.lax.fori_loop(0, 100, lambda _, t: eqxi.prevbefore(t), t1)
+    # It is only compared with, and `prevbefore` has no second derivative.
+    return jax.lax.fori_loop(0, 100, lambda _, t: eqxi.prevbefore(t), jax.lax.stop_gradient(t1))
 
 
 def just_before(ts: Array) -> Array:

@@ -25,6 +25,7 @@ from ..strategies.allowed import DIRECT, FORWARD, AllowedStrategies
 from ..strategies.candidate import Candidate
 from ..strategies.checkpoint import Checkpoint, DiffraxDefault
 from ..strategies.fixed import NO_SOLVE, NO_STRATEGY
+from ..strategies.replay import Stages
 from .executable import Executable, Traced
 from .largest import largest_within
 from .loops import Loops
@@ -185,21 +186,30 @@ def _trace(program: Program, attempt: _Attempt) -> Traced:
     return traced
 
 
-def _first_that_traces(program: Program, groups: Sequence[Group]) -> tuple[_Attempt, Traced, str]:
+def _first_that_traces(program: Program, attempts: list[_Attempt]) -> tuple[_Attempt, Traced, str]:
     """Return the first attempt that can trace the step, its trace, and what defeated the others."""
-    attempts, errors = _attempts(groups), []
+    errors: list[UnsupportedError] = []
     while attempts:
-        attempt = attempts.pop(0)
+        attempt, *attempts = attempts
         try:
             return attempt, _trace(program, attempt), errors[-1].feature if errors else ""
         except UnsupportedError as error:
-            errors += [error] if attempt.group[0] is not FORWARD or not errors else []
+            # That a step is not in forward mode alone is no news.
+            if attempt.group[0] is not FORWARD or not errors:
+                errors.append(error)
             if error.defeats_checkpoints:
                 attempts = [x for x in attempts if not isinstance(x.group[0], Checkpoint)]
     if errors[0].__cause__:
         # If the fault is in the user's own code, this raises it again.
         _trace(program, _Attempt((DIRECT,)))
     raise errors[-1] if errors[0].defeats_checkpoints else errors[0]
+
+
+def trace_unplanned(program: Program) -> Traced:
+    """Trace a program with the first adjoint that can take its derivatives, at a modest size."""
+    replay = Stages(window=4, checkpoints=16, expected_steps=64)
+    attempts = [_Attempt((Checkpoint(None),)), *_attempts([(replay,), (FORWARD,), (DIRECT,)])[1:]]
+    return _first_that_traces(program, attempts)[1]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -218,7 +228,8 @@ class TracedStep:
 
     @classmethod
     def of(cls, program: Program, allowed: AllowedStrategies) -> "TracedStep":
-        (group, higher_order), traced, feature = _first_that_traces(program, allowed.groups)
+        attempt, traced, feature = _first_that_traces(program, _attempts(allowed.groups))
+        group, higher_order = attempt
         notes = []
         if group[0] is FORWARD:
             notes.append("It takes no gradient of a solve, so nothing is stored.")

@@ -37,6 +37,7 @@ class PlanRecord(_Record):
     parts: dict[str, int]
     compile_s: float
     largest_buffers: Sequence[dict[str, Any]] = ()
+    loops: Sequence[dict[str, Any]] = ()
     memory_profile: Sequence[int] = ()
     host_bytes: int = 0
     checkpoints: int = 0

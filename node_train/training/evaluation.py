@@ -4,13 +4,12 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from typing import cast
+from typing import Any, cast
 
 import jax
 import numpy as np
 from jaxtyping import Array, ArrayLike, PyTree
 
-from ..adjoints import CheckpointAdjoint
 from ..backend.compile_options import PLAIN, CompileOptions
 from ..backend.cpu.memory import CpuMemory
 from ..backend.default_adjoint import with_adjoint
@@ -24,6 +23,7 @@ from ..planning.messages import ran_out_while_planning, refusal
 from ..planning.peak import Peak
 from ..planning.program import Program
 from ..planning.real_peak import with_real_peak
+from ..planning.tracing import trace_unplanned
 from .batches import sample_count, signature, to_numpy
 from .state import TrainState
 from .update import Update
@@ -71,23 +71,27 @@ class Evaluator:
         evaluation = dataclasses.replace(evaluation, data=to_numpy(evaluation.data))
         if not (count := sample_count(evaluation.data)):
             raise ValueError("All arrays in an Evaluation's data must start with the sample axis.")
-        scored = with_adjoint(evaluation.measure, update.wrapped(CheckpointAdjoint(), scores=True))
 
-        def rows_of(model: PyTree, batch: PyTree, **key: Array) -> dict[str, ArrayLike]:
+        def rows_of(
+            adjoint: Any, model: PyTree, batch: PyTree, **key: Array
+        ) -> dict[str, ArrayLike]:
+            scored = with_adjoint(evaluation.measure, update.wrapped(adjoint, scores=True))
             rows = scored(model, batch, **key)
             if not isinstance(rows, Mapping) or sample_count(dict(rows)) != sample_count(batch):
                 raise ValueError("measure must return a dict of arrays with a row for each sample.")
             return dict(rows)
 
-        def measure(state: TrainState, piece: tuple[PyTree, Array]) -> dict[str, ArrayLike]:
+        def measure(
+            state: TrainState, piece: tuple[PyTree, Array], *, adjoint: Any
+        ) -> dict[str, ArrayLike]:
             model = update.layout.model(state, update.max_steps)
             if "key" not in inspect.signature(evaluation.measure).parameters:
-                return rows_of(model, piece[0])
+                return rows_of(adjoint, model, piece[0])
 
             def alone(sample: PyTree, number: Array) -> dict[str, ArrayLike]:
                 # A key for each sample, or the size of the pieces would change the scores.
                 key = jax.random.fold_in(jax.random.fold_in(jax.random.key(update.seed), 0), number)
-                rows = rows_of(model, jax.tree.map(lambda x: x[None], sample), key=key)
+                rows = rows_of(adjoint, model, jax.tree.map(lambda x: x[None], sample), key=key)
                 return jax.tree.map(lambda x: x[0], rows)
 
             return jax.vmap(alone)(*piece)
@@ -104,7 +108,7 @@ class Evaluator:
             )
             executable = None
             with may_run_out():
-                executable = program.compile(traced := program.trace(), options)
+                executable = program.compile(traced := trace_unplanned(program), options)
                 if size == 1 or executable.footprint.needed_bytes <= budget_bytes:
                     rough_bytes = program.rough_bytes(traced)
                     executable = with_real_peak(program, executable, budget_bytes, rough_bytes)

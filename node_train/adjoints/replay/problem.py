@@ -196,7 +196,7 @@ def _solver_step(
     call: Call, t: Array, y: PyTree, with_params: Callable
 ) -> tuple[SolverStep, PyTree]:
     """Return the solver's closure-converted methods, and the arrays of its first state."""
-    solver = with_lean_roots(diffrax_internals.with_bounded_stages(call.solver))
+    solver = with_lean_roots(diffrax_internals.with_scan_kind(call.solver, "bounded"))
     first, static = eqx.partition(call.solver_state, eqx.is_array_like)
     first = strong(first)
     may_fail = []
