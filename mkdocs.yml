@@ -56,6 +56,8 @@ nav:
       - Your own loop: examples/own-loop.md
       - A potential on images: examples/potential.md
       - Running out of memory: examples/out-of-memory.md
+      - A rollout in lax.scan: examples/rollout.md
+      - A loss that holds a derivative: examples/second-derivatives.md
       - A Hydra run and a sweep: examples/hydra-sweep.md
   - How to:
       - concepts.md

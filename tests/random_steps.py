@@ -137,7 +137,10 @@ class Step:
             "kernel": rng.normal(size=(*members, *taps)) / size,
             "rate": np.asarray(rng.uniform(0.5, 0.6, members)),
         }
-        starts = rng.normal(size=(SAMPLES, *self.shape)) * (self.field not in SINGULAR)
+        starts = rng.normal(size=(SAMPLES, *self.shape))
+        if self.field in SINGULAR:
+            # From a singular start, neither JAX's own scan nor forward mode has a derivative.
+            starts = np.full_like(starts, 0.5 if self.derivative or self.loop else 0)
         # The samples differ in pace, and so in their numbers of steps.
         paces = np.geomspace(0.5, 3, SAMPLES)
         shares = np.sort(rng.uniform(0.1, 0.95, (SAMPLES, 3)))
@@ -273,8 +276,7 @@ class Step:
             return y + dt * slope(t, y + dt / 2 * slope(t, y))
 
         if self.loop == "stepper":
-            # JAX's own scan has no derivative from a singular start.
-            y, mean = self._scanned(midpoint, y0 + 0.5 * (self.field in SINGULAR))
+            y, mean = self._scanned(midpoint, y0)
             return error(y) + mean
         if self.loop == "frames":
             y, mean = self._scanned(lambda y, _: y + jnp.tanh(error(y)) ** 2 / self.length, y0)

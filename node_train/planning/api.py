@@ -27,8 +27,9 @@ def plan(
     """Compile `step(*args)` with the fastest adjoint that fits in `budget`.
 
     Args:
-        step: A function that calls `diffrax.diffeqsolve`. The planned adjoint goes to each solve
-            that has diffrax's default, and to a parameter `adjoint` that has no value or is None.
+        step: A function that calls `diffrax.diffeqsolve` or `jax.lax.scan`. The planned adjoint
+            goes to each solve that has diffrax's default, and to a parameter `adjoint` that has no
+            value or is None. Scans are recomputed as far as the budget needs.
         args: Typical arguments. The step is run on them, to count solver steps and to time it,
             but none of its side effects happens.
         budget: The memory that a call may take on each device: bytes, a size such as "8GiB", a

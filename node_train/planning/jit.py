@@ -38,8 +38,9 @@ def jit(
     again, and when its solves have grown.
 
     Args:
-        step: A function that calls `diffrax.diffeqsolve`, usually under `jax.grad`. Each solve that
-            has diffrax's default adjoint gets the planned one. Without it, a decorator is returned.
+        step: A function that calls `diffrax.diffeqsolve` or `jax.lax.scan`, usually under
+            `jax.grad`. Each solve that has diffrax's default adjoint gets the planned one, and
+            scans are recomputed as far as the budget needs. Without it, a decorator is returned.
         budget: The memory that a call may take on each device: bytes, a size such as "8GiB", a
             share of free memory such as "50%", or "auto" for 90% of what is free.
         strategy: How gradients are computed: "auto" for the fastest way that fits, the name of one

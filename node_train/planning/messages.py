@@ -40,6 +40,8 @@ def largest_first(parts: Mapping[str, int]) -> list[tuple[str, int]]:
 
 def title(plan: Mapping[str, Any]) -> str:
     """Return the name of a plan's strategy, with its sizes in brackets."""
+    if plan["strategy"] == NO_STRATEGY.name and plan.get("loops"):
+        return "recomputed scans" if "scans" in plan["adjoint"] else "scans as written"
     unshown = ("strategy", "expected_steps", "phases", *OWN_KEYS)
     sizes = [f"{key} {value}" for key, value in plan["adjoint"].items() if key not in unshown]
     is_shown = sizes and not _stores_nothing(plan)

@@ -12,6 +12,7 @@ from ..adjoints.higher_order import HigherOrderAdjoint
 from ..adjoints.nested_scan import Nesting
 from ..backend.compile_options import MEMORY_FIRST, PLAIN, CompileOptions
 from .base import AbstractStrategy
+from .fixed import NO_STRATEGY
 from .solves import Solve
 
 # The JSON key of the compile options.
@@ -132,5 +133,9 @@ class Candidate:
             f"scans of {length} in blocks of {' and '.join(map(str, blocks))}"
             for length, blocks in self.scans
         ]
-        text = ", ".join([str(self.strategy), *(word.replace("_", " ") for word in words)])
+        # A step may have scans and no solve.
+        strategy = (
+            [] if self.strategy.name == NO_STRATEGY.name and self.scans else [str(self.strategy)]
+        )
+        text = ", ".join([*strategy, *(word.replace("_", " ") for word in words)])
         return f"{text} with {self.options}" if self.options else text
