@@ -105,7 +105,7 @@ class Step:
             length=(1 if loop == "frames" else scale) * one_of([24, 36, 60]) + one_of([0, 1]),
             is_reversed=one_of([False, True]),
             derivative=derivative,
-            room=one_of([None, 10, 10, 100]),
+            room=one_of([None, None, None, 100] if derivative else [None, 10, 100, 1000]),
             # diffrax's own `DirectAdjoint` is slow with many steps, and fails on a wrapped solver.
             max_steps=256 if derivative else step.max_steps,
             solver="Bosh3"
