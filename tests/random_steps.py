@@ -279,7 +279,7 @@ class Step:
             y, mean = self._scanned(midpoint, y0)
             return error(y) + mean
         if self.loop == "frames":
-            y, mean = self._scanned(lambda y, _: y + jnp.tanh(error(y)) ** 2 / self.length, y0)
+            y, mean = self._scanned(lambda y, _: y + jnp.log1p(error(y)) / self.length, y0)
             return jnp.mean(y) + mean
         return error(y0)
 
