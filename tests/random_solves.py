@@ -78,7 +78,8 @@ class Program:
             controller = "constant"
         window = int(rng.choice([1, 2, 5, MAX_STEPS]))
         count, guess = rng.integers(1, [4, 30]).tolist()
-        replay = ReplayAdjoint(("stages", "activations")[seed % 2], window, count, guess)
+        keep, deferred = ("stages", "activations")[seed % 2], 3 * (seed % 4 == 1)
+        replay = ReplayAdjoint(keep, window, count, guess, deferred=deferred)
         checkpoint = CheckpointAdjoint(int(rng.choice([1, 3, MAX_STEPS])))
         adjoints = (replay, checkpoint) if seed % 3 == 0 else (replay,)
         return cls(solver, controller, save, batching, dtypes, adjoints)

@@ -15,6 +15,7 @@ from node_train.adjoints.checkpoint import DirectAdjoint
 ADJOINTS = {
     "stages": ReplayAdjoint("stages", 3, 2, 12),
     "activations": ReplayAdjoint("activations", 3, 2, 12),
+    "deferred": ReplayAdjoint("activations", 3, 2, 12, deferred=2),
     "checkpoint": CheckpointAdjoint(3),
     "direct": DirectAdjoint(),
 }
@@ -38,13 +39,14 @@ def exact_speed(drag, mass):
     return jnp.sqrt(9.81 * mass / drag) * jnp.tanh(jnp.sqrt(9.81 * drag / mass))
 
 
-@pytest.mark.wide_cases("implicit", "half-a", "half-c", "bosh3-c", "bosh3-s", "heun-a")
+@pytest.mark.wide_cases("implicit", "half-a", "half-c", "bosh3-c", "bosh3-s", "bosh3-d", "heun-a")
 @pytest.mark.parametrize(
     ("solver", "adjoint"),
     [
         *[(x, y) for x in ("heun", "bosh3", "half") for y in ("stages", "activations")],
         *[(x, "checkpoint") for x in ("heun", "bosh3", "half", "implicit")],
         ("implicit", "stages"),
+        ("bosh3", "deferred"),
     ],
 )
 def test_a_fall_from_rest_has_the_gradient_of_its_closed_form(solver, adjoint):

@@ -100,8 +100,11 @@ def widened(tree: PyTree) -> PyTree:
 
 
 def accumulate(total: PyTree, part: PyTree) -> PyTree:
-    """Return `total + part` in the dtypes of `total`, which may be `widened`."""
-    return jax.tree.map(lambda x, y: x + y.astype(x.dtype), total, part)
+    """Return `total + part` in the dtypes of `total`, which may be `widened`.
+
+    `part` may have None in place of a leaf.
+    """
+    return jax.tree.map(lambda x, y: x if y is None else x + y.astype(x.dtype), total, part)
 
 
 def cast_like(tree: PyTree, like: PyTree) -> PyTree:

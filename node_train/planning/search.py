@@ -177,7 +177,7 @@ def _strategies(sizing: Sizing) -> Iterator[Candidate]:
         yield sizing.largest(smallest) or smallest
         return
     strategies = strategies[strategies.index(smallest.strategy) :]
-    for strategy in sorted(strategies, key=lambda s: sizing.on_cpu or not s.leads_on_gpu):
+    for strategy in sorted(strategies, key=lambda strategy: not strategy.leads(sizing)):
         sizes = (smallest.with_(strategy=size) for size in strategy.candidates(sizing) if size)
         yield from filter(sizing.fits, sizes)
     if split := sizing.in_parts_if_it_recomputes_over(_WORTH_SPLITTING):

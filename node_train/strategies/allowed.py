@@ -126,11 +126,8 @@ def _candidate_for(adjoint: Any) -> Candidate:
         return _candidate_for(adjoint.adjoint).with_(higher_order=True)
     if type(adjoint) is ReplayAdjoint:
         kind = Stages if adjoint.keep == "stages" else Activations
-        return Candidate(
-            kind(
-                adjoint.window, adjoint.checkpoints, adjoint.expected_steps, adjoint.phases or None
-            )
-        )
+        sizes = adjoint.window, adjoint.checkpoints, adjoint.expected_steps
+        return Candidate(kind(*sizes, adjoint.phases or None, adjoint.deferred or None))
     counted = {CheckpointAdjoint: Checkpoint, diffrax.RecursiveCheckpointAdjoint: DiffraxDefault}
     kind = counted.get(type(adjoint))
     return Candidate(kind(adjoint.checkpoints) if kind else FixedAdjoint(adjoint))

@@ -100,6 +100,14 @@ class AbstractStrategy(abc.ABC):
         """
         return self
 
+    def leads(self, search: Search) -> bool:
+        """Return whether it is the likeliest winner for this step, and so is tried first.
+
+        Args:
+            search: The planner, which knows the device and the step's solves.
+        """
+        return self.leads_on_gpu and not search.on_cpu
+
     def candidates(self, search: Search) -> Iterator["AbstractStrategy | None"]:
         """Yield the sizes that are worth timing, the likeliest winner first.
 

@@ -20,6 +20,11 @@ _LARGE_STORE_BYTES = 32 * 2**20
 # The next batch's samples finish at other steps than the example's did.
 _PHASE_HEADROOM = 1.5
 _UNLIMITED_BYTES = 2**62
+# Deferred products are timed, or taken without a rival, from so many bytes of weights for each byte
+# of a batch's activations. Smaller weights than these stay in a CPU's nearest cache.
+_MAY_DEFER, _SURE_TO_DEFER, _LEAST_DEFERRED_BYTES = 1, 4, 2**16
+# A product that sums over so many samples and stages is as fast as any longer one.
+_PRODUCT_ROWS = 512
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,25 +41,30 @@ class _AbstractReplay(AbstractStrategy):
     checkpoints: int = 1
     expected_steps: int = 1
     phases: Narrowing | None = None
+    deferred: int | None = None
 
     def __str__(self) -> str:
         phases = f", in {len(self.phases)} phases" if self.phases else ""
-        return f"{self.name} (window {self.window}, checkpoints {self.checkpoints}{phases})"
+        deferred = f", deferred {self.deferred}" if self.deferred else ""
+        sizes = f"window {self.window}, checkpoints {self.checkpoints}{deferred}{phases}"
+        return f"{self.name} ({sizes})"
 
     def adjoint(self) -> replay.ReplayAdjoint:
         sizes = self.window, self.checkpoints, self.expected_steps
-        return replay.ReplayAdjoint(self.name, *sizes, self.phases or ())
+        return replay.ReplayAdjoint(self.name, *sizes, self.phases or (), self.deferred or 0)
 
     def from_json(self, stored: Mapping[str, Any]) -> Self:
         phases = tuple(map(tuple, stored.get("phases", ()))) or None
         return super().from_json({**stored, "phases": phases})
 
     def storage(self, call: Call) -> Storage:
+        record_bytes, weight_bytes = replay.record_and_weight_bytes(call, self.name)
         return Storage(
-            replay.record_bytes(call, self.name),
+            record_bytes,
             replay.tape_bytes(call),
             replay.evaluations(call),
             replay.timed_bytes(call),
+            weight_bytes,
         )
 
     def tape_bytes(self, solves: Sequence[Solve]) -> int:
@@ -73,7 +83,9 @@ class _AbstractReplay(AbstractStrategy):
         def of(solve: Solve, layout: replay.Layout) -> int:
             window = min(layout.window, solve.max_steps or layout.window)
             stack = 0 if window == solve.max_steps else layout.checkpoints
-            return window * solve.storage(self.name).record_bytes + stack * solve.state_bytes
+            # The factors of a deferred step take about as much as its record.
+            records = window + min(self.deferred or 0, window)
+            return records * solve.storage(self.name).record_bytes + stack * solve.state_bytes
 
         whole = replay.Layout(self.window, self.checkpoints, self.expected_steps)
         layouts = [(n, replay.phase_layout(steps, whole, steps)) for n, steps in self.phases or ()]
@@ -106,7 +118,8 @@ class _AbstractReplay(AbstractStrategy):
     def _sized(self, window: int, checkpoints: int, solves: Sequence[Solve]) -> Self:
         """Return the strategy at this size, with `expected_steps` set to suit the solves."""
         steps = max(solve.steps(rejected_too=False) for solve in solves)
-        return type(self)(window, checkpoints, max(steps, (checkpoints + 1) * window))
+        expected_steps = max(steps, (checkpoints + 1) * window)
+        return type(self)(window, checkpoints, expected_steps, deferred=self.deferred)
 
     def best_within(self, room_bytes: float, solves: Sequence[Solve]) -> Self:
         longest = max(solves, key=lambda solve: solve.steps(rejected_too=True))
@@ -142,10 +155,12 @@ class _AbstractReplay(AbstractStrategy):
 
         def with_window(window: int) -> Self:
             wanted = max(_SPARE_CHECKPOINTS, math.ceil(steps / window) - 1)
-            fitting = int((room_bytes - window * record_bytes) // slot_bytes)
+            records = window + min(self.deferred or 0, window)
+            fitting = int((room_bytes - records * record_bytes) // slot_bytes)
             return self._sized(window, max(1, min(wanted, fitting)), solves)
 
-        widest = int(min(steps, (room_bytes - slot_bytes) // record_bytes))
+        records = (room_bytes - slot_bytes) // record_bytes
+        widest = int(min(steps, max(records - (self.deferred or 0), records // 2)))
         # Try every short window, where each step matters, and a geometric selection of longer ones.
         windows = {widest, *(round(widest ** (i / 40)) for i in range(40))} if widest > 1 else {1}
         options = [with_window(window) for window in sorted(windows, reverse=True)]
@@ -193,8 +208,34 @@ class Activations(_AbstractReplay):
     leads_on_gpu: ClassVar[bool] = True
     evaluates_to_transpose: ClassVar[bool] = False
 
-    def candidates(self, search: Search) -> Iterator[AbstractStrategy]:
+    def _weights_per_activation(self, solves: Sequence[Solve]) -> float:
+        """Return the bytes of the weights for each byte of a batch's activations at one stage."""
+        solve = max(solves, key=lambda solve: solve.copies * solve.steps(rejected_too=False))
+        storage = solve.storage(self.name)
+        if not storage.evaluations or storage.weight_bytes < _LEAST_DEFERRED_BYTES:
+            return 0
+        stages = storage.evaluations[0]
+        return storage.weight_bytes * stages / max(solve.samples * storage.record_bytes, 1)
+
+    def _deferring(self, solves: Sequence[Solve]) -> "Activations":
+        """Return this strategy with products that are just large enough to be fast."""
+        solve = max(solves, key=lambda solve: solve.copies * solve.steps(rejected_too=False))
+        stages, _ = solve.storage(self.name).evaluations or (1, 0)
+        steps = solve.steps(rejected_too=False)
+        products = math.ceil(steps * stages * solve.samples / _PRODUCT_ROWS)
+        return dataclasses.replace(self, deferred=math.ceil(steps / products))
+
+    def leads(self, search: Search) -> bool:
+        return super().leads(search) or self._weights_per_activation(search.solves) > _MAY_DEFER
+
+    def candidates(self, search: Search) -> Iterator[AbstractStrategy | None]:
+        solves = search.solves
+        if (weights := self._weights_per_activation(solves)) > _MAY_DEFER:
+            yield (found := search.largest_fitting(self._deferring(solves)))
+            if found and weights > _SURE_TO_DEFER:
+                return
         # If steps have to be recomputed, stage inputs put the room to better use.
-        whole = self.best_within(_UNLIMITED_BYTES, search.solves)
-        if whole.store_bytes(search.solves) < search.room_bytes() and search.may_win(whole):
+        whole = self.best_within(_UNLIMITED_BYTES, solves)
+        is_worth_timing = weights > _MAY_DEFER or search.may_win(whole)
+        if whole.store_bytes(solves) < search.room_bytes() and is_worth_timing:
             yield whole

@@ -32,18 +32,22 @@ class Storage(NamedTuple):
             they cannot be counted.
         timed_bytes: What a gradient with respect to times would add to `record_bytes` and to
             `tape_bytes`.
+        weight_bytes: The bytes of the floating-point arrays that the vector field reads, if known.
     """
 
     record_bytes: int = 0
     tape_bytes: int = 0
     evaluations: tuple[int, int] | None = None
     timed_bytes: tuple[int, int] = (0, 0)
+    weight_bytes: int = 0
 
     def timed(self) -> "Storage":
         """Return the storage that a gradient with respect to times needs."""
         record_bytes, tape_bytes = self.timed_bytes
-        return Storage(
-            self.record_bytes + record_bytes, self.tape_bytes + tape_bytes, self.evaluations
+        return self._replace(
+            record_bytes=self.record_bytes + record_bytes,
+            tape_bytes=self.tape_bytes + tape_bytes,
+            timed_bytes=(0, 0),
         )
 
 

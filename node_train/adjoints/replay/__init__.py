@@ -9,7 +9,7 @@ from .adjoint import (
     ReplayAdjoint,
     evaluations,
     phase_layout,
-    record_bytes,
+    record_and_weight_bytes,
     tape_bytes,
     timed_bytes,
 )
@@ -21,7 +21,7 @@ __all__ = [
     "ReplayAdjoint",
     "evaluations",
     "phase_layout",
-    "record_bytes",
+    "record_and_weight_bytes",
     "tape_bytes",
     "timed_bytes",
 ]

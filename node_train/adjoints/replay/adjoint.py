@@ -52,6 +52,9 @@ class ReplayAdjoint(diffrax.AbstractAdjoint):
         phases: For a batch whose samples take very different numbers of steps, the phases in which
             to drop those that have finished. Each is a pair of a divisor of the batch size, rising
             from 1, and a window. A phase lasts until the unfinished samples fit into the next.
+        deferred: If it is not zero, the products for the weights' gradient are taken out of the
+            loop, and made for so many steps at once. That is faster where the weights outweigh a
+            batch's activations. It needs `keep="activations"`, and acts on explicit Runge-Kutta.
     """
 
     keep: Keep
@@ -59,12 +62,15 @@ class ReplayAdjoint(diffrax.AbstractAdjoint):
     checkpoints: int
     expected_steps: int
     phases: tuple[tuple[int, int], ...] = ()
+    deferred: int = 0
 
     def __check_init__(self) -> None:
         if self.keep not in ("stages", "activations") or min(self.window, self.checkpoints) < 1:
             raise ValueError(
                 'keep must be "stages" or "activations", and window and checkpoints at least 1.'
             )
+        if self.deferred < 0 or (self.deferred and self.keep != "activations"):
+            raise ValueError('deferred must be a number of steps, and needs keep="activations".')
         shares = [share for share, window in self.phases if window >= 1]
         if self.phases and (
             shares[:1] != [1] or sorted(set(shares)) != [x for x, _ in self.phases]
@@ -81,7 +87,8 @@ class ReplayAdjoint(diffrax.AbstractAdjoint):
     def loop(self, **keywords: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
         call = Call(**keywords)
         problem, inputs = extract(call)
-        layout = Layout(min(self.window, problem.max_steps), self.checkpoints, self.expected_steps)
+        window = min(self.window, problem.max_steps)
+        layout = Layout(window, self.checkpoints, self.expected_steps, self.deferred)
         narrowing = [
             (share, phase_layout(window, layout, problem.max_steps))
             for share, window in self.phases
@@ -101,13 +108,14 @@ def phase_layout(window: int, whole: Layout, max_steps: int) -> Layout:
     """
     count = min(math.ceil(whole.expected_steps / window), _PHASE_CHECKPOINTS)
     count = max(count, whole.checkpoints)
-    return Layout(min(window, max_steps), count, (count + 1) * window)
+    return Layout(min(window, max_steps), count, (count + 1) * window, whole.deferred)
 
 
-def record_bytes(call: Call, keep: Keep) -> int:
-    """Return the bytes of one sample's record of one step."""
+def record_and_weight_bytes(call: Call, keep: Keep) -> tuple[int, int]:
+    """Return the bytes of one sample's record of one step, and of the floats that a step reads."""
     problem, inputs = extract(call)
-    return _record_bytes(problem, _ONE_SAMPLE, inputs, keep)
+    weights = eqx.filter(inputs.params, eqx.is_inexact_array)
+    return _record_bytes(problem, _ONE_SAMPLE, inputs, keep), size_bytes(weights)
 
 
 def tape_bytes(call: Call) -> int:

@@ -15,6 +15,7 @@ from ..trees import Time, accumulate, add, at, cast_like, widened, zeros_like
 from .forward import Position, retape
 from .memory import NEVER, Layout, Memory, Stack, Tape
 from .rates import Rate, pull_time, solve_times_bar
+from .runge_kutta import RungeKutta
 from .stepper import Cotangents, Index, Stepper
 
 
@@ -174,16 +175,33 @@ def _over_tape(
             directions_bar = add(directions_bar, pull_time(at(tape.rates, i + entry), bar))
         return BackwardCarry(bars, places, directions_bar)
 
-    def over_window(
+    def over_steps(
         start: Index, stop: Index, window: PyTree, reached: BackwardCarry
     ) -> BackwardCarry:
-        stop = jnp.minimum(stop, tape.useful)
         return jax.lax.fori_loop(
             jnp.int32(0),
             stop - start,
             lambda done, reached: transpose(window, stop - 1 - done, reached),
             reached,
         )
+
+    def over_window(
+        start: Index, stop: Index, window: PyTree, reached: BackwardCarry
+    ) -> BackwardCarry:
+        stop, length = jnp.minimum(stop, tape.useful), min(layout.deferred, size)
+        if not (length and isinstance(stepper, RungeKutta)):
+            return over_steps(start, stop, window, reached)
+        count = (stop - start + length - 1) // length
+
+        def group(done: Index, reached: BackwardCarry) -> BackwardCarry:
+            # Only the first group can be short, and the rows that it leaves are still blank.
+            first = start + (count - 1 - done) * length
+            reached = over_steps(first, jnp.minimum(first + length, stop), window, reached)
+            return reached._replace(bars=stepper.with_products(reached.bars))
+
+        bars = reached.bars._replace(factors=stepper.blank_factors(length))
+        reached = jax.lax.fori_loop(jnp.int32(0), count, group, reached._replace(bars=bars))
+        return reached._replace(bars=reached.bars._replace(factors=None))
 
     if memory.stack is None:
         reached = over_window(jnp.int32(0), steps, memory.window, reached)
@@ -210,7 +228,7 @@ def at_start(
 ) -> tuple[PyTree, PyTree, Any, PyTree]:
     """Return the cotangents of y0, the parameters, the times and the solver's first state."""
     batched = stepper.batched
-    (y_bar, carry_bar, params_bar), places, directions_bar = reached
+    (y_bar, carry_bar, params_bar, _), places, directions_bar = reached
     # With no step, the field was never used, and may have no derivative at y0.
     start = jax.tree.map(lambda x: jnp.where(has_moved, x, 0), stepper.pull_first_carry(carry_bar))
     y_bar = add(y_bar, start.y)

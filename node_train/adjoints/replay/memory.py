@@ -42,6 +42,8 @@ class Layout(NamedTuple):
     checkpoints: int
     # The forward pass cannot know the step count, so it places checkpoints for this many.
     expected_steps: int
+    # The steps whose products for the weights' gradient are made at once, if those are deferred.
+    deferred: int = 0
 
 
 class Tape(NamedTuple):

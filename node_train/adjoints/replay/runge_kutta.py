@@ -1,5 +1,6 @@
 """The stepper for explicit Runge-Kutta methods."""
 
+import functools
 from typing import Any, NamedTuple, final
 
 import equinox as eqx
@@ -23,9 +24,10 @@ from ..trees import (
     zeros_like,
 )
 from .batched import BatchedProblem, Point
+from .deferred import DeferredPullback
 from .residuals import Activations
 from .scheme import Scheme
-from .stepper import Cotangents, Index, Keep, Start, Trial
+from .stepper import Cotangents, Factors, Index, Keep, Start, Trial
 
 
 class Window(NamedTuple):
@@ -96,6 +98,27 @@ class RungeKutta:
             None if self._activations else allocate(slots, self._first.increment),
         )
 
+    @functools.cached_property
+    def _deferred(self) -> DeferredPullback:
+        activations = self._activations
+        assert activations
+
+        def pull(record: PyTree, slope_bar: PyTree) -> tuple[PyTree, Point]:
+            return activations.pullback(record)(slope_bar)
+
+        return DeferredPullback(pull, activations.like, self.batched.y0)
+
+    def blank_factors(self, steps: int) -> Factors:
+        """Return room for the factors of so many steps, which `transpose` then fills."""
+        return Factors(jnp.int32(0), self._deferred.blank(steps * len(self._scheme.evaluated)))
+
+    def with_products(self, bars: Cotangents) -> Cotangents:
+        """Return `bars` with its factors' products added to the params, and their rows free."""
+        factors = bars.factors
+        assert factors
+        params = accumulate(bars.params, self._deferred.summed(factors.rows))
+        return bars._replace(params=params, factors=factors._replace(steps=jnp.int32(0)))
+
     def _row(self, slot: Index, stage: Any) -> Index:
         """Return the row of `Window.stages` that holds one stage of one slot."""
         return slot * len(self._scheme.evaluated) + (stage - self._scheme.evaluated.start)
@@ -143,17 +166,21 @@ class RungeKutta:
         self, window: Window, slot: Index, step: Step, seen: Step | None, bars: Cotangents
     ) -> tuple[Cotangents, tuple[Time, Time] | None]:
         batched, scheme, t0, t1 = self.batched, self._scheme, step.t0, step.t1
-        y_bar, carry_bar, params_bar = bars
+        y_bar, carry_bar, params_bar, factors = bars
         slope_bars = list(seen.slopes) if seen else [None] * len(scheme.b)
         increment = at(window.increments, slot)
         # A sample that sat this step out has t0 == t1, and hands its slope on untouched.
         moved = t1 > t0
         stepped_bar = unless_idle(moved, y_bar)
 
-        def pull(stage: Any, cotangent: tuple[Time, PyTree], sums: tuple) -> PyTree:
-            t, slope_bar = cotangent
+        def pull(stage: Any, cotangent: tuple[Time, PyTree], carry: tuple) -> PyTree:
+            (t, slope_bar), (sums, rows) = cotangent, carry
             record = at(window.stages, self._row(slot, stage))
-            if self._activations:
+            if factors:
+                params_part, bar, own = self._deferred.at_stage(record, slope_bar)
+                own = own if batched.may_idle else unless_idle(moved, own)
+                rows = put(rows, self._row(factors.steps, stage), own)
+            elif self._activations:
                 params_part, bar = self._activations.pullback(record)(slope_bar)
             else:
                 point = Point(*batched.moved_to_start(moved, t, record), increment)
@@ -166,15 +193,15 @@ class RungeKutta:
                 share = jnp.asarray(scheme.c, t.dtype)[stage]
                 time_parts = strict_product(1 - share, bar.t), strict_product(share, bar.t)
             increment_part = bar.increment if batched.pulls_increments else None
-            return bar.y, accumulate(sums, (params_part, time_parts, increment_part))
+            return bar.y, (accumulate(sums, (params_part, time_parts, increment_part)), rows)
 
         if scheme.fsal:
             slope_bars[-1] = add(slope_bars[-1], select(moved, carry_bar, zeros_like(y_bar)))
         time_bars = zeros_like((t0, t1)) if batched.moves_steps else None
         increment_bar = self._first.increment if batched.pulls_increments else None
         sums = params_bar, time_bars, zeros_like(increment_bar)
-        z_bars, first_bar, (params_bar, time_bars, increment_bar) = scheme.transpose(
-            pull, t0, t1, stepped_bar, slope_bars, sums
+        z_bars, first_bar, ((params_bar, time_bars, increment_bar), rows) = scheme.transpose(
+            pull, t0, t1, stepped_bar, slope_bars, (sums, factors and factors.rows)
         )
         if scheme.fsal:
             carry_bar = select(moved, first_bar, carry_bar)
@@ -188,7 +215,8 @@ class RungeKutta:
         if batched.moves_steps:
             time_bars = add(select(moved, time_bars, zeros_like(time_bars)), seen and seen[:2])
         y0_bar = add(y_bar, *z_bars, seen and seen.y0)
-        return Cotangents(y0_bar, carry_bar, params_bar), time_bars
+        factors = factors and Factors(factors.steps + 1, rows)
+        return Cotangents(y0_bar, carry_bar, params_bar, factors), time_bars
 
     def _pull_increment(self, t0: Time, t1: Time, increment_bar: PyTree) -> tuple[PyTree, Any]:
         """Pull an increment's cotangent back to the params, and to the times if they vary."""

@@ -35,12 +35,21 @@ class Start(NamedTuple):
     solver_state: PyTree[Array] = None
 
 
+class Factors(NamedTuple):
+    """What the deferred products of some steps need, with a row for each of their stages."""
+
+    steps: Index
+    rows: list[Array]
+
+
 class Cotangents(NamedTuple):
     """The cotangents of the state and the carry between two steps, and the params' sum so far."""
 
     y: PyTree[Array]
     carry: PyTree[Array]
     params: PyTree[Array]
+    # Only inside a loop over steps whose products for the params are deferred.
+    factors: Factors | None = None
 
 
 class Stepper(Protocol):
