@@ -66,8 +66,9 @@ def test_the_two_parts_of_a_pullback_add_up_to_the_sum_over_its_stages(name):
     def in_two_parts(ys, bars):
         split = DeferredPullback(pull, ys[0], bars[0])
         now, y_bars, factors = jax.vmap(split.at_stage)(ys, bars)
-        padded = [jnp.concatenate(x) for x in zip(factors, split.blank(2), strict=True)]
-        return now, split.summed(padded), y_bars
+        rows = [jnp.concatenate(x) for x in zip(factors, split.blank(2), strict=True)]
+        records = jnp.concatenate([ys, jnp.nan * ys[:2]])
+        return now, split.summed(records, rows, jnp.arange(7) < 5), y_bars
 
     now, later, y_bars = in_two_parts(ys, bars)
     assert expected in (None, [x is None for x in now])

@@ -1,7 +1,7 @@
 """Lays a jaxpr out as one list of operations, which can be run in any parts."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn, Literal
@@ -57,27 +57,26 @@ class Listing:
             numbers |= zip(equation.outvars, outputs, strict=True)
         return read(jaxpr.outvars)
 
-    def varying(self) -> set[int]:
-        """Return the arguments, and the values that depend on them."""
-        found = set(self.arguments)
+    def depending_on(self, sources: Iterable[int]) -> set[int]:
+        """Return `sources`, and the values that depend on them."""
+        found = set(sources)
         for _, inputs, outputs in self.operations:
             if not found.isdisjoint(inputs):
                 found.update(outputs)
         return found
 
-    def needed_for(self, wanted: Iterable[int]) -> set[int]:
-        """Return the `wanted` values, and those on which they depend."""
-        found = set(wanted)
-        for _, inputs, outputs in reversed(self.operations):
-            if not found.isdisjoint(outputs):
-                found.update(inputs)
-        return found
+    def needed_for(self, wanted: Iterable[int], known: Container[int] = ()) -> list[Operation]:
+        """Return the operations that it takes to get the `wanted` values from the `known` ones."""
+        missing, found = set(wanted), []
+        for operation in reversed(self.operations):
+            if any(n in missing and n not in known for n in operation.outputs):
+                missing.update(operation.inputs)
+                found.append(operation)
+        return found[::-1]
 
     def compute(self, known: dict[int, Any], wanted: Sequence[int]) -> list[Any]:
         """Return the `wanted` values, from the `known` ones and only the operations they need."""
-        needed = self.needed_for(wanted)
-        operations = [each for each in self.operations if not needed.isdisjoint(each.outputs)]
-        return evaluate(operations, self.given | known, wanted)
+        return evaluate(self.needed_for(wanted, known), self.given | known, wanted)
 
 
 def evaluate(

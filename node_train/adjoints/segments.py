@@ -29,7 +29,7 @@ def _activations(listing: Listing) -> Int[np.ndarray, "activations 3"]:
 
     It holds the positions at which the value is made and last read, and its bytes.
     """
-    varying, last_uses = listing.varying(), _last_uses(listing)
+    varying, last_uses = listing.depending_on(listing.arguments), _last_uses(listing)
     rows = [
         (position, last_uses.get(number, position), size_bytes(variable.aval))
         for position, (equation, _, outputs) in enumerate(listing.operations)

@@ -16,7 +16,7 @@ from .forward import Position, retape
 from .memory import NEVER, Layout, Memory, Stack, Tape
 from .rates import Rate, pull_time, solve_times_bar
 from .runge_kutta import RungeKutta
-from .stepper import Cotangents, Index, Stepper
+from .stepper import Cotangents, Factors, Index, Stepper
 
 
 class Results(NamedTuple):
@@ -193,15 +193,26 @@ def _over_tape(
             return over_steps(start, stop, window, reached)
         count = (stop - start + length - 1) // length
 
-        def group(done: Index, reached: BackwardCarry) -> BackwardCarry:
+        def group(done: Index, carry: tuple[BackwardCarry, list[Array]]) -> tuple:
+            """Transpose up to `length` steps, and then make their products for the params."""
+            reached, rows = carry
             # Only the first group can be short, and the rows that it leaves are still blank.
             first = start + (count - 1 - done) * length
-            reached = over_steps(first, jnp.minimum(first + length, stop), window, reached)
-            return reached._replace(bars=stepper.with_products(reached.bars))
+            last = jnp.minimum(first + length, stop)
+            bars = reached.bars._replace(factors=Factors(last - first - 1, rows))
+            reached = over_steps(first, last, window, reached._replace(bars=bars))
+            assert reached.bars.factors
+            rows, numbers = reached.bars.factors.rows, first + jnp.arange(length, dtype=jnp.int32)
+            t0, t1 = jax.vmap(tape.step)(numbers)
+            moved = (numbers < last) & (t1 > t0).any(tuple(range(1, t0.ndim)))
+            products = stepper.products(window, numbers % size, moved, rows)
+            bars = reached.bars._replace(
+                params=accumulate(reached.bars.params, products), factors=None
+            )
+            return reached._replace(bars=bars), rows
 
-        bars = reached.bars._replace(factors=stepper.blank_factors(length))
-        reached = jax.lax.fori_loop(jnp.int32(0), count, group, reached._replace(bars=bars))
-        return reached._replace(bars=reached.bars._replace(factors=None))
+        carry = reached, stepper.blank_rows(length)
+        return jax.lax.fori_loop(jnp.int32(0), count, group, carry)[0]
 
     if memory.stack is None:
         reached = over_window(jnp.int32(0), steps, memory.window, reached)

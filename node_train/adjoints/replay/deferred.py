@@ -2,42 +2,28 @@
 
 Only the state's cotangent has to go from stage to stage. A weight's cotangent is a sum over the
 stages of a product of two *factors*, such as a layer's input and the cotangent of its output. With
-a small batch the factors are far smaller than the weight. So they are stored, and one large product
-then sums over many stages at once.
+a small batch the factors are far smaller than the weight. So those that are cotangents are stored,
+the others are read from the stages' records, and one large product sums over many stages at once.
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PyTree
+from jaxtyping import Array, Bool, PyTree
 
 from ..listing import Listing, Operation
-from ..trees import size_bytes
+from ..trees import select, size_bytes, zeros_like
 
 # A sum over the stages can be taken before these, if every operand changes with the stage.
-_LINEAR = frozenset(
-    [
-        "add",
-        "add_any",
-        "broadcast_in_dim",
-        "concatenate",
-        "conj",
-        "convert_element_type",
-        "copy",
-        "neg",
-        "real",
-        "reduce_sum",
-        "reshape",
-        "rev",
-        "slice",
-        "squeeze",
-        "sub",
-        "transpose",
-    ]
+_LINEAR = (
+    *("add", "add_any", "broadcast_in_dim", "concatenate", "conj", "convert_element_type", "copy"),
+    *("neg", "real", "reduce_sum", "reshape", "rev", "slice", "squeeze", "sub", "transpose"),
 )
+_LAYOUTS = ("broadcast_in_dim", "reshape", "squeeze", "transpose")
 # These are linear in each of their two operands.
 _PRODUCTS = ("dot_general", "conv_general_dilated", "mul")
 # A weight's factors may take up to so many times its own bytes at each stage.
@@ -70,33 +56,40 @@ def _contracted(operation: Operation, left: Array, right: Array) -> Array:
 class DeferredPullback:
     """Splits a pullback into a part for each stage, and a part for a stack of stages.
 
-    `pull(*args)` returns a list of the weights' cotangents and the other cotangents. The split is
-    read from its jaxpr, and a weight for which it would not pay stays in the first part.
+    `pull(record, bar)` returns a list of the weights' cotangents, and the other cotangents. The
+    split is read from its jaxpr, and a weight for which it would not pay stays in the first part.
     """
 
-    def __init__(self, pull: Callable, *example: PyTree) -> None:
-        closed, like = jax.make_jaxpr(pull, return_shape=True)(*example)
-        self._listing = listing = Listing(closed, jax.tree.leaves(example))
+    def __init__(self, pull: Callable, record: PyTree, bar: PyTree) -> None:
+        closed, like = jax.make_jaxpr(pull, return_shape=True)(record, bar)
+        self._listing = listing = Listing(closed, jax.tree.leaves((record, bar)))
         self._weights_structure, self._others_structure = map(jax.tree.structure, like)
         count = self._weights_structure.num_leaves
         self._weights, self._others = listing.results[:count], listing.results[count:]
-        self._varying, self._in_loop = listing.varying(), listing.needed_for(self._others)
+        self._varying = listing.depending_on(listing.arguments)
+        self._in_loop = {n for each in listing.needed_for(self._others) for n in each.outputs}
         self._makers = {n: each for each in listing.operations for n in each.outputs}
         self._types: dict[int, Any] = dict(zip(listing.arguments, closed.in_avals, strict=True))
         for equation, _, outputs in listing.operations:
             self._types |= zip(outputs, (v.aval for v in equation.outvars), strict=True)
 
-        self._factors: list[int] = []
+        factors: set[int] = set()
         self._deferred: set[int] = set()
         # The largest weights come first, since a bias can then use a factor that is stored anyway.
         varying = (n for n in self._weights if n in self._varying)
         for weight in sorted(varying, key=lambda n: -size_bytes(self._types[n])):
-            new = sorted(self._factors_of(weight) - set(self._factors))
+            new = set(map(self._unarranged, self._factors_of(weight))) - factors
             sizes = [size_bytes(self._types[n]) for n in new]
             own_bytes = size_bytes(self._types[weight])
             if own_bytes not in sizes and sum(sizes) <= _MOST_FACTORS * own_bytes:
-                self._factors += new
+                factors |= new
                 self._deferred.add(weight)
+
+        cotangents = listing.depending_on(listing.arguments[len(jax.tree.leaves(record)) :])
+        # Those of one dtype share a row, because each write in a loop is a kernel of its own.
+        self._rows: dict[Any, list[int]] = {}
+        for factor in sorted(factors & cotangents):
+            self._rows.setdefault(self._types[factor].dtype, []).append(factor)
 
     def _summable_maker(self, value: int) -> Operation | None:
         """Return the operation that makes `value`, if it can wait until after the loop."""
@@ -127,29 +120,55 @@ class DeferredPullback:
                 waiting += [n for n in self._changing(maker) if n not in seen]
         return found
 
-    def blank(self, stages: int) -> list[Array]:
-        """Return the factors of so many stages that add nothing to any weight."""
-        types = (self._types[n] for n in self._factors)
-        return [jnp.zeros((stages, *x.shape), x.dtype) for x in types]
+    def _unarranged(self, value: int) -> int:
+        """Return the earliest value that has the same elements, so that they are stored once."""
+        while (maker := self._makers.get(value)) and maker.equation.primitive.name in _LAYOUTS:
+            value = maker.inputs[0]
+        return value
 
-    def at_stage(self, *args: PyTree) -> tuple[list[Array | None], PyTree, list[Array]]:
-        """Return what `pull` does, with None for each weight that is deferred, and the factors."""
-        weights = [n for n in self._weights if n not in self._deferred]
-        wanted = [*weights, *self._others, *self._factors]
-        known = dict(zip(self._listing.arguments, jax.tree.leaves(args), strict=True))
-        values = dict(
+    def _sizes(self, values: list[int]) -> list[int]:
+        return [self._types[n].size for n in values]
+
+    def blank(self, stages: int) -> list[Array]:
+        """Return the rows of so many stages that add nothing to any weight."""
+        return [jnp.zeros((stages, sum(self._sizes(row))), x) for x, row in self._rows.items()]
+
+    def _compute(
+        self, args: PyTree, stored: dict[int, Array], wanted: list[int]
+    ) -> dict[int, Array]:
+        known = dict(zip(self._listing.arguments, jax.tree.leaves(args), strict=False)) | stored
+        return dict(
             zip(wanted, map(jnp.asarray, self._listing.compute(known, wanted)), strict=True)
         )
+
+    def at_stage(
+        self, record: PyTree, bar: PyTree
+    ) -> tuple[list[Array | None], PyTree, list[Array]]:
+        """Return what `pull` does, with None for each deferred weight, and the rows to store."""
+        weights = [n for n in self._weights if n not in self._deferred]
+        stored = itertools.chain(*self._rows.values())
+        values = self._compute((record, bar), {}, [*weights, *self._others, *stored])
         now = (None if n in self._deferred else values[n] for n in self._weights)
         return (
             self._weights_structure.unflatten(now),
             self._others_structure.unflatten(values[n] for n in self._others),
-            [values[n] for n in self._factors],
+            [jnp.concatenate([values[n].ravel() for n in row]) for row in self._rows.values()],
         )
 
-    def summed(self, factors: list[Array]) -> list[Array | None]:
-        """Return the deferred weights' cotangents over stacked factors, and None for the others."""
-        stacked = dict(zip(self._factors, factors, strict=True))
+    def summed(
+        self, records: PyTree, rows: list[Array], counts: Bool[Array, " stages"]
+    ) -> list[Array | None]:
+        """Return the deferred weights' cotangents over stacked stages, and None for the others.
+
+        A stage for which `counts` is false has a blank row, and its record may hold anything.
+        """
+        stored = {}
+        for row, values in zip(rows, self._rows.values(), strict=True):
+            parts = zip(values, jax.lax.split(row, self._sizes(values), axis=1), strict=True)
+            stored |= {n: x.reshape(len(x), *self._types[n].shape) for n, x in parts}
+        wanted = sorted(set().union(*map(self._factors_of, self._deferred)))
+        read = jax.vmap(functools.partial(self._compute, wanted=wanted), axis_size=len(counts))
+        stacked = select(counts, found := read(records, stored), zeros_like(found))
 
         @functools.cache
         def total(value: int) -> Array:

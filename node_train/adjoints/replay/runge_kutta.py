@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, final
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, PyTree
+from jaxtyping import Array, Bool, Int, PyTree
 
 from ..idle import unless_idle
 from ..interpolation import Step
@@ -108,16 +108,28 @@ class RungeKutta:
 
         return DeferredPullback(pull, activations.like, self.batched.y0)
 
-    def blank_factors(self, steps: int) -> Factors:
-        """Return room for the factors of so many steps, which `transpose` then fills."""
-        return Factors(jnp.int32(0), self._deferred.blank(steps * len(self._scheme.evaluated)))
+    def blank_rows(self, steps: int) -> list[Array]:
+        """Return room for the `Factors` of so many steps, which `transpose` then fills."""
+        return self._deferred.blank(steps * len(self._scheme.evaluated))
 
-    def with_products(self, bars: Cotangents) -> Cotangents:
-        """Return `bars` with its factors' products added to the params, and their rows free."""
-        factors = bars.factors
-        assert factors
-        params = accumulate(bars.params, self._deferred.summed(factors.rows))
-        return bars._replace(params=params, factors=factors._replace(steps=jnp.int32(0)))
+    def products(
+        self,
+        window: Window,
+        slots: Int[Array, " steps"],
+        moved: Bool[Array, " steps"],
+        rows: list[Array],
+    ) -> PyTree:
+        """Return the deferred part of the params' cotangent, from those slots that have `moved`."""
+        stages = len(self._scheme.evaluated)
+
+        def read(store: Array) -> Array:
+            steps = (
+                store.reshape(-1, stages, *store.shape[1:]).at[slots].get(mode="promise_in_bounds")
+            )
+            return jax.lax.collapse(steps, 0, 2)
+
+        records = jax.tree.map(read, window.stages)
+        return self._deferred.summed(records, rows, jnp.repeat(moved, stages))
 
     def _row(self, slot: Index, stage: Any) -> Index:
         """Return the row of `Window.stages` that holds one stage of one slot."""
@@ -179,7 +191,7 @@ class RungeKutta:
             if factors:
                 params_part, bar, own = self._deferred.at_stage(record, slope_bar)
                 own = own if batched.may_idle else unless_idle(moved, own)
-                rows = put(rows, self._row(factors.steps, stage), own)
+                rows = put(rows, self._row(factors.place, stage), own)
             elif self._activations:
                 params_part, bar = self._activations.pullback(record)(slope_bar)
             else:
@@ -215,7 +227,7 @@ class RungeKutta:
         if batched.moves_steps:
             time_bars = add(select(moved, time_bars, zeros_like(time_bars)), seen and seen[:2])
         y0_bar = add(y_bar, *z_bars, seen and seen.y0)
-        factors = factors and Factors(factors.steps + 1, rows)
+        factors = factors and Factors(factors.place - 1, rows)
         return Cotangents(y0_bar, carry_bar, params_bar, factors), time_bars
 
     def _pull_increment(self, t0: Time, t1: Time, increment_bar: PyTree) -> tuple[PyTree, Any]:

@@ -36,9 +36,10 @@ class Start(NamedTuple):
 
 
 class Factors(NamedTuple):
-    """What the deferred products of some steps need, with a row for each of their stages."""
+    """The cotangents that the deferred products of some steps need, with a row for each stage."""
 
-    steps: Index
+    # The place among those steps of the next one to be transposed. It counts down to zero.
+    place: Index
     rows: list[Array]
 
 
