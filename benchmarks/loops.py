@@ -3,8 +3,10 @@
 import argparse
 import functools
 import importlib.util
+import multiprocessing
 import os
 import tempfile
+from unittest import mock
 
 import diffrax
 import equinox.internal as eqxi
@@ -12,6 +14,7 @@ import jax
 
 import node_train as nt
 from node_train.backend.scans import with_scans
+from node_train.strategies.allowed import pinned_from_json
 
 from . import loop_workloads
 from .measure import (
@@ -33,10 +36,27 @@ def planned(step, args, budget):
     return plan, functools.partial(step_alone, plan, *args)
 
 
-def real_peak_bytes(plan, args):
+def workload(name):
+    if name in loop_workloads.ROLLOUTS:
+        return loop_workloads.ROLLOUTS[name]()
+    args = loop_workloads.network(16, 128, 128, 16), loop_workloads.starts(64, 16)
+    return getattr(loop_workloads, name), args
+
+
+def peak_here_bytes(name, budget, chosen):
+    step, args = workload(name)
+    plan = nt.plan(step, *args, budget=budget, strategy=pinned_from_json(chosen), progress=False)
     return peak_growth_bytes(lambda: plan.step(*args)) + sum(
         x.nbytes for x in jax.tree.leaves(args)
     )
+
+
+def real_peak_bytes(name, plan):
+    """Measure the plan in a process of its own, where no earlier program blurs its peak."""
+    # Otherwise malloc would keep the warm-up's memory, and the call would seem to need none.
+    settings = mock.patch.dict(os.environ, MALLOC_MMAP_THRESHOLD_="131072")
+    with settings, multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(peak_here_bytes, (name, plan.budget_bytes, plan.candidate.to_json()))
 
 
 def equinox_scan(checkpoints, scan):
@@ -49,10 +69,10 @@ def equinox_scan(checkpoints, scan):
 
 
 def rollout(name):
-    step, args = loop_workloads.ROLLOUTS[name]()
+    step, args = workload(name)
     stock, stock_bytes, _ = compiled(step, *args)
     tight, ours = planned(step, args, budget := stock_bytes // 10)
-    peak_bytes = real_peak_bytes(tight, args)
+    peak_bytes = real_peak_bytes(name, tight)
     calls = {"stock": stock, "tight": ours, "ample": planned(step, args, AMPLE)[1]}
     for count in (counts := (16, 64, tight.loops[0].length)):
         call, size, _ = compiled(with_scans(step, functools.partial(equinox_scan, count)), *args)
@@ -72,10 +92,10 @@ def rollout(name):
 
 def derivative(step, adjoint, share):
     """Plan `step` in a share of the memory that it takes under `adjoint`, or in ample memory."""
-    args = loop_workloads.network(16, 128, 128, 16), loop_workloads.starts(64, 16)
+    _, args = workload(step.__name__)
     stock, stock_bytes, _ = compiled(functools.partial(step, adjoint=adjoint), *args)
     plan, ours = planned(step, args, int(share * stock_bytes) if share else AMPLE)
-    peak_bytes = real_peak_bytes(plan, args)
+    peak_bytes = real_peak_bytes(step.__name__, plan)
     times = side_by_side({"stock": stock, "ours": ours})
     return [
         step.__name__,

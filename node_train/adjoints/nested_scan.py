@@ -21,6 +21,7 @@ Blocks = tuple[int, ...]
 # still names the same scan after the code around it has been edited or moved.
 Nesting = tuple[tuple[int, Blocks], ...]
 
+LONGEST_UNROLLED = 3
 # A block may be this factor off its best size, if it then divides the length.
 _SLACK = 1.5
 _LABEL = re.compile(r"users_(reverse_)?scan(_with_effects)?")
@@ -63,6 +64,10 @@ def nested_scan(
     if size == 1:
         return jax.lax.scan(recomputed(step), carry, xs, length, **options)
 
+    if blocks[-1] == size <= LONGEST_UNROLLED:
+        # The compiler can then overlap the recomputation with the backward pass, and drop what the
+        # last step computes only for the next block.
+        inner = functools.partial(inner, unroll=size)
     count, left = divmod(length, size)
     # The steps that are left over run last, so the backward pass needs their residuals first.
     whole = slice(left, None) if is_reversed else slice(count * size)

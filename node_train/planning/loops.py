@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import Jaxpr
 
-from ..adjoints.nested_scan import Blocks, Nesting, Origin, best_blocks, kept_bytes
+from ..adjoints.nested_scan import LONGEST_UNROLLED, Blocks, Nesting, Origin, best_blocks, kept_bytes
 from ..backend import sources
 from ..backend.jaxprs import inner_jaxprs
 from ..backend.scans import split_outputs
@@ -132,7 +132,8 @@ class Loops:
 
     def _deeper(self, found: _Found, nesting: Nesting) -> Nesting | None:
         """Return `nesting` with the least more recomputation of one loop that saves memory."""
-        options = [(1,), *(self._best(found, nesting, n + 1) for n in range(_MOST_LEVELS))]
+        options = [(size + 1,) for size in range(LONGEST_UNROLLED)]
+        options += [self._best(found, nesting, levels + 1) for levels in range(_MOST_LEVELS)]
         most_bytes = self.kept_bytes(nesting) - _LEAST_SAVING_BYTES
         others = (_with_blocks(nesting, found.loop.length, blocks) for blocks in options)
         return next((other for other in others if self.kept_bytes(other) <= most_bytes), None)
