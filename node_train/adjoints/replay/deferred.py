@@ -26,7 +26,7 @@ _LINEAR = (
 _LAYOUTS = ("broadcast_in_dim", "reshape", "squeeze", "transpose")
 # These are linear in each of their two operands.
 _PRODUCTS = ("dot_general", "conv_general_dilated", "mul")
-# A weight's factors may take up to so many times its own bytes at each stage.
+# A weight's factors have to take less than so many times its own bytes at each stage.
 _MOST_FACTORS = 2
 
 
@@ -79,9 +79,11 @@ class DeferredPullback:
         varying = (n for n in self._weights if n in self._varying)
         for weight in sorted(varying, key=lambda n: -size_bytes(self._types[n])):
             new = set(map(self._unarranged, self._factors_of(weight))) - factors
-            sizes = [size_bytes(self._types[n]) for n in new]
+            new_bytes = size_bytes([self._types[n] for n in new])
             own_bytes = size_bytes(self._types[weight])
-            if own_bytes not in sizes and sum(sizes) <= _MOST_FACTORS * own_bytes:
+            # A single factor is no product, but the cotangent itself or its terms.
+            has_product = len(self._factors_of(weight)) > 1
+            if not new or (has_product and new_bytes < _MOST_FACTORS * own_bytes):
                 factors |= new
                 self._deferred.add(weight)
 
