@@ -12,6 +12,7 @@ from helpers import relative_error
 import node_train as nt
 from node_train.adjoints import ReplayAdjoint
 from node_train.adjoints.replay.deferred import DeferredPullback
+from node_train.adjoints.replay.transposed_weights import with_transposed_weights
 from node_train.strategies.allowed import pinned_from_json
 
 RNG = np.random.default_rng(0)
@@ -75,6 +76,25 @@ def test_the_two_parts_of_a_pullback_add_up_to_the_sum_over_its_stages(name):
     found = [y if x is None else x.sum(0) for x, y in zip(now, later, strict=True)], y_bars
     parts, y_bars = jax.jit(jax.vmap(pull))(ys, bars)
     assert relative_error(found, ([x.sum(0) for x in parts], y_bars)) < 1e-5
+
+
+@pytest.mark.parametrize("layout", ["oi,bi->bo", "io,bi->bo", "bi,io->bo", "bi,oi->bo"])
+def test_transposed_weights_change_no_first_or_second_derivative(layout):
+    def field(weights, y):
+        operands = (y, 2 * weights) if layout.startswith("b") else (2 * weights, y)
+        return jnp.sin(jnp.einsum(layout, *operands))
+
+    def transposed(weights, y):
+        rewritten = with_transposed_weights(field, weights, y)
+        assert rewritten is not field
+        return rewritten(weights, y)
+
+    def derivatives(fn):
+        first = jax.value_and_grad(lambda *args: jnp.sum(fn(*args) ** 2), (0, 1))
+        return jax.jit(lambda *args: jax.jvp(first, args, args))
+
+    args = normal(96, 96) / 9, normal(3, 96)
+    assert relative_error(derivatives(transposed)(*args), derivatives(field)(*args)) < 1e-5
 
 
 def gradient(weights, starts, adjoint=None, **options):

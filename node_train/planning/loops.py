@@ -6,7 +6,14 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import Jaxpr
 
-from ..adjoints.nested_scan import LONGEST_UNROLLED, Blocks, Nesting, Origin, best_blocks, kept_bytes
+from ..adjoints.nested_scan import (
+    LONGEST_UNROLLED,
+    Blocks,
+    Nesting,
+    Origin,
+    best_blocks,
+    kept_bytes,
+)
 from ..backend import sources
 from ..backend.jaxprs import inner_jaxprs
 from ..backend.scans import split_outputs

@@ -20,11 +20,10 @@ _LARGE_STORE_BYTES = 32 * 2**20
 # The next batch's samples finish at other steps than the example's did.
 _PHASE_HEADROOM = 1.5
 _UNLIMITED_BYTES = 2**62
-# Deferred products are timed, or taken without a rival, from so many bytes of weights for each byte
-# of a batch's activations. Smaller weights than these stay in a CPU's nearest cache.
-_MAY_DEFER, _SURE_TO_DEFER, _LEAST_DEFERRED_BYTES = 1, 4, 2**16
+# Smaller weights stay in a CPU's nearest cache, and adding to their gradient costs little.
+_LEAST_DEFERRED_BYTES = 2**16
 # A product that sums over so many samples and stages is as fast as any longer one.
-_PRODUCT_ROWS = 512
+_PRODUCT_ROWS = 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,7 +88,8 @@ class _AbstractReplay(AbstractStrategy):
 
         whole = replay.Layout(self.window, self.checkpoints, self.expected_steps)
         layouts = [(n, replay.phase_layout(steps, whole, steps)) for n, steps in self.phases or ()]
-        return sum(
+        transposed = (s.storage(self.name).weight_bytes for s in solves if s.samples > 1)
+        return bool(self.deferred) * max(transposed, default=0) + sum(
             math.ceil(solve.copies / share) * of(solve, layout)
             for solve in solves
             for share, layout in layouts or [(1, whole)]
@@ -208,34 +208,28 @@ class Activations(_AbstractReplay):
     leads_on_gpu: ClassVar[bool] = True
     evaluates_to_transpose: ClassVar[bool] = False
 
-    def _weights_per_activation(self, solves: Sequence[Solve]) -> float:
-        """Return the bytes of the weights for each byte of a batch's activations at one stage."""
+    def _deferring(self, solves: Sequence[Solve]) -> "Activations | None":
+        """Return this strategy with deferred products, if the weights outweigh the activations."""
         solve = max(solves, key=lambda solve: solve.copies * solve.steps(rejected_too=False))
-        storage = solve.storage(self.name)
-        if not storage.evaluations or storage.weight_bytes < _LEAST_DEFERRED_BYTES:
-            return 0
+        storage, steps = solve.storage(self.name), solve.steps(rejected_too=False)
+        if not storage.evaluations:
+            return None
         stages = storage.evaluations[0]
-        return storage.weight_bytes * stages / max(solve.samples * storage.record_bytes, 1)
-
-    def _deferring(self, solves: Sequence[Solve]) -> "Activations":
-        """Return this strategy with products that are just large enough to be fast."""
-        solve = max(solves, key=lambda solve: solve.copies * solve.steps(rejected_too=False))
-        stages, _ = solve.storage(self.name).evaluations or (1, 0)
-        steps = solve.steps(rejected_too=False)
+        stage_bytes = solve.samples * storage.record_bytes / stages
+        if storage.weight_bytes < max(stage_bytes, _LEAST_DEFERRED_BYTES):
+            return None
         products = math.ceil(steps * stages * solve.samples / _PRODUCT_ROWS)
         return dataclasses.replace(self, deferred=math.ceil(steps / products))
 
     def leads(self, search: Search) -> bool:
-        return super().leads(search) or self._weights_per_activation(search.solves) > _MAY_DEFER
+        return super().leads(search) or bool(self._deferring(search.solves))
 
     def candidates(self, search: Search) -> Iterator[AbstractStrategy | None]:
-        solves = search.solves
-        if (weights := self._weights_per_activation(solves)) > _MAY_DEFER:
-            yield (found := search.largest_fitting(self._deferring(solves)))
-            if found and weights > _SURE_TO_DEFER:
-                return
+        if deferring := self._deferring(search.solves):
+            yield search.largest_fitting(deferring)
         # If steps have to be recomputed, stage inputs put the room to better use.
-        whole = self.best_within(_UNLIMITED_BYTES, solves)
-        is_worth_timing = weights > _MAY_DEFER or search.may_win(whole)
-        if whole.store_bytes(solves) < search.room_bytes() and is_worth_timing:
+        whole = self.best_within(_UNLIMITED_BYTES, search.solves)
+        # The estimates do not tell deferred products from the others.
+        is_worth_timing = deferring or search.may_win(whole)
+        if whole.store_bytes(search.solves) < search.room_bytes() and is_worth_timing:
             yield whole

@@ -24,6 +24,7 @@ from .phases import Phases
 from .problem import Inputs, Problem, extract, has_jumps, looped_subs, scheme_of
 from .runge_kutta import RungeKutta
 from .stepper import Keep, Stepper
+from .transposed_weights import with_transposed_weights
 
 # Stages are unrolled if the state, and one step's activations, are this small.
 _UNROLL_STATE_BYTES = 16 * 2**10
@@ -53,8 +54,9 @@ class ReplayAdjoint(diffrax.AbstractAdjoint):
             to drop those that have finished. Each is a pair of a divisor of the batch size, rising
             from 1, and a window. A phase lasts until the unfinished samples fit into the next.
         deferred: If it is not zero, the products for the weights' gradient are taken out of the
-            loop, and made for so many steps at once. That is faster where the weights outweigh a
-            batch's activations. It needs `keep="activations"`, and acts on explicit Runge-Kutta.
+            loop, and made for so many steps at once. Large matrices also get a transposed copy.
+            That is faster where the weights outweigh a batch's activations. It needs
+            `keep="activations"`, and acts on explicit Runge-Kutta methods.
     """
 
     keep: Keep
@@ -146,10 +148,15 @@ def _stepper(
     inputs: Inputs,
     keep: Keep = "stages",
     varies: Varies | None = None,
+    transposes_weights: bool = False,
 ) -> Stepper:
     """Return the stepper for a batch: `RungeKutta` if the problem has a scheme, or `AnySolver`."""
     varies = varies or Varies([False] * len(inputs.params))
     batched = BatchedProblem(problem, vmaps, inputs, varies)
+    if transposes_weights and problem.scheme:
+        batched.field = with_transposed_weights(
+            batched.field, batched.params, *batched.first_point()
+        )
     return RungeKutta(batched, problem.scheme, keep) if problem.scheme else AnySolver(batched, keep)
 
 
@@ -210,7 +217,9 @@ def _run(
 
     def phases(inputs: Inputs, perturbed: Any = None) -> Phases:
         options = {"keep": keep, "varies": _varies(vmaps, inputs, perturbed)} if perturbed else {}
-        stepper_for = functools.partial(_stepper, problem, **options)
+        stepper_for = functools.partial(
+            _stepper, problem, transposes_weights=bool(layout.deferred), **options
+        )
         return Phases.of(stepper_for, vmaps, inputs, layout, narrowing, capacity)
 
     @eqx.filter_custom_vjp

@@ -177,7 +177,9 @@ class DeferredPullback:
             if value not in self._varying:
                 return self._listing.compute({}, [value])[0]
             if not (maker := self._summable_maker(value)):
-                return stacked[value].sum(0)
+                # On a CPU a product is several times faster than a sum over the first axis.
+                ones = jnp.ones(len(counts), stacked[value].dtype)
+                return jnp.tensordot(ones, stacked[value], 1, precision="highest")
             if self._is_contraction(maker):
                 return _contracted(maker, *(stacked[n] for n in maker.inputs))
             return maker(list(map(total, maker.inputs)))[0]
