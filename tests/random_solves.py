@@ -100,11 +100,12 @@ class Program:
             program = dataclasses.replace(program, solver=solver, dtypes=DTYPES[0])
         # Alternating by fours, so that each feature meets both.
         keep = ("stages", "activations")[(seed // 4 + seed) % 2]
+        deferred = 2 * (keep == "activations" and seed % 3 > 0)
         return dataclasses.replace(
             program,
             controller="constant" if is_fixed or is_listed else program.controller,
             save=str(rng.choice(STEP_SAVES)) if has["steps"] else program.save,
-            adjoints=(dataclasses.replace(program.adjoints[0], keep=keep),),
+            adjoints=(dataclasses.replace(program.adjoints[0], keep=keep, deferred=deferred),),
             terms=terms,
             event=str(rng.choice(EVENTS[1:])) if has["event"] else None,
             is_timed=is_timed,
