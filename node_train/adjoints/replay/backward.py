@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -137,6 +138,44 @@ def reverse(
     return jax.lax.while_loop(lambda carry: carry[0], last_tape, first)[-1]
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Groups:
+    """Transposes a window's steps `length` at a time, and then makes their deferred products."""
+
+    stepper: RungeKutta
+    tape: Tape
+    window: Any
+    slots: int
+    length: int
+
+    def reverse(
+        self, over_steps: Callable, start: Index, stop: Index, reached: BackwardCarry
+    ) -> BackwardCarry:
+        """Return `over_steps(start, stop, window, reached)`, with its products deferred."""
+        count = (stop - start + self.length - 1) // self.length
+
+        def group(done: Index, carry: tuple[BackwardCarry, list[Array]]) -> tuple:
+            reached, rows = carry
+            # Only the first group can be short, and the rows that it leaves are still blank.
+            first = start + (count - 1 - done) * self.length
+            last = jnp.minimum(first + self.length, stop)
+            bars = reached.bars._replace(factors=Factors(last - first - 1, rows))
+            reached = over_steps(first, last, self.window, reached._replace(bars=bars))
+            assert reached.bars.factors
+            bars, rows = reached.bars, reached.bars.factors.rows
+            params = accumulate(bars.params, self._products(first, last, rows))
+            return reached._replace(bars=bars._replace(params=params, factors=None)), rows
+
+        carry = reached, self.stepper.blank_rows(self.length)
+        return jax.lax.fori_loop(jnp.int32(0), count, group, carry)[0]
+
+    def _products(self, first: Index, last: Index, rows: list[Array]) -> PyTree:
+        steps = first + jnp.arange(self.length, dtype=jnp.int32)
+        t0, t1 = jax.vmap(self.tape.step)(steps)
+        moved = (steps < last) & (t1 > t0).any(tuple(range(1, t0.ndim)))
+        return self.stepper.products(self.window, steps % self.slots, moved, rows)
+
+
 def _over_tape(
     stepper: Stepper,
     layout: Layout,
@@ -189,30 +228,10 @@ def _over_tape(
         start: Index, stop: Index, window: PyTree, reached: BackwardCarry
     ) -> BackwardCarry:
         stop, length = jnp.minimum(stop, tape.useful), min(layout.deferred, size)
-        if not (length and isinstance(stepper, RungeKutta)):
-            return over_steps(start, stop, window, reached)
-        count = (stop - start + length - 1) // length
-
-        def group(done: Index, carry: tuple[BackwardCarry, list[Array]]) -> tuple:
-            """Transpose up to `length` steps, and then make their products for the params."""
-            reached, rows = carry
-            # Only the first group can be short, and the rows that it leaves are still blank.
-            first = start + (count - 1 - done) * length
-            last = jnp.minimum(first + length, stop)
-            bars = reached.bars._replace(factors=Factors(last - first - 1, rows))
-            reached = over_steps(first, last, window, reached._replace(bars=bars))
-            assert reached.bars.factors
-            rows, numbers = reached.bars.factors.rows, first + jnp.arange(length, dtype=jnp.int32)
-            t0, t1 = jax.vmap(tape.step)(numbers)
-            moved = (numbers < last) & (t1 > t0).any(tuple(range(1, t0.ndim)))
-            products = stepper.products(window, numbers % size, moved, rows)
-            bars = reached.bars._replace(
-                params=accumulate(reached.bars.params, products), factors=None
-            )
-            return reached._replace(bars=bars), rows
-
-        carry = reached, stepper.blank_rows(length)
-        return jax.lax.fori_loop(jnp.int32(0), count, group, carry)[0]
+        if length and isinstance(stepper, RungeKutta):
+            groups = _Groups(stepper, tape, window, size, length)
+            return groups.reverse(over_steps, start, stop, reached)
+        return over_steps(start, stop, window, reached)
 
     if memory.stack is None:
         reached = over_window(jnp.int32(0), steps, memory.window, reached)
