@@ -1,6 +1,7 @@
 """Small problems that several test files share."""
 
 import contextlib
+import importlib.util
 import json
 import os
 import resource
@@ -15,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from jax.flatten_util import ravel_pytree
 
 import node_train as nt
@@ -22,6 +24,9 @@ from node_train.runs.records import PlanRecord
 
 ROOT = Path(__file__).parents[1]
 MEASURES_MEMORY = sys.platform == "linux"
+has_targets = pytest.mark.skipif(
+    not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs the targets extra"
+)
 KEY = jax.random.key(0)
 SOME_PLAN = PlanRecord(
     strategy="stages",

@@ -1,6 +1,5 @@
 """What holds a step's memory, and how large a batch fits."""
 
-import importlib.util
 import inspect
 import re
 import types
@@ -12,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import KEY, decay_model
+from helpers import KEY, decay_model, has_targets
 
 import node_train as nt
 from node_train.planning.largest import largest_within
@@ -22,9 +21,6 @@ from node_train.planning.tracing import TracedStep
 from node_train.training.dry_run import dry_run
 
 MIB = 2**20
-has_targets = pytest.mark.skipif(
-    not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs the targets extra"
-)
 
 
 def ends(field, y0):

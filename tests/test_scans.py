@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import relative_error
+from helpers import has_targets, relative_error
 from jax.lax import scan
 
 import node_train as nt
 from node_train.adjoints.nested_scan import NestScans, best_blocks, kept_bytes
 from node_train.backend.jaxprs import has_any
 from node_train.backend.scans import with_scans
-from node_train.strategies.allowed import pinned_from_json
+from node_train.strategies.allowed import AllowedStrategies, pinned_from_json
 
 MIB = 2**20
 RNG = np.random.default_rng(0)
@@ -103,6 +103,13 @@ def in_two_scans(weights, y):
     return scan(lambda y, _: (rollout(weights, y, 100), None), y, length=4)[0]
 
 
+def in_a_recursive_helper(weights, y, lengths=(2, 3, 300, 2)):
+    if not lengths:
+        return advance(weights, y)
+    inner = jax.checkpoint(lambda y: in_a_recursive_helper(weights, y, lengths[1:]))
+    return scan(lambda y, _: (inner(y), None), y, length=lengths[0])[0]
+
+
 def under_vmap(weights, y):
     return jax.vmap(rollout, (None, 0))(weights, y)
 
@@ -142,12 +149,15 @@ def in_flax(weights, y):
     return nn.scan(Cell, length=400)().apply({}, y, None)[0]
 
 
-@pytest.mark.wide_cases("checkpointed", "with_a", "with_solves", "in_a_field", "in_flax")
+@pytest.mark.wide_cases(
+    "checkpointed", "in_a_rec", "with_a", "with_solves", "in_a_field", "in_flax"
+)
 @pytest.mark.parametrize(
     "end",
     [
         in_fori_loop,
         in_two_scans,
+        in_a_recursive_helper,
         under_vmap,
         checkpointed,
         with_a_gradient,
@@ -215,6 +225,13 @@ def test_a_refusal_names_a_budget_that_works():
     assert_same_gradient(plan(step, refusal.value.minimum_bytes), step)
 
 
+@has_targets
+@pytest.mark.wide
+def test_a_scan_is_planned_for_an_absent_gpu():
+    found = plan(gradient_of(rollout), "10MiB", target="h100")
+    assert found.loops[0].blocks and found.predicted_bytes < 2 * MIB
+
+
 @pytest.mark.wide
 def test_the_largest_batch_counts_on_recomputed_scans():
     samples = nt.largest_batch(step := gradient_of(rollout), WEIGHTS, STARTS, budget="8MiB")
@@ -241,3 +258,10 @@ def test_training_with_a_scan_in_the_loss_does_not_depend_on_the_budget(tmp_path
     tight, ample = fit("5MiB"), fit("1GiB")
     assert tight.plan.loops[0].blocks and tight.plan.predicted_bytes < 2 * MIB
     assert relative_error(tight.model - WEIGHTS, ample.model - WEIGHTS) < 1e-4
+
+
+def test_a_resumed_run_keeps_the_blocks_that_it_had():
+    stored = {"strategy": "none", "scans": [[400, [8]]]}
+    automatic = AllowedStrategies.of("auto")
+    assert automatic.restore(stored).scans == ((400, (8,)),)
+    assert not automatic.narrowed(stored).is_timed

@@ -42,30 +42,36 @@ class _Found(NamedTuple):
 
     loop: Loop
     is_transposed: bool
-    # The nearest scan around it.
-    parent: Loop | None
+    # The lengths of the scans around it, outermost first.
+    around: tuple[int, ...]
     carry_bytes: int
     # Its residuals, and any outputs that the user stacks.
     stacked_bytes: int
+
+    @property
+    def inside(self) -> tuple[int, ...]:
+        """What the scans in its body have as `around`."""
+        return (*self.around, self.loop.length)
 
 
 def _size_bytes(types: Sequence[Any]) -> int:
     return sum(x.size * x.dtype.itemsize for x in types if hasattr(x, "dtype"))
 
 
-def _equations(jaxpr: Jaxpr, source: str, parent: Loop | None) -> Iterator[_Found]:
+def _equations(jaxpr: Jaxpr, source: str, around: tuple[int, ...]) -> Iterator[_Found]:
     for equation in jaxpr.eqns:
         if not (inner := list(inner_jaxprs(equation))):
             continue
         frames = sources.frames_of(equation)
         own = next(iter(sources.users_lines(frames) + sources.models_lines(frames)), source)
-        around = parent
+        inside = around
         if origin := Origin.of(equation):
-            around = Loop(own, equation.params["length"], (), origin.has_effects)
+            loop = Loop(own, equation.params["length"], (), origin.has_effects)
             sizes = map(_size_bytes, split_outputs(equation))
-            yield _Found(around, origin.is_transposed, parent, *sizes)
+            yield (found := _Found(loop, origin.is_transposed, around, *sizes))
+            inside = found.inside
         for each in inner:
-            yield from _equations(each, own, around)
+            yield from _equations(each, own, inside)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,14 +83,14 @@ class Loops:
     @classmethod
     def of(cls, jaxpr: Jaxpr, step_line: str) -> "Loops":
         """Return the loops of a step that was traced with its scans as written."""
-        equations = list(_equations(jaxpr, step_line, None))
+        equations = list(_equations(jaxpr, step_line, ()))
         # A backward scan does not always have the source line of its forward scan.
         lengths = {each.loop.length for each in equations if each.is_transposed}
-        largest: dict[Loop, _Found] = {}
+        largest: dict[tuple, _Found] = {}
         for each in equations:
             if each.loop.length in lengths and not each.is_transposed:
-                known = largest.setdefault(each.loop, each)
-                largest[each.loop] = max(known, each, key=lambda x: x.stacked_bytes)
+                known = largest.setdefault(key := (each.loop, each.around), each)
+                largest[key] = max(known, each, key=lambda x: x.stacked_bytes)
         return cls(tuple(each for each in largest.values() if each.loop.length > 1))
 
     def __bool__(self) -> bool:
@@ -92,7 +98,8 @@ class Loops:
 
     def listed(self, nesting: Nesting) -> tuple[Loop, ...]:
         """Return each loop with the blocks that `nesting` gives it."""
-        return tuple(each.loop._replace(blocks=_blocks(each.loop, nesting)) for each in self._found)
+        loops = dict.fromkeys(each.loop for each in self._found)
+        return tuple(loop._replace(blocks=_blocks(loop, nesting)) for loop in loops)
 
     def kept_bytes(self, nesting: Nesting) -> int:
         """Return about how many bytes all the loops keep for the backward pass."""
@@ -114,11 +121,11 @@ class Loops:
         return nesting
 
     def _outermost(self) -> list[_Found]:
-        loops = {each.loop for each in self._found}
-        return [x for x in self._found if x.parent not in loops or x.parent == x.loop]
+        bodies = {each.inside for each in self._found}
+        return [each for each in self._found if each.around not in bodies]
 
     def _inside(self, outer: _Found) -> list[_Found]:
-        return [each for each in self._found if each.parent == outer.loop != each.loop]
+        return [each for each in self._found if each.around == outer.inside]
 
     def _step_bytes(self, found: _Found, nesting: Nesting) -> int:
         """Return the residuals of one step, which include what the scans inside it keep."""

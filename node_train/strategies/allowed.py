@@ -92,6 +92,8 @@ class AllowedStrategies:
 
         `winner` is a candidate's JSON. Timing the other strategies again would not pay.
         """
+        if winner["strategy"] == NO_STRATEGY.name:
+            return dataclasses.replace(self, is_timed=False)
         if not (found := self._find(winner["strategy"])):
             return self
         return dataclasses.replace(
@@ -100,6 +102,8 @@ class AllowedStrategies:
 
     def restore(self, stored: Mapping[str, Any]) -> Candidate | None:
         """Return the candidate that `Candidate.to_json` wrote, or None if it is not allowed."""
+        if stored["strategy"] == NO_STRATEGY.name and "scans" in stored:
+            return Candidate.from_json(NO_STRATEGY, stored)
         if not (found := self._find(stored["strategy"])):
             return None
         restored = Candidate.from_json(found, stored)

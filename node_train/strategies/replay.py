@@ -225,7 +225,10 @@ class Activations(_AbstractReplay):
         return super().leads(search) or bool(self._deferring(search.solves))
 
     def candidates(self, search: Search) -> Iterator[AbstractStrategy | None]:
-        if deferring := self._deferring(search.solves):
+        deferring = self._deferring(search.solves)
+        sized = deferring and deferring.best_within(search.room_bytes(), search.solves)
+        # Recomputing a step more than once costs more than deferring saves.
+        if deferring and sized and (sized.recomputation(search.solves) or 0) <= 1:
             yield search.largest_fitting(deferring)
         # If steps have to be recomputed, stage inputs put the room to better use.
         whole = self.best_within(_UNLIMITED_BYTES, search.solves)
