@@ -62,6 +62,15 @@ def test_the_warm_ups_workspace_does_not_hide_the_next(meter):
         assert meter.peak_bytes() == pytest.approx(SIZE, rel=0.2)
 
 
+def test_a_workspace_that_another_thread_kept_is_no_part_of_a_steps_peak(meter):
+    meter.expect(types.SimpleNamespace(needed_bytes=SIZE, fresh_bytes=SIZE))
+    meter.measure_from_here(0)
+    with workspace():
+        meter.run(lambda: workspace().close(), is_warm_up=True)
+    assert meter.warm_up_peak_bytes == pytest.approx(SIZE, rel=0.2)
+    assert meter.peak_bytes() == pytest.approx(2 * SIZE, rel=0.2)
+
+
 def test_garbage_that_is_collected_during_training_does_not_hide_the_peak(meter):
     gc.collect()
     cycle = [workspace()]

@@ -237,11 +237,14 @@ class CpuMemory:
         """Return `call()`, and record its peak in `warm_up_peak_bytes`.
 
         A workspace that malloc kept is resident already. If the call `may_reuse` one, only malloc's
-        own count shows that, so the count is polled too.
+        own count shows that, so the count is polled too. If the call runs on another thread, it
+        takes a workspace of its own, and the one that was kept is no part of its peak.
         """
         before = self._allocated_bytes() if may_reuse else 0
+        start_bytes = (self._base_bytes or 0) + self._live_bytes
+        kept_bytes = max(self._status_bytes(b"VmRSS:") - start_bytes, 0) if before else 0
         result, highest = highest_during(call, self._allocated_bytes) if before else (call(), 0)
-        peaks = self._recent_peak_bytes(), self._live_bytes + highest - before
+        peaks = self._recent_peak_bytes() - kept_bytes, self._live_bytes + highest - before
         self.warm_up_peak_bytes = max(self.warm_up_peak_bytes or 0, *peaks)
         return result
 
