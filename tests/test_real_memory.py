@@ -133,7 +133,10 @@ print(json.dumps([peak_growth_bytes(call), budget]))
 
 @pytest.mark.wide
 @pytest.mark.parametrize("where", ["branch", "one solve", "strided convolution"])
-def test_the_budget_covers_scratch_space_that_planning_does_not_see_in_a_run(where):
+def test_the_budget_covers_scratch_space_that_planning_does_not_see_in_a_run(where, monkeypatch):
+    if where == "one solve":
+        # No plan runs this program, so malloc would keep freed blocks and blur the peak both ways.
+        monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "131072")
     peak, budget = in_fresh_process(UNSEEN, where)
     # The convolution fits by taking no scratch space, and the others by having room for theirs.
     assert peak <= budget and (peak > 2**22 or where == "strided convolution")
