@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
 
@@ -17,7 +18,10 @@ class Operation(NamedTuple):
     def __call__(self, operands: Sequence[Any], **changes: Any) -> list[Any]:
         """Return its results on `operands`, with `changes` to its parameters."""
         equation, primitive = self.equation, self.equation.primitive
-        with equation.ctx.manager:
+        # The user's own lines have to reach the compiler, for the list of the largest buffers.
+        source = equation.source_info
+        names = source_info_util.current_name_stack() + source.name_stack
+        with source_info_util.user_context(source.traceback, name_stack=names), equation.ctx.manager:
             made = primitive.bind(*operands, **primitive.get_bind_params(equation.params | changes))
         return made if primitive.multiple_results else [made]
 
@@ -32,6 +36,10 @@ class Listing:
         self._numbers = itertools.count()
         self.arguments = [self._give(x) for x in arguments]
         self.results = self._inline(closed, self.arguments)
+        # The abstract values of the arguments, and of all that the operations make.
+        self.types: dict[int, Any] = dict(zip(self.arguments, closed.in_avals, strict=True))
+        for equation, _, outputs in self.operations:
+            self.types |= zip(outputs, (v.aval for v in equation.outvars), strict=True)
 
     def _give(self, value: Any) -> int:
         """Give a number to a value that no operation makes, and return the number."""

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from .cpu import convolution, kernels
+from .cpu import convolution, kernels, reductions, wide_convolution
 from .jaxprs import equations, unclosed
 
 
@@ -23,6 +23,7 @@ class CompileOptions(enum.Flag):
     COMMAND_BUFFERS = enum.auto()
     CHANNELS_LAST = enum.auto()
     DIRECT_CONVOLUTIONS = enum.auto()
+    MERGED_AXES = enum.auto()
 
     def to_json(self) -> list[str]:
         return [str(flag.name).lower() for flag in self]
@@ -43,6 +44,7 @@ _WORDS = {
     CompileOptions.COMMAND_BUFFERS: "loops in command buffers",
     CompileOptions.CHANNELS_LAST: "channels last",
     CompileOptions.DIRECT_CONVOLUTIONS: "convolutions without scratch space",
+    CompileOptions.MERGED_AXES: "sums over merged axes",
 }
 # XLA's usual schedulers start each segment's recomputation early, which undoes the saving.
 MEMORY_FIRST: dict[str, dict[str, Any]] = {
@@ -51,8 +53,8 @@ MEMORY_FIRST: dict[str, dict[str, Any]] = {
 }
 _LIBRARY = "xla_cpu_experimental_ynn_fusion_type"
 _PASSES = "xla_disable_hlo_passes"
-# From so many channels on both sides, a product is faster than XLA's own convolution again.
-_MANY_CHANNELS = 64
+# Later versions have a convolution that is as fast as a product, given enough channels.
+_PRODUCTS_ALWAYS_WIN = jax.__version_info__ < (0, 12)
 # YNNPACK is faster at reductions of so many elements, by less than it is slower at shorter ones.
 _LONG_REDUCTION, _SHORT_WEIGHT = 1024, 4
 # Later versions make kernels of small loops by themselves.
@@ -113,14 +115,17 @@ class SuitableOptions:
             last = CompileOptions.CHANNELS_LAST
             possible |= last | CompileOptions.DIRECT_CONVOLUTIONS
             likeliest |= last
-        if convolutions := list(filter(_is_rewritable, convolutions)):
+        if products := list(filter(_becomes_product, convolutions)):
             possible |= CompileOptions.PRODUCTS
-            narrow = _share_of_work(convolutions, convolution.FEW_CHANNELS)
-            wide = 1 - _share_of_work(convolutions, _MANY_CHANNELS - 1)
-            if narrow + wide >= 0.5:
+            share = functools.partial(_share_of_work, products)
+            if _PRODUCTS_ALWAYS_WIN or share(wide_convolution.SOME_CHANNELS) >= 0.5:
                 likeliest |= CompileOptions.PRODUCTS
-            if narrow >= 0.9:
+            if share(wide_convolution.FEW_CHANNELS) >= 0.9:
                 settled |= CompileOptions.PRODUCTS
+        # Merging an axis that is sharded would gather the whole array.
+        if not is_shared and any(map(_has_axes_to_merge, equations(jaxpr))):
+            possible |= CompileOptions.MERGED_AXES
+            likeliest |= CompileOptions.MERGED_AXES
         # XLA aborts when it partitions a kernel's call between devices.
         if _NEEDS_KERNELS and not is_shared and kernels.would_matter(jaxpr):
             possible |= CompileOptions.ONE_KERNEL
@@ -140,6 +145,7 @@ class SuitableOptions:
         flags = self.possible if thorough else self.possible & ~self.settled
         # These two are toggled only to save memory.
         flags &= ~(CompileOptions.CHANNELS_LAST | CompileOptions.DIRECT_CONVOLUTIONS)
+        flags &= ~CompileOptions.MERGED_AXES  # It never loses.
         if CompileOptions.DIRECT_CONVOLUTIONS in options:
             flags &= ~CompileOptions.PRODUCTS
         # A kernel calls no library in any case.
@@ -169,8 +175,19 @@ def _shapes(equation: JaxprEqn) -> list[Any]:
     return [v.aval for v in (*equation.invars, *equation.outvars)]
 
 
-def _is_rewritable(equation: JaxprEqn) -> bool:
-    return convolution.can_rewrite(*_shapes(equation), **equation.params)
+def _has_axes_to_merge(equation: JaxprEqn) -> bool:
+    return equation.primitive in reductions.PRIMITIVES and reductions.gains_from_merging(
+        _shapes(equation)[0].shape, equation.params["axes"]
+    )
+
+
+def _becomes_product(equation: JaxprEqn) -> bool:
+    """Return whether the option `PRODUCTS` changes a convolution whose channels would be last."""
+    shapes, params = _shapes(equation), equation.params
+    return convolution.can_rewrite(*shapes, **params) and (
+        wide_convolution.suits_product(*shapes, **params)
+        or wide_convolution.prefers_channels_first(*shapes, **params)
+    )
 
 
 def _work(equation: JaxprEqn) -> int:

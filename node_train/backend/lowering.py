@@ -15,7 +15,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func, stablehlo
 
 from .compile_options import CompileOptions
-from .cpu import convolution, kernels, wide_convolution
+from .cpu import convolution, kernels, reductions, wide_convolution
 from .effects import CALLBACKS
 
 _CONVOLUTION_OPTIONS = (
@@ -38,6 +38,8 @@ def lower(traced: Any, options: CompileOptions, *, keeps_callbacks: bool = True)
         rules += [(each, _without_callback) for each in lowered if each.name in CALLBACKS]
     if options & _CONVOLUTION_OPTIONS:
         rules.append((conv_general_dilated_p, functools.partial(_convolution, options)))
+    if CompileOptions.MERGED_AXES in options:
+        rules += [(each, functools.partial(_reduction, each)) for each in reductions.PRIMITIVES]
     if CompileOptions.ONE_KERNEL in options:
         rules.append((while_p, _as_one_kernel))
     if not rules:
@@ -62,6 +64,14 @@ def _usual_rule(primitive: Any) -> Any:
     return (on_cpu.get(primitive) or mlir._lowerings[primitive]).rule
 
 
+def _reduction(primitive: Any, context: Any, operand: Any, **params: Any) -> Any:
+    rule = _usual_rule(primitive)
+    if reductions.gains_from_merging(context.avals_in[0].shape, params["axes"]):
+        merged = functools.partial(reductions.merged, primitive)
+        rule = mlir.lower_fun(merged, multiple_results=False)
+    return rule(context, operand, **params)
+
+
 def _convolution(options: CompileOptions, context: Any, *operands: Any, **params: Any) -> Any:
     rewrite = _rewrite_for(options, [*context.avals_in, *context.avals_out], params)
     rule = _usual_rule(conv_general_dilated_p)
@@ -78,7 +88,7 @@ def _rewrite_for(options: CompileOptions, shapes: list[Any], params: dict[str, A
     as_product = CompileOptions.PRODUCTS in options and convolution.can_rewrite(*shapes, **params)
     if CompileOptions.CHANNELS_LAST not in options or params.get("out_sharding") is not None:
         return convolution.convolve if as_product else None
-    if as_product and convolution.fewer_channels(*shapes, **params) <= convolution.FEW_CHANNELS:
+    if as_product and wide_convolution.prefers_channels_first(*shapes, **params):
         return convolution.convolve
     as_product = as_product and wide_convolution.suits_product(*shapes, **params)
     is_last = params["dimension_numbers"] == wide_convolution.channels_last(shapes[0].ndim - 2)

@@ -22,8 +22,9 @@ _PHASE_HEADROOM = 1.5
 _UNLIMITED_BYTES = 2**62
 # Smaller weights stay in a CPU's nearest cache, and adding to their gradient costs little.
 _LEAST_DEFERRED_BYTES = 2**16
-# A product that sums over so many samples and stages is as fast as any longer one.
-_PRODUCT_ROWS = 256
+# A product that sums over so many samples and stages is as fast as any longer one. On a GPU each
+# product also costs a launch.
+_PRODUCT_ROWS_ON_CPU, _PRODUCT_ROWS_ON_GPU = 256, 4096
 
 
 @dataclasses.dataclass(frozen=True)
@@ -208,9 +209,9 @@ class Activations(_AbstractReplay):
     leads_on_gpu: ClassVar[bool] = True
     evaluates_to_transpose: ClassVar[bool] = False
 
-    def _deferring(self, solves: Sequence[Solve]) -> "Activations | None":
+    def _deferring(self, search: Search) -> "Activations | None":
         """Return this strategy with deferred products, if the weights outweigh the activations."""
-        solve = max(solves, key=lambda solve: solve.copies * solve.steps(rejected_too=False))
+        solve = max(search.solves, key=lambda solve: solve.copies * solve.steps(rejected_too=False))
         storage, steps = solve.storage(self.name), solve.steps(rejected_too=False)
         if not storage.evaluations:
             return None
@@ -218,14 +219,15 @@ class Activations(_AbstractReplay):
         stage_bytes = solve.samples * storage.record_bytes / stages
         if storage.weight_bytes < max(stage_bytes, _LEAST_DEFERRED_BYTES):
             return None
-        products = math.ceil(steps * stages * solve.samples / _PRODUCT_ROWS)
+        rows = _PRODUCT_ROWS_ON_CPU if search.on_cpu else _PRODUCT_ROWS_ON_GPU
+        products = math.ceil(steps * stages * solve.samples / rows)
         return dataclasses.replace(self, deferred=math.ceil(steps / products))
 
     def leads(self, search: Search) -> bool:
-        return super().leads(search) or bool(self._deferring(search.solves))
+        return super().leads(search) or bool(self._deferring(search))
 
     def candidates(self, search: Search) -> Iterator[AbstractStrategy | None]:
-        deferring = self._deferring(search.solves)
+        deferring = self._deferring(search)
         sized = deferring and deferring.best_within(search.room_bytes(), search.solves)
         # Recomputing a step more than once costs more than deferring saves.
         if deferring and sized and (sized.recomputation(search.solves) or 0) <= 1:

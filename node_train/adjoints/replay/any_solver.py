@@ -129,7 +129,8 @@ class AnySolver:
     def has_nonfinite_record(self, window: Window, slot: Index) -> Bool[Array, ""] | None:
         if not self._records_rejections:
             return None
-        return ~(at(window.is_finite, slot) & _all_finite(_floats(at(window.residuals, slot))))
+        record = [x[None] for x in at(window.residuals, slot)]
+        return ~at(window.is_finite, slot) | self._records.has_nonfinite(record)
 
     def recorded(self, window: Window, slot: Index, t0: Time, t1: Time) -> Step:
         y0, slopes = at(window.interpolants, slot) or (None, [])

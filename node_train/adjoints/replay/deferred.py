@@ -69,9 +69,7 @@ class DeferredPullback:
         self._varying = listing.depending_on(listing.arguments)
         self._in_loop = {n for each in listing.needed_for(self._others) for n in each.outputs}
         self._makers = {n: each for each in listing.operations for n in each.outputs}
-        self._types: dict[int, Any] = dict(zip(listing.arguments, closed.in_avals, strict=True))
-        for equation, _, outputs in listing.operations:
-            self._types |= zip(outputs, (v.aval for v in equation.outvars), strict=True)
+        self._types = listing.types
 
         factors: set[int] = set()
         self._deferred: set[int] = set()

@@ -3,7 +3,6 @@
 import functools
 from typing import Any, NamedTuple, final
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, PyTree
@@ -164,9 +163,8 @@ class RungeKutta:
         if not (self._activations and self.batched.may_idle and self.batched.problem.adaptive):
             return None
         count = len(self._scheme.evaluated)
-        stores = filter(eqx.is_inexact_array, jax.tree.leaves(window.stages))
-        rows = [jax.lax.dynamic_slice_in_dim(x, slot * count, count) for x in stores]
-        return ~jnp.array([jnp.isfinite(x).all() for x in rows], bool).all()
+        rows = [jax.lax.dynamic_slice_in_dim(x, slot * count, count) for x in window.stages]
+        return self._activations.has_nonfinite(rows)
 
     def recorded(self, window: Window, slot: Index, t0: Time, t1: Time) -> Step:
         y0, *slopes = at(window.interpolants, slot) or zeros_like(
@@ -184,6 +182,8 @@ class RungeKutta:
         # A sample that sat this step out has t0 == t1, and hands its slope on untouched.
         moved = t1 > t0
         stepped_bar = unless_idle(moved, y_bar)
+        # Unrolled stages write their factors together, because each write is a kernel of its own.
+        unwritten: list[list[Array]] = []
 
         def pull(stage: Any, cotangent: tuple[Time, PyTree], carry: tuple) -> PyTree:
             (t, slope_bar), (sums, rows) = cotangent, carry
@@ -191,7 +191,10 @@ class RungeKutta:
             if factors:
                 params_part, bar, own = self._deferred.at_stage(record, slope_bar)
                 own = own if batched.may_idle else unless_idle(moved, own)
-                rows = put(rows, self._row(factors.place, stage), own)
+                if scheme.unroll:
+                    unwritten.insert(0, own)
+                else:
+                    rows = put(rows, self._row(factors.place, stage), own)
             elif self._activations:
                 params_part, bar = self._activations.pullback(record)(slope_bar)
             else:
@@ -215,6 +218,12 @@ class RungeKutta:
         z_bars, first_bar, ((params_bar, time_bars, increment_bar), rows) = scheme.transpose(
             pull, t0, t1, stepped_bar, slope_bars, (sums, factors and factors.rows)
         )
+        if factors and unwritten:
+            first = self._row(factors.place, scheme.evaluated.start)
+            rows = [
+                jax.lax.dynamic_update_slice_in_dim(store, jnp.stack(own), first, 0)
+                for store, *own in zip(rows, *unwritten, strict=True)
+            ]
         if scheme.fsal:
             carry_bar = select(moved, first_bar, carry_bar)
 

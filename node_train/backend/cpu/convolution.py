@@ -16,8 +16,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-# With so few channels on one side, as in an image, it does not pay to put channels last.
-FEW_CHANNELS = 4
 # Each shift is an operation to compile, and a copy of the input to hold.
 _MOST_SHIFTS = 64
 # In narrower types, a sum of products would be rounded more often than the convolution is.

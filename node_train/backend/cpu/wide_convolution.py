@@ -16,6 +16,12 @@ import numpy as np
 from jax.extend.core import Literal
 from jaxtyping import Array, Float
 
+from .convolution import fewer_channels
+
+# With so few channels on one side, as in an image, it does not pay to put channels last.
+FEW_CHANNELS = 4
+# Nor does it up to so many, if the convolution cannot then be a product.
+SOME_CHANNELS = 16
 # Each shift is a copy to hold.
 _MOST_SHIFTS = 7
 
@@ -37,6 +43,12 @@ def suits_product(lhs: Any, rhs: Any, out: Any, **params: Any) -> bool:
     taps = [rhs.shape[axis] for axis in numbers.rhs_spec[2:]]
     places = [out.shape[axis] for axis in numbers.out_spec[2:]]
     return is_plain and len(taps) == 2 and max(min(taps, places, key=math.prod)) <= _MOST_SHIFTS
+
+
+def prefers_channels_first(lhs: Any, rhs: Any, out: Any, **params: Any) -> bool:
+    """Return whether `convolution.convolve` is faster than `convolve`, given that it applies."""
+    most = FEW_CHANNELS if suits_product(lhs, rhs, out, **params) else SOME_CHANNELS
+    return fewer_channels(lhs, rhs, out, **params) <= most
 
 
 def convolve(lhs: Array, rhs: Array, *, as_product: bool, **params: Any) -> Array:
