@@ -30,6 +30,7 @@ from .gpu_speed_checks import (
     FULL_SHARE,
     SPEEDS,
     command_buffers,
+    deferred_products,
     real_peak_bytes,
     segmented,
     tight_budget,
@@ -330,6 +331,7 @@ ALONE = (
     full_card,
     host_copies,
     command_buffers,
+    deferred_products,
     *SPEEDS,
     segmented,
 )

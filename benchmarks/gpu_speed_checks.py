@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import importlib.util
+import itertools
 import math
 
 import diffrax
@@ -13,11 +14,12 @@ import node_train as nt
 from node_train.backend.compile_options import PLAIN, CompileOptions
 from node_train.backend.polling import highest_during
 from node_train.strategies.candidate import Candidate
-from node_train.strategies.replay import Stages
+from node_train.strategies.replay import Activations, Stages
 
-from . import floor, harder_workloads, workloads
+from . import against_scan, floor, harder_workloads, workloads
 from .measure import MIB, against_counts, compiled, peak_growth_bytes, relative_error, side_by_side
 
+BUFFERED = CompileOptions.COMMAND_BUFFERS
 IN_TORCH = ("series", "potential", "ode_net")
 MOST_DIFFERENCE = 1e-2
 # A plan fills its budget if a second workspace of its size would not fit.
@@ -170,16 +172,40 @@ def command_buffers(small, scratch):
     passed = True
     for kind, work in works.items():
         args, calls, notes = (work.model, work.y0), {}, []
-        for name, options in {"plain": PLAIN, "buffered": CompileOptions.COMMAND_BUFFERS}.items():
+        for name, options in {"plain": PLAIN, "buffered": BUFFERED}.items():
             plan = nt.plan(work.gradient, *args, strategy=Candidate(Stages(128, 2, 384), options))
             calls[name] = functools.partial(plan.step, *args)
             notes += plan.notes
         error = relative_error(calls["buffered"](), calls["plain"]())
         # The planner drops an option that XLA refuses, and the two would then be one program.
-        is_buffered = small or CompileOptions.COMMAND_BUFFERS in plan.candidate.options
+        is_buffered = small or BUFFERED in plan.candidate.options
         passed = passed and is_buffered and error < 1e-3
         seconds = side_by_side(calls, seconds=1)
         yield {"passed": passed, kind: {"error": error, "seconds": seconds, "notes": notes}}
+
+
+def deferred_products(small, scratch):
+    """The plan for a wide MLP on a small batch, against products in the loop and against a scan."""
+    steps, passed = 4 if small else 100, True
+    for samples in [2] if small else [1, 8, 64]:
+        args = against_scan.problem(samples, 64, 512)
+        step, by_hand = (
+            against_scan.gradient_of(functools.partial(end, steps))
+            for end in (against_scan.solved, against_scan.scanned)
+        )
+        calls, figures = {"scan": compiled(by_hand, *args)[0]}, {}
+        for deferred, options in itertools.product([steps, None], [PLAIN, BUFFERED][small:]):
+            candidate = Candidate(Activations(steps, 2, 3 * steps, deferred=deferred), options)
+            plan = nt.plan(step, *args, strategy=candidate)
+            calls[str(plan.candidate)] = functools.partial(plan.step, *args)
+        expected = calls["scan"]()
+        for name, seconds in side_by_side(calls, seconds=1).items():
+            error = relative_error(calls[name](), expected)
+            figures[name], passed = (
+                {"s": seconds, "error": error},
+                passed and error < MOST_DIFFERENCE,
+            )
+        yield {"passed": passed, f"batch of {samples}": figures}
 
 
 def segmented(small, scratch):

@@ -131,6 +131,39 @@ def ode_net(samples=64, channels=64):
     return Workload((convs, norms), y0, field, 1.0, options, batched=True)
 
 
+def strided(samples=16, channels=8):
+    """A signal of 256 points is halved by a strided convolution, and restored by its transpose."""
+    keys = jr.split(jr.key(0))
+    down = eqx.nn.Conv1d(channels, 12, 4, stride=2, padding=1, key=keys[0])
+    up = eqx.nn.ConvTranspose1d(12, channels, 4, stride=2, padding=1, key=keys[1])
+
+    def field(model, t, y):
+        return model[1](jnp.tanh(model[0](y)))
+
+    return _on_signals((down, up), field, samples, channels)
+
+
+def dilated(samples=16, channels=6):
+    """Three convolutions of a signal of 256 points, with dilations of 1, 2 and 4."""
+    model = [
+        eqx.nn.Conv1d(channels, channels, 3, padding=n, dilation=n, key=jr.key(n))
+        for n in (1, 2, 4)
+    ]
+
+    def field(model, t, y):
+        for conv in model:
+            y = jnp.tanh(conv(y))
+        return y
+
+    return _on_signals(model, field, samples, channels)
+
+
+def _on_signals(model, field, samples, channels):
+    options = {"solver": diffrax.Midpoint(), "dt0": 0.05, "max_steps": 20}
+    y0 = jr.normal(jr.key(1), (samples, channels, 256))
+    return Workload(model, y0, field, 1.0, options, batched=True)
+
+
 SOLVERS = {f.__name__: f for f in (symplectic, stiff, complex_state, stochastic, dense)}
 UNEVEN = {"uneven": uneven, "ragged": ragged}
-ALL = SOLVERS | UNEVEN | {"ode_net": ode_net}
+ALL = SOLVERS | UNEVEN | {f.__name__: f for f in (ode_net, strided, dilated)}

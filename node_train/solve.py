@@ -15,6 +15,7 @@ from jaxtyping import ArrayLike, PyTree
 from .adjoints import CheckpointAdjoint
 from .adjoints.precision import full_precision
 from .adjoints.unchecked import UncheckedAdjoint
+from .backend.constants import known_value
 from .backend.default_adjoint import planned_adjoint
 from .planning.budget import Budget
 from .planning.solve_budget import solve_within
@@ -30,9 +31,9 @@ def _is_in_order(ts: Any) -> bool:
     """Return whether the times are sorted, or False if that is unknown until the solve runs."""
     if np.shape(ts)[-1] == 2:
         return True
-    if isinstance(ts, jax.core.Tracer):
+    if (known := known_value(ts)) is None:
         return False
-    gaps = np.diff(np.asarray(ts, np.float64))
+    gaps = np.diff(known.astype(np.float64))
     return bool(((gaps >= 0).all(-1) | (gaps <= 0).all(-1)).all())
 
 

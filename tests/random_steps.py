@@ -30,6 +30,8 @@ SAVES = ["t1", "ts", "own_ts", "log", "decoded", "last_step", "dense"]
 LAYOUTS = ["single", "in_state", "vmap", "vmap", "ragged", "ensemble", "per_sample"]
 # Seeds from this one also draw a scan, a second derivative or both.
 FIRST_WITH_LOOPS = 1000
+# Seeds from this one have neither, but weights that outweigh the batch's activations.
+FIRST_WIDE = 2000
 LOOPS = ["stepper", "stepper", "frames", "layers"]
 SAMPLES = 4
 # How far the gradients may differ before finite differences are asked, and then from those.
@@ -63,6 +65,8 @@ class Step:
     derivative: str | None = None
     # Stock diffrax has to be told of that.
     is_direct: bool = False
+    width: int = 8
+    depth: int = 1
 
     @classmethod
     def draw(cls, seed):
@@ -95,6 +99,18 @@ class Step:
         )
         if seed < FIRST_WITH_LOOPS:
             return step
+        if seed >= FIRST_WIDE:
+            # Only explicit Runge-Kutta methods defer their products.
+            return dataclasses.replace(
+                step,
+                solver="Bosh3" if solver in ("Half", "Implicit") else solver,
+                strategy=one_of(["auto", "activations"]),
+                room=one_of([None, None, 10**5]),
+                width=one_of([128, 192]),
+                depth=2,
+                channels=96,
+                dims=1,
+            )
         derivative = one_of([None, None, None, "reverse", "reverse", "forward"])
         loop = one_of([*LOOPS, *[None] * 8] if derivative else LOOPS)
         # Residuals have to be large enough to be worth recomputing.
@@ -126,11 +142,14 @@ class Step:
         """The model and the batch. They are made with NumPy, which compiles nothing."""
         rng, size = np.random.default_rng(self.seed), self.shape[0]
         members = (2,) if self.layout == "ensemble" else ()
-        net = eqx.filter_eval_shape(eqx.nn.MLP, size, size, 8, 1, jnp.tanh, key=jax.random.key(0))
+        net = eqx.filter_eval_shape(
+            eqx.nn.MLP, size, size, self.width, self.depth, jnp.tanh, key=jax.random.key(0)
+        )
         taps = (size, size // (2 if self.field == "grouped" else 1), *[3] * self.dims)
 
         def drawn(x):
-            return rng.uniform(-0.5, 0.5, (*members, *x.shape)) if hasattr(x, "shape") else x
+            most = 0.5 * (8 / self.width) ** 0.5
+            return rng.uniform(-most, most, (*members, *x.shape)) if hasattr(x, "shape") else x
 
         model = {
             "net": jax.tree.map(drawn, net),

@@ -101,6 +101,14 @@ def test_a_short_run_with_memory_to_spare_compiles_once():
     assert [candidate.strategy.name for candidate in device.compiled] == ["stages"]
 
 
+@pytest.mark.parametrize("limit", [1, 4 * MIB, 7 * MIB, 12 * MIB, 30 * MIB, 60 * MIB])
+def test_a_refusal_or_a_tight_plan_takes_at_most_three_compilations(limit):
+    every = CompileOptions.PRODUCTS | CompileOptions.CHANNELS_LAST
+    options = SuitableOptions(every, every) if limit <= 4 * MIB else SuitableOptions()
+    found = search(dataclasses.replace(SPACE, options=options, calls=1), device := Device(), limit)
+    assert found.fits == (limit > 4 * MIB) and len(device.compiled) <= 3
+
+
 def test_a_batch_is_split_only_when_it_has_to_be():
     assert search(SPACE, Device(), 12 * MIB).candidate.samples_at_once < SAMPLES
     assert search(SPACE, Device(), 80 * MIB).candidate.samples_at_once is None

@@ -21,7 +21,10 @@ class Operation(NamedTuple):
         # The user's own lines have to reach the compiler, for the list of the largest buffers.
         source = equation.source_info
         names = source_info_util.current_name_stack() + source.name_stack
-        with source_info_util.user_context(source.traceback, name_stack=names), equation.ctx.manager:
+        with (
+            source_info_util.user_context(source.traceback, name_stack=names),
+            equation.ctx.manager,
+        ):
             made = primitive.bind(*operands, **primitive.get_bind_params(equation.params | changes))
         return made if primitive.multiple_results else [made]
 

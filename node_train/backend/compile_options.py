@@ -123,7 +123,7 @@ class SuitableOptions:
             if share(wide_convolution.FEW_CHANNELS) >= 0.9:
                 settled |= CompileOptions.PRODUCTS
         # Merging an axis that is sharded would gather the whole array.
-        if not is_shared and any(map(_has_axes_to_merge, equations(jaxpr))):
+        if not is_shared and any(map(_has_axes_to_merge, _looped(jaxpr))):
             possible |= CompileOptions.MERGED_AXES
             likeliest |= CompileOptions.MERGED_AXES
         # XLA aborts when it partitions a kernel's call between devices.
@@ -156,12 +156,16 @@ class SuitableOptions:
         )
 
 
+def _looped(jaxpr: Jaxpr) -> list[JaxprEqn]:
+    """Return the equations inside `while` loops."""
+    loops = (e.params["body_jaxpr"] for e in equations(jaxpr) if e.primitive.name == "while")
+    return list({id(e): e for body in loops for e in equations(unclosed(body))}.values())
+
+
 def _has_long_reductions(jaxpr: Jaxpr) -> bool:
     """Return whether the `while` loops reduce far more along long axes than along short ones."""
-    loops = (e.params["body_jaxpr"] for e in equations(jaxpr) if e.primitive.name == "while")
-    looped = {id(e): e for body in loops for e in equations(unclosed(body))}
     long = short = 0
-    for equation in looped.values():
+    for equation in _looped(jaxpr):
         if equation.primitive.name in ("reduce_sum", "reduce_max", "reduce_min"):
             operand, result = _shapes(equation)
             if operand.size >= _LONG_REDUCTION * result.size:

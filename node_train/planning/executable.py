@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -71,6 +72,11 @@ class Executable:
     @property
     def array_names(self) -> list[str]:
         return array_names(self.names, self.inputs)
+
+    @property
+    def has_host_callbacks(self) -> bool:
+        """Whether it calls Python as it runs, which keeps it out of JAX's compilation cache."""
+        return bool(re.search(r'custom_call_target="xla_\w*python_\w+', self.compiled.as_text()))
 
     def with_footprint(self, footprint: Footprint) -> "Executable":
         return dataclasses.replace(self, footprint=footprint)

@@ -8,7 +8,7 @@ from ..adjoints.nested_scan import Nesting
 from ..backend.compile_options import CompileOptions
 from ..strategies.candidate import Candidate
 from .parts import leanest
-from .sizing import MAX_RECOMPUTATION, Measure, Sizing, Space, largest_fitting
+from .sizing import MAX_RECOMPUTATION, SLOW_RECOMPUTATION, Measure, Sizing, Space, largest_fitting
 from .timing import fastest
 
 _MAX_TIMED_COMPILATIONS = 5
@@ -116,7 +116,7 @@ def _smallest(sizing: Sizing) -> Candidate:
     compiled = filter(measure.footprint, sizing.smallest_candidates())
     least = measured = min(compiled, key=sizing.needed_bytes, default=sizing.smallest)
     # With one checkpoint a long solve would take hours. More have the same scratch space.
-    is_slow = (least.recomputation(solves) or 0) > 8 * MAX_RECOMPUTATION
+    is_slow = (least.recomputation(solves) or 0) > SLOW_RECOMPUTATION
     if is_slow and sizing.space.allowed.is_resized and sizing.on_cpu:
         measured = leanest(least, solves)
     # So that the least budget which a refusal names covers the real peak.
@@ -176,7 +176,7 @@ def _strategies(sizing: Sizing) -> Iterator[Candidate]:
     if smallest.memory_savers:
         yield sizing.largest(smallest) or smallest
         return
-    strategies = strategies[strategies.index(smallest.strategy) :]
+    strategies = strategies[[each.name for each in strategies].index(smallest.strategy.name) :]
     for strategy in sorted(strategies, key=lambda strategy: not strategy.leads(sizing)):
         sizes = (smallest.with_(strategy=size) for size in strategy.candidates(sizing) if size)
         yield from filter(sizing.fits, sizes)

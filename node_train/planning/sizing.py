@@ -1,6 +1,7 @@
 """Finds the sizes at which a step's strategies fit, from estimates and a few compilations."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol, TypeVar
@@ -13,13 +14,19 @@ from ..strategies.allowed import AllowedStrategies
 from ..strategies.candidate import Candidate
 from .largest import largest_within
 from .loops import Loops
-from .parts import Parts, least_part, most_samples
+from .parts import Parts, leanest, least_part, most_samples
 from .timing import Costs, fastest
 
 Option = TypeVar("Option")
 
 # Recomputed steps for each solver step, above which a gradient takes about twice as long.
 MAX_RECOMPUTATION = 4.0
+# Above this, a call takes too long to run it only to measure its memory.
+SLOW_RECOMPUTATION = 8 * MAX_RECOMPUTATION
+# Records and checkpoints of so few bytes are lost in the margin.
+_NEGLIGIBLE_BYTES = 2**15
+# The margin grows with the prediction, so a store can have only this share of the room.
+_USABLE_SHARE = 0.95
 # A strategy is compiled if its estimated time is below this share of the leader's. The estimates
 # leave out what a GPU's memory traffic costs, so there the next slower one is timed too.
 _WORTH_TIMING_ON_CPU, _WORTH_TIMING_ON_GPU = 0.9, 1.4
@@ -52,16 +59,30 @@ class Space:
     # The nesting of the scans that has been chosen for all candidates.
     scans: Nesting = ()
 
-    @property
+    @functools.cached_property
     def first(self) -> Candidate:
         """The candidate with the first strategy at its smallest size, on the whole batch."""
         wanted = self.options.likeliest if self.allowed.options is None else self.allowed.options
         first = self.allowed.pinned or Candidate(self.strategies[0])
-        return first.with_(
-            options=wanted & self.options.possible,
-            higher_order=first.higher_order or self.higher_order,
-            scans=first.scans or self.scans,
+        return self.worth_running(
+            first.with_(
+                options=wanted & self.options.possible,
+                higher_order=first.higher_order or self.higher_order,
+                scans=first.scans or self.scans,
+            )
         )
+
+    def worth_running(self, smallest: Candidate) -> Candidate:
+        """Return `smallest`, or a far faster size of it if that takes next to nothing more."""
+        solves = self.solves
+        if (
+            not self.allowed.is_resized
+            or (smallest.recomputation(solves) or 0) <= SLOW_RECOMPUTATION
+        ):
+            return smallest
+        lean = leanest(smallest, solves)
+        extra_bytes = lean.store_bytes(solves) - smallest.store_bytes(solves)
+        return lean if extra_bytes <= _NEGLIGIBLE_BYTES else smallest
 
 
 class Measure(Protocol):
@@ -126,7 +147,8 @@ class Sizing:
     def room_bytes(self) -> int:
         if self.is_ample and self.smallest not in self.measure:
             return self.limit_bytes - self.space.rough_bytes
-        return self.limit_bytes - self.needed_bytes(self.smallest)
+        own_bytes = self.smallest.store_bytes(self.space.solves)
+        return self.limit_bytes - self.needed_bytes(self.smallest) + own_bytes
 
     def estimated_s(self, strategy: AbstractStrategy) -> float | None:
         return self.space.costs.gradient_s(strategy, self.solves)
@@ -148,49 +170,70 @@ class Sizing:
         solves, smallest, limit = self.space.solves, self.smallest, self.limit_bytes
         if candidate.samples_at_once:
             parts = self._parts(smallest := self._in_least_parts(candidate) or smallest)
-            start = (parts.estimate(smallest), self.needed_bytes(smallest))
-            return largest_fitting(parts.within, parts.estimate, self.needed_bytes, start, limit)
+            return self._largest_from(smallest, parts.within, parts.estimate)
         whole = candidate.best_within(2**62, solves)
         hoped_room = limit - _LIKELY_SHARE * self.space.rough_bytes
         if self.is_ample and whole.store_bytes(solves) < hoped_room and self.fits(whole):
             return whole
-        return largest_fitting(
-            within=lambda room: candidate.best_within(room, solves),
-            estimate=lambda option: option.store_bytes(solves),
-            measure=self.needed_bytes,
-            start=(smallest.store_bytes(solves), self.needed_bytes(smallest)),
-            limit=limit,
-        )
+        within = functools.partial(candidate.best_within, solves=solves)
+        return self._largest_from(smallest, within, lambda option: option.store_bytes(solves))
+
+    def _largest_from(
+        self,
+        smallest: Candidate,
+        within: Callable[[float], Candidate],
+        estimate: Callable[[Candidate], int],
+    ) -> Candidate | None:
+        """Return the largest of `within(room)` that fits, predicted from the need of `smallest`."""
+
+        def proposed(room_bytes: float) -> Candidate:
+            found = within(room_bytes)
+            is_same_kind = found.strategy.name == smallest.strategy.name and (
+                found.with_(strategy=smallest.strategy) == smallest
+            )
+            # What is no larger than a candidate that has been compiled needs no compilation.
+            return smallest if is_same_kind and estimate(found) <= estimate(smallest) else found
+
+        start = estimate(smallest), self.needed_bytes(smallest)
+        return largest_fitting(proposed, estimate, self.needed_bytes, start, self.limit_bytes)
 
     def smallest_candidates(self) -> Iterator[Candidate]:
         """Yield the candidates that need the least memory, with the quickest first.
 
-        Each may depend on the footprints of those before it.
+        Each may depend on the footprints of those before it. Those that are predicted not to fit
+        are left out, unless they may have the least need, which a refusal names.
         """
         space = self.space
         yield (first := space.first)
         if space.allowed.pinned:
             return
+        working_bytes = self._working_bytes(first)
+        fixed_bytes = self._compiled_bytes(first) - working_bytes
         # Products hold a copy of the input for each tap, for which there is no room.
-        yield (first := first.with_(options=first.options & ~CompileOptions.PRODUCTS))
-        yield from filter(None, [self._in_least_parts(first)])
+        whole = first.with_(options=first.options & ~CompileOptions.PRODUCTS)
+        if fixed_bytes < self.limit_bytes:
+            yield from filter(None, [whole, self._in_least_parts(whole)])
         # So does a convolution with its channels last, if fewer.
-        yield (first := first.with_(options=first.options & ~CompileOptions.CHANNELS_LAST))
+        whole = whole.with_(options=whole.options & ~CompileOptions.CHANNELS_LAST)
         # XLA's own convolution copies the input's patches too, which only a run can show.
         direct, found = CompileOptions.DIRECT_CONVOLUTIONS, self.measure.footprint(first)
         if direct in space.options.possible and found and found.has_unforeseen_scratch:
-            yield (other := first.with_(options=first.options | direct))
-            first = min(first, other, key=self.needed_bytes)
+            yield from (rivals := (whole, whole.with_(options=whole.options | direct)))
+            whole = min(rivals, key=self.needed_bytes)
+        least = self._in_least_parts(whole) or whole
+        samples = most_samples(space.solves)
+        working_bytes *= min(least.samples_at_once or samples, samples) / samples
+        if working_bytes <= _SEGMENTS_SHARE * (fixed_bytes + working_bytes):
+            yield least
+            return
         # Those between a group's first and last are never the smallest.
-        yield (last := first.with_(strategy=space.strategies[-1]))
-        least = min(first, last, key=self.needed_bytes)
-        yield (split := self._in_least_parts(least) or least)
-        least = min(least, split, key=self.needed_bytes)
+        last = space.worth_running(least.with_(strategy=space.strategies[-1]))
+        if least.samples_at_once and not last.strategy.allows_parts:
+            last = last.with_(samples_at_once=None)
         may_segment = space.allows_segments and space.allowed.is_resized
-        is_worth_it = self._working_bytes(least) > _SEGMENTS_SHARE * self.needed_bytes(least)
-        if may_segment and least.strategy.allows_segments and is_worth_it:
-            yield least.with_(memory_first=True)
-            yield least.with_(memory_first=True, segmented=True)
+        for each in (least, last):
+            is_cut = may_segment and each.strategy.allows_segments
+            yield each.with_(memory_first=is_cut, segmented=is_cut)
 
     def in_parts_if_it_recomputes_over(self, most: float) -> Candidate | None:
         """Return a candidate in microbatches, if the whole batch would recompute too much.
@@ -210,6 +253,12 @@ class Sizing:
         again = self._parts(split).within(room_bytes).recomputation(solves) or 0
         return split if again < whole and self.fits(split) else None
 
+    def _compiled_bytes(self, candidate: Candidate) -> int:
+        """Return a candidate's need without any scratch space, which depends on its options."""
+        if not (found := self.measure.footprint(candidate)):
+            return self.needed_bytes(candidate)
+        return dataclasses.replace(found, scratch_bytes=0, uncounted_bytes=0).needed_bytes
+
     def _working_bytes(self, candidate: Candidate) -> int:
         found = self.measure.footprint(candidate)
         return found.parts[WORKING] if found else self.needed_bytes(candidate)
@@ -220,7 +269,8 @@ class Sizing:
             return None
         smallest = next(s for s in self.space.strategies if s.name == candidate.strategy.name)
         samples = least_part(self.space.solves, self._working_bytes(self.space.first))
-        return candidate.with_(strategy=smallest, samples_at_once=samples) if samples else None
+        split = candidate.with_(strategy=smallest, samples_at_once=samples)
+        return self.space.worth_running(split) if samples else None
 
     def _parts(self, smallest: Candidate) -> Parts:
         first, solves = self.space.first, self.space.solves
@@ -249,10 +299,13 @@ def largest_fitting(
         return size
 
     size, need = start
+    first = rounded(size + _USABLE_SHARE * (limit - need))
+    if first == size and measure(options[size]) == need <= limit:
+        return options[size]  # A larger one is predicted not to fit.
     found = largest_within(
         lambda size: measure(options[size]),
         limit,
-        start=rounded(size + limit - need),
+        start=first,
         most=math.inf,
         tries=2,
         precision=0.3,

@@ -104,10 +104,15 @@ def _compilation(run: Run) -> str | None:
     compile_s, steps_s = run.summary.compile_s or 0, run.steps.step_s.sum()
     if compile_s > max(steps_s, _LONG_WAIT_S):
         plans = f", for {run.summary.plans} plans" * (run.summary.plans > 1)
+        again = "The commands keep what they compile, so the same run starts sooner next time."
+        if run.plan.has_host_callbacks:
+            again = (
+                "The update calls back to the host, so JAX cannot keep it for the next run. Solve "
+                "with nt.Integrator on times that are not in the batch, and print nothing."
+            )
         return (
-            f"It took {compile_s:.0f} s{plans}, and all the updates {steps_s:.2g} s. The commands "
-            "keep what they compile, so the same run starts sooner next time. To compile less, "
-            "name a strategy, raise a tight budget, and keep batches to one shape."
+            f"It took {compile_s:.0f} s{plans}, and all the updates {steps_s:.2g} s. {again} To "
+            "compile less, name a strategy, raise a tight budget, and keep batches to one shape."
         )
 
 

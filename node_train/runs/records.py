@@ -49,6 +49,7 @@ class PlanRecord(_Record):
     adaptive: bool = False
     tolerance: float | None = None
     estimated_without_device: bool = False
+    has_host_callbacks: bool = False
     splits: int = 1
     updates_per_call: int = 1
     devices: int = 1

@@ -99,6 +99,7 @@ class RunPlan:
         devices = self.update.devices
         return PlanRecord(
             **self.plan.to_json(),
+            has_host_callbacks=self.plan.executable.has_host_callbacks,
             splits=self.update.splits,
             updates_per_call=self.updates_per_call,
             devices=devices.count // devices.cores,

@@ -61,7 +61,9 @@ def _least_to_store(listing: Listing, wanted: list[int], varying: set[int]) -> l
     edges = {(entry[n] + 1, sink): _UNLIMITED for n in wanted}
     for n, read in origins.items():
         edges[entry[n], entry[n] + 1] = 1 + math.ceil(sizes[n] / unit)
-        edges |= {(start, entry[n]): _UNLIMITED for start in [entry[x] + 1 for x in read] or [source]}
+        edges |= {
+            (start, entry[n]): _UNLIMITED for start in [entry[x] + 1 for x in read] or [source]
+        }
     ends = np.array(list(edges), np.int32).reshape(-1, 2).T
     capacity = scipy.sparse.csr_array(
         (np.array(list(edges.values()), np.int32), tuple(ends)), shape=(2 + 2 * len(entry),) * 2
