@@ -123,15 +123,6 @@ def test_channels_last_is_right_for_lopsided_padding_in_float32(padding, stride)
     assert max(map(relative_error, found, expected)) < 1e-5
 
 
-@pytest.mark.parametrize("reduce", [jnp.sum, jnp.max, jnp.min])
-@pytest.mark.parametrize("axes", [(2, 3), (0, 2, 3), (0, 1, 2, 3), (1, 3), (0, 1)])
-def test_a_reduction_is_the_same_over_merged_axes(reduce, axes):
-    x = np.random.default_rng(0).integers(-99, 99, (2, 3, 40, 5)).astype(np.float32)
-    found, text = compiled_with(CompileOptions.MERGED_AXES, lambda x: reduce(x, axes), x)
-    np.testing.assert_array_equal(found, getattr(np, reduce.__name__)(x, axes))
-    assert ("stablehlo.reshape" in text) == (axes[-2:] == (2, 3))
-
-
 def test_a_transposed_convolution_is_the_same_as_products():
     layer = eqx.nn.ConvTranspose2d(4, 2, 3, stride=2, output_padding=1, groups=2, key=jr.key(0))
     x = jr.normal(jr.key(1), (4, 5, 6))

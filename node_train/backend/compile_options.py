@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from .cpu import convolution, kernels, reductions, wide_convolution
+from .cpu import convolution, kernels, wide_convolution
 from .jaxprs import equations, unclosed
 
 
@@ -23,7 +23,6 @@ class CompileOptions(enum.Flag):
     COMMAND_BUFFERS = enum.auto()
     CHANNELS_LAST = enum.auto()
     DIRECT_CONVOLUTIONS = enum.auto()
-    MERGED_AXES = enum.auto()
 
     def to_json(self) -> list[str]:
         return [str(flag.name).lower() for flag in self]
@@ -44,7 +43,6 @@ _WORDS = {
     CompileOptions.COMMAND_BUFFERS: "loops in command buffers",
     CompileOptions.CHANNELS_LAST: "channels last",
     CompileOptions.DIRECT_CONVOLUTIONS: "convolutions without scratch space",
-    CompileOptions.MERGED_AXES: "sums over merged axes",
 }
 # XLA's usual schedulers start each segment's recomputation early, which undoes the saving.
 MEMORY_FIRST: dict[str, dict[str, Any]] = {
@@ -122,10 +120,6 @@ class SuitableOptions:
                 likeliest |= CompileOptions.PRODUCTS
             if share(wide_convolution.FEW_CHANNELS) >= 0.9:
                 settled |= CompileOptions.PRODUCTS
-        # Merging an axis that is sharded would gather the whole array.
-        if not is_shared and any(map(_has_axes_to_merge, _looped(jaxpr))):
-            possible |= CompileOptions.MERGED_AXES
-            likeliest |= CompileOptions.MERGED_AXES
         # XLA aborts when it partitions a kernel's call between devices.
         if _NEEDS_KERNELS and not is_shared and kernels.would_matter(jaxpr):
             possible |= CompileOptions.ONE_KERNEL
@@ -145,7 +139,6 @@ class SuitableOptions:
         flags = self.possible if thorough else self.possible & ~self.settled
         # These two are toggled only to save memory.
         flags &= ~(CompileOptions.CHANNELS_LAST | CompileOptions.DIRECT_CONVOLUTIONS)
-        flags &= ~CompileOptions.MERGED_AXES  # It never loses.
         if CompileOptions.DIRECT_CONVOLUTIONS in options:
             flags &= ~CompileOptions.PRODUCTS
         # A kernel calls no library in any case.
@@ -177,12 +170,6 @@ def _has_long_reductions(jaxpr: Jaxpr) -> bool:
 
 def _shapes(equation: JaxprEqn) -> list[Any]:
     return [v.aval for v in (*equation.invars, *equation.outvars)]
-
-
-def _has_axes_to_merge(equation: JaxprEqn) -> bool:
-    return equation.primitive in reductions.PRIMITIVES and reductions.gains_from_merging(
-        _shapes(equation)[0].shape, equation.params["axes"]
-    )
 
 
 def _becomes_product(equation: JaxprEqn) -> bool:

@@ -15,7 +15,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func, stablehlo
 
 from .compile_options import CompileOptions
-from .cpu import convolution, kernels, reductions, wide_convolution
+from .cpu import convolution, kernels, wide_convolution
 from .effects import CALLBACKS
 
 _CONVOLUTION_OPTIONS = (
@@ -38,8 +38,6 @@ def lower(traced: Any, options: CompileOptions, *, keeps_callbacks: bool = True)
         rules += [(each, _without_callback) for each in lowered if each.name in CALLBACKS]
     if options & _CONVOLUTION_OPTIONS:
         rules.append((conv_general_dilated_p, functools.partial(_convolution, options)))
-    if CompileOptions.MERGED_AXES in options:
-        rules += [(each, functools.partial(_reduction, each)) for each in reductions.PRIMITIVES]
     if CompileOptions.ONE_KERNEL in options:
         rules.append((while_p, _as_one_kernel))
     if not rules:
@@ -62,14 +60,6 @@ def _usual_rule(primitive: Any) -> Any:
     """Return JAX's own rule for lowering `primitive` on a CPU."""
     on_cpu = mlir._platform_specific_lowerings["cpu"]
     return (on_cpu.get(primitive) or mlir._lowerings[primitive]).rule
-
-
-def _reduction(primitive: Any, context: Any, operand: Any, **params: Any) -> Any:
-    rule = _usual_rule(primitive)
-    if reductions.gains_from_merging(context.avals_in[0].shape, params["axes"]):
-        merged = functools.partial(reductions.merged, primitive)
-        rule = mlir.lower_fun(merged, multiple_results=False)
-    return rule(context, operand, **params)
 
 
 def _convolution(options: CompileOptions, context: Any, *operands: Any, **params: Any) -> Any:

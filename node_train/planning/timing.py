@@ -23,7 +23,7 @@ _KEPT_SHARE = 0.15
 _LEAST_FIELD_SHARE = 0.25
 # Stands in for a step whose forward solve was not timed, and makes its memory count for nothing.
 _UNTIMED_S = 1e6
-_TIMING_NOISE = 1.1
+_TIMING_NOISE = 1.06
 # One call each tells apart two long calls that differ by this factor.
 _CLEAR_LEAD = 1.5
 _TIMING_S = 0.3
