@@ -21,7 +21,7 @@ TIGHT = (1.25, 2)
 
 
 def compilations(work, budget):
-    """Return the number of candidates that planning compiles, and the least budget if it refuses."""
+    """Return how many candidates planning compiles, and the least budget if it refuses."""
     least = None
     with contextlib.redirect_stderr(io.StringIO()) as progress:
         try:

@@ -14,6 +14,7 @@ batch_size: 32
 seed: 0
 
 clip: 1.0
+warmup_steps: null
 decay_steps: null
 float64: false
 matmul_precision: null # full float32 in adaptive solves; tensorfloat32 opts in to TF32

@@ -1,6 +1,7 @@
 """Train neural ODEs as fast as a memory budget allows."""
 
 from . import adjoints, solvers, strategies, zoo
+from .adjoints.mixed_precision import mixed_precision
 from .backend.gpu.targets import use_cpu_if_no_driver as _use_cpu_if_no_driver
 from .flows import Flow
 from .integrator import Integrator
@@ -26,6 +27,7 @@ __all__ = [
     "jit",
     "largest_batch",
     "load",
+    "mixed_precision",
     "plan",
     "reserve",
     "solve",

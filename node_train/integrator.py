@@ -1,14 +1,20 @@
 """The solver settings of an experiment, kept with its model."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import diffrax
 import equinox as eqx
+import jax
 from jaxtyping import PyTree
 
+from .adjoints.mixed_precision import mixed_precision
+from .adjoints.terms import with_fields_wrapped
 from .checks import require_count
 from .solve import solve
+
+_LEAST_BFLOAT16_RTOL = 0.01
 
 
 class Integrator(eqx.Module):
@@ -24,6 +30,8 @@ class Integrator(eqx.Module):
         atol: The absolute tolerance of adaptive steps. The default is 1e-6.
         max_steps: The most steps that a solve may attempt, by default 4096. `nt.fit` can raise it,
             up to its `max_steps_ceiling`.
+        bfloat16: Whether the field's products are computed in bfloat16, as by
+            `nt.mixed_precision`. It needs fixed steps, or an `rtol` of 0.01 or more.
     """
 
     solver: diffrax.AbstractSolver = eqx.field(default_factory=diffrax.Tsit5)
@@ -31,6 +39,7 @@ class Integrator(eqx.Module):
     rtol: float = 1e-4
     atol: float = 1e-6
     max_steps: int = 4096
+    bfloat16: bool | None = None
 
     def __check_init__(self) -> None:
         require_count("solver.max_steps", self.max_steps)
@@ -40,6 +49,13 @@ class Integrator(eqx.Module):
                 raise ValueError(f"solver.{name} must be a positive number, not {value!r}.")
         if self.dt is None and not isinstance(self.solver, diffrax.AbstractAdaptiveSolver):
             raise ValueError(f"{type(self.solver).__name__} has no error estimate. Set solver.dt.")
+        if self.bfloat16 not in (None, True, False):
+            raise ValueError(f"solver.bfloat16 must be true or false, not {self.bfloat16!r}.")
+        if self.bfloat16 and self.dt is None and self.rtol < _LEAST_BFLOAT16_RTOL:
+            raise ValueError(
+                f"bfloat16 is too coarse for rtol={self.rtol}, and its rounding would look like "
+                f"solver error. Set solver.dt, or a solver.rtol of {_LEAST_BFLOAT16_RTOL} or more."
+            )
 
     def __call__(
         self,
@@ -62,6 +78,9 @@ class Integrator(eqx.Module):
         """
         own = {"solver": self.solver, "dt": self.dt, "rtol": self.rtol, "atol": self.atol}
         own |= {"max_steps": self.max_steps, "throw": False}
+        if self.bfloat16:
+            terms = diffrax.ODETerm(field) if callable(field) else field
+            field = with_fields_wrapped(terms, mixed_precision)
         return solve(field, y0, ts, args=args, adjoint=adjoint, **own | options)
 
     def end(
@@ -77,3 +96,23 @@ class Integrator(eqx.Module):
             options: More arguments for `nt.solve`, such as `args` or `adjoint`.
         """
         return self(field, y0, [t0, t1], saveat=diffrax.SaveAt(t1=True), **options)
+
+
+def with_integrators(model: PyTree, change: Callable[[Integrator], Integrator]) -> PyTree:
+    """Return `model` with `change(integrator)` in place of each `Integrator` that it holds."""
+
+    def is_integrator(node: Any) -> bool:
+        return isinstance(node, Integrator)
+
+    return jax.tree.map(
+        lambda x: change(x) if is_integrator(x) else x, model, is_leaf=is_integrator
+    )
+
+
+def allowing_steps(model: PyTree, max_steps: int | None) -> PyTree:
+    """Return `model` with every `Integrator` allowing `max_steps` at least."""
+
+    def raised(own: Integrator) -> Integrator:
+        return dataclasses.replace(own, max_steps=max(own.max_steps, max_steps or 0))
+
+    return with_integrators(model, raised) if max_steps else model

@@ -8,3 +8,4 @@ dt: 0.01
 rtol: 1e-4
 atol: 1e-6
 max_steps: 4096
+bfloat16: null

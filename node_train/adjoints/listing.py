@@ -4,8 +4,9 @@ import itertools
 from collections.abc import Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
+
+from ..backend.jaxprs import as_written
 
 
 class Operation(NamedTuple):
@@ -18,13 +19,7 @@ class Operation(NamedTuple):
     def __call__(self, operands: Sequence[Any], **changes: Any) -> list[Any]:
         """Return its results on `operands`, with `changes` to its parameters."""
         equation, primitive = self.equation, self.equation.primitive
-        # The user's own lines have to reach the compiler, for the list of the largest buffers.
-        source = equation.source_info
-        names = source_info_util.current_name_stack() + source.name_stack
-        with (
-            source_info_util.user_context(source.traceback, name_stack=names),
-            equation.ctx.manager,
-        ):
+        with as_written(equation):
             made = primitive.bind(*operands, **primitive.get_bind_params(equation.params | changes))
         return made if primitive.multiple_results else [made]
 

@@ -5,11 +5,11 @@ from typing import Any, final
 
 import diffrax
 import equinox as eqx
-import jax
 from jaxtyping import PyTree
 
 from .call import Call
 from .segments import in_segments
+from .terms import with_fields_wrapped
 
 
 @final
@@ -24,16 +24,6 @@ class _SegmentedField(eqx.Module):
     def __getattr__(self, name: str) -> Any:
         # Solvers ask a field for such things as its sparsity.
         return getattr(object.__getattribute__(self, "field"), name)
-
-
-def _has_field(node: Any) -> bool:
-    return type(node) in (diffrax.ODETerm, diffrax.ControlTerm)
-
-
-def _segmented(node: Any) -> Any:
-    if not _has_field(node):
-        return node
-    return eqx.tree_at(lambda term: term.vector_field, node, replace_fn=_SegmentedField)
 
 
 @final
@@ -51,5 +41,5 @@ class SegmentedAdjoint(diffrax.AbstractAdjoint):
 
     def loop(self, **keywords: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
         call = Call(**keywords)
-        terms = jax.tree.map(_segmented, call.terms, is_leaf=_has_field)
+        terms = with_fields_wrapped(call.terms, _SegmentedField)
         return self.adjoint.loop(**call.keywords(terms=terms))

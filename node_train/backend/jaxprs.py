@@ -1,14 +1,17 @@
 """Reads jaxprs."""
 
+import contextlib
 import functools
 import hashlib
 import importlib
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.core
+from jax.extend import source_info_util
 from jax.extend.core import (
     ClosedJaxpr,
     Jaxpr,
@@ -99,6 +102,53 @@ def constants(node: Any) -> Iterator[Any]:
         for equation in node.eqns:
             yield from (v.val for v in equation.invars if isinstance(v, Literal) and v.aval.shape)  # pyright: ignore
             yield from constants(list(equation.params.values()))
+
+
+def rewritten(fn: Callable, rules: Mapping[Primitive, Callable]) -> Callable:
+    """Wrap `fn` so that `rules[primitive](*operands, **params)` computes each such operation.
+
+    Jitted functions are entered. Loops, branches and functions with derivatives of their own are
+    not.
+    """
+
+    def run(closed: Any, inputs: Sequence[Any]) -> list[Any]:
+        jaxpr = unclosed(closed)
+        values = dict(
+            zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *inputs], strict=True)
+        )
+
+        def read(atoms: Sequence[Any]) -> list[Any]:
+            return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
+
+        for equation in jaxpr.eqns:
+            primitive, params, operands = equation.primitive, equation.params, read(equation.invars)
+            with as_written(equation):
+                if primitive in rules:
+                    found = rules[primitive](*operands, **params)
+                elif primitive.name == "jit" and has_any(
+                    unclosed(params["jaxpr"]), *(each.name for each in rules)
+                ):
+                    found = run(params["jaxpr"], operands)
+                else:
+                    found = primitive.bind(*operands, **primitive.get_bind_params(params))
+            results = found if primitive.multiple_results else [found]
+            values.update(zip(equation.outvars, results, strict=True))
+        return read(jaxpr.outvars)
+
+    def wrapped(*args: Any) -> Any:
+        closed, like, static = eqx.filter_make_jaxpr(lambda: fn(*args))()
+        return eqx.combine(jax.tree.structure(like).unflatten(run(closed, [])), static)
+
+    return wrapped
+
+
+@contextlib.contextmanager
+def as_written(equation: JaxprEqn) -> Iterator[None]:
+    """Give what is traced in this block the settings and the source line of `equation`."""
+    source = equation.source_info
+    names = source_info_util.current_name_stack() + source.name_stack
+    with source_info_util.user_context(source.traceback, name_stack=names), equation.ctx.manager:
+        yield
 
 
 def register_batching(primitive: Primitive, rule: Callable) -> None:

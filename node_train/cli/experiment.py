@@ -57,6 +57,7 @@ def checked_options(config: Config) -> FitOptions:
     parse_budget(config["budget"], lambda: 2**40)
     for name in ("steps", "batch_size", *["decay_steps"] * (config["decay_steps"] is not None)):
         require_count(name, config[name])
+    require_count("warmup_steps", config["warmup_steps"] or 0, least=0)
     if config["clip"] is not None and not (
         type(config["clip"]) in (int, float) and config["clip"] > 0
     ):
@@ -108,12 +109,16 @@ def _escaped(node: Any) -> Any:
     return jax.tree.map(lambda x: x.replace("${", r"\${") if isinstance(x, str) else x, node)
 
 
+def task_function(config: Config) -> Any:
+    return instantiate({"_target_": config["task"]["_target_"]}, _partial_=True).func
+
+
 def builders_choice(config: Config, *, needs_task: bool) -> Choice:
     """Ask the task's builder what it will return. This may be called before JAX has started."""
     # Importing a user's module could make an array, and so start JAX.
     if not _is_built_in(config):
         return Choice()
-    builder = instantiate({"_target_": config["task"]["_target_"]}, _partial_=True).func
+    builder = task_function(config)
     if not hasattr(builder, "choose"):
         return Choice()
     given = flattened(config)
@@ -176,15 +181,19 @@ def _sizes(config: Config) -> dict[str, int]:
     return {key: value for key, value in sizes.items() if type(value) is int}
 
 
-def _built(config: Config) -> Any:
+def build_integrator(config: Config) -> Any:
     solver = {"solver": {"_target_": "node_train.tasks.Integrator", **config["solver"]}}
+    return _builder(solver, "solver")()
+
+
+def _built(config: Config) -> Any:
     with waiting("reading the data and building the model", is_shown=config["progress"]):
         builder = _builder(config, "task")
         if _is_built_in(config) and takes(builder, "revision"):
             builder = functools.partial(builder, revision=config.get("revision", REVISION))
         return builder(
             field=_field_builder(config),
-            integrator=_builder(solver, "solver")(),
+            integrator=build_integrator(config),
             batch_size=config["batch_size"],
             seed=config["seed"],
         )
@@ -220,14 +229,23 @@ def with_file_checksums(config: Config) -> Config:
     return config | {FILE_CHECKSUMS: checksums} if checksums else config
 
 
+def _share_of_rate(warmup_steps: int | None, decay_steps: int | None) -> optax.Schedule:
+    """Return the factor on the learning rate, by the number of updates that have been made."""
+    decay = optax.constant_schedule(1.0)
+    if decay_steps:
+        decay = optax.cosine_decay_schedule(1.0, decay_steps, _FINAL_SHARE)
+    if not warmup_steps:
+        return decay
+    rise = optax.linear_schedule(1 / warmup_steps, 1.0, warmup_steps - 1 or 1)
+    return lambda count: rise(count) * decay(count)
+
+
 def build_optimizer(config: Config) -> optax.GradientTransformation:
     rate: Any = config["optimizer"].get("learning_rate", 0)
     if not (isinstance(rate, dict) or (type(rate) in (int, float) and rate >= 0)):
         raise ValueError(f"optimizer.learning_rate must be a number from 0, not {rate!r}.")
     clip = optax.clip_by_global_norm(config["clip"]) if config["clip"] else optax.identity()
-    decay = optax.constant_schedule(1.0)
-    if config["decay_steps"]:
-        decay = optax.cosine_decay_schedule(1.0, config["decay_steps"], _FINAL_SHARE)
+    decay = _share_of_rate(config["warmup_steps"], config["decay_steps"])
     builder = _builder(config, "optimizer")
 
     def build(**keys: Any) -> optax.GradientTransformation:

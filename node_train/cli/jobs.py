@@ -26,12 +26,16 @@ class Outcome:
     score: float | None = None
 
 
-def run(verb: str, config: Config) -> float | None:
-    # As `python script.py` would, so that a `_target_` can name a module in the user's folder.
+def find_users_code(verb: str, config: Config) -> None:
+    """Let a `_target_` name a module in the current folder, as under `python script.py`."""
     # Someone else's run may be the current folder, so merely opening a run imports nothing there.
-    runs_users_code = verb not in ("predict", "report") or config.get("trust")
+    runs_users_code = verb not in ("evaluate", "predict", "report") or config.get("trust")
     if runs_users_code and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
+
+
+def run(verb: str, config: Config) -> float | None:
+    find_users_code(verb, config)
     # Tracing makes millions of objects, which Python would otherwise search for cycles.
     gc.set_threshold(100_000)
     keep_cpu_backend()

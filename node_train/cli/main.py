@@ -21,7 +21,7 @@ from ..waiting import say
 from . import jobs, overrides
 from .errors import short_errors
 from .experiment import Config
-from .stored_config import named_code, with_stored_keys
+from .stored_config import for_evaluation, named_code, with_stored_keys
 
 _USAGE = """\
 Usage: node-train VERB [key=value ...]
@@ -30,10 +30,13 @@ Usage: node-train VERB [key=value ...]
   plan     experiment=NAME budget=2GiB run_dir=DIR [target=h100]
   sweep    experiment=NAME 'budgets=[64MiB,1GiB]' run_dir=DIR
   report   run_dir=DIR
+  evaluate run_dir=DIR [snapshot=STEP] [data.path=FILE] [solver=NAME]
   predict  run_dir=DIR data.path=FILE output=FILE
 
 `node-train VERB --help` lists the experiments and every key."""
-_CONFIGS = {"train": "config"} | {verb: verb for verb in ("plan", "sweep", "report", "predict")}
+_CONFIGS = {"train": "config"} | {
+    verb: verb for verb in ("plan", "sweep", "report", "evaluate", "predict")
+}
 _PLANNING_VERBS = ("train", "plan", "sweep")
 _GROUPS = ("experiment", "model", "solver", "optimizer")
 
@@ -149,9 +152,12 @@ def _dispatch(verb: str, composed: DictConfig) -> float | None:
     if verb in _PLANNING_VERBS:
         # It may have been copied from the plan of an earlier release.
         config["strategy"] = migrations.candidate(config["strategy"])
+    typed = [word.partition("=")[0].lstrip("+~") for word in state.overrides.task]
+    if verb == "evaluate":
+        jobs.find_users_code(verb, config)
+        config |= for_evaluation(config, typed, _built_in_code())
     if verb == "sweep" or (verb == "train" and config["resume"]):
         stored = Path(str(config["run_dir"]), "sweep.json" if verb == "sweep" else "config.json")
-        typed = [word.partition("=")[0].lstrip("+~") for word in state.overrides.task]
         config = with_stored_keys(config, _unresolved(composed), stored, typed, _built_in_code())
     is_submitted = is_one_of_many and "submitit" in state.launcher._target_
     if verb == "train" and is_submitted and int(os.environ.get("SLURM_NTASKS", "1")) > 1:
@@ -159,6 +165,7 @@ def _dispatch(verb: str, composed: DictConfig) -> float | None:
         config["hosts"]["coordinator"] = config["hosts"]["coordinator"] or "auto"
     if verb == "sweep":
         config["variants"] = _variants(config, functools.partial(_recompose, state))
+        config["last_step"] = max(_steps_of_experiment(state), _whole_or_zero(config["steps"]))
 
     # Submitit gives each job a process, and signals that very process before a requeue.
     if is_one_of_many and not is_submitted:
@@ -192,6 +199,16 @@ def _run_dir(composed: DictConfig, is_one_of_many: bool, needed: bool) -> str | 
 def _recompose(state: Any, model: str) -> Config:
     kept = [text for text in state.overrides.task if not text.startswith("model=")]
     return _plain(hydra.compose("sweep", [*kept, f"model={model}"]))["model"]
+
+
+def _steps_of_experiment(state: Any) -> int:
+    """Return the steps of the run that a sweep stands in for."""
+    chosen = [text for text in state.overrides.task if text.lstrip("+").startswith("experiment=")]
+    return _whole_or_zero(hydra.compose("config", chosen).steps)
+
+
+def _whole_or_zero(steps: Any) -> int:
+    return steps if type(steps) is int else 0
 
 
 def _variants(config: Config, recompose: Any) -> dict[str, Config]:

@@ -34,6 +34,7 @@ def run(config: Config) -> None:
         settings: Config = {
             "budget": budget,
             "steps": config.get("tuned_steps", config["steps"]),
+            "last_step": config.get("last_step", config["steps"]),
         }
         settings["trainable"] = trainable(config, task.model)
         scored: Config = {"validation": task.validation, "test": task.test}
@@ -46,7 +47,11 @@ def run(config: Config) -> None:
             # It helps most where the batch does not fit.
             _largest_batches(config, dry)
             raise
-        record = dataclasses.replace(dry.run_plan.record(), host_peak_bytes=process_peak_bytes())
+        record = dataclasses.replace(
+            dry.run_plan.record(),
+            host_peak_bytes=process_peak_bytes(),
+            batch_step=dry.coming.largest[0].step,
+        )
         content, device = record.to_json(), jax.local_devices()[0]
         # What follows asks far more of the device than the plan did, and may fail.
         if folder:

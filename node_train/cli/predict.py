@@ -39,9 +39,24 @@ def predict(run_dir: Path, data: dict[str, Any], output: Path, trust: Sequence[s
         raise ValueError(
             f"{run_dir} holds no model with a `predict` method. Use nt.load to call it in Python."
         )
-    table = model.predict(data)
-    if not pd.api.types.is_numeric_dtype(first := table.iloc[:, 0]) and first.dtype.kind != "M":
-        table.isetitem(0, first.map({name: as_text(name) for name in first.unique()}).to_numpy())
+    table = _as_cells(model.predict(data))
     output.parent.mkdir(parents=True, exist_ok=True)
-    table.to_csv(output, index=False, header=[as_text(name) for name in table.columns])
+    table.to_csv(output, index=False)
     print(f"Wrote {len(table):,} rows to {output}")
+
+
+def _as_cells(predicted: Any) -> pd.DataFrame:
+    """Return a table with any index of its own as columns, and no text that would be run."""
+    if not isinstance(predicted, pd.DataFrame | pd.Series):
+        raise ValueError(f"predict must return a pandas table, not {type(predicted).__name__}.")
+
+    def safe(cell: Any) -> Any:
+        return as_text(cell) if isinstance(cell, str) else cell
+
+    table = pd.DataFrame(predicted)
+    if any(table.index.names) or not pd.api.types.is_integer_dtype(table.index):
+        table = table.reset_index(allow_duplicates=True)
+    for number in range(table.shape[1]):
+        if (column := table.iloc[:, number]).dtype.kind == "O":
+            table.isetitem(number, column.astype(object).map(safe).to_numpy())
+    return table.rename(columns=safe)

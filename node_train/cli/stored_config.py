@@ -8,6 +8,7 @@ from typing import Any
 from ..runs import migrations
 from ..runs.changes import FILE_CHECKSUMS, flattened
 from ..runs.folder import read_json
+from ..runs.trust import is_known_safe, is_trusted
 from ..waiting import say
 from .experiment import Config
 
@@ -47,6 +48,35 @@ def with_stored_keys(
         if before.get(key) != value and not any(f"{key}.".startswith(f"{x}.") for x in copies):
             say(f"Keeping {key}={value}, with which {path.parent} was made.")
     return merged
+
+
+def for_evaluation(given: Config, typed: Collection[str], known_code: set[str]) -> Config:
+    """Return the config of the run to score, with the typed keys, and what those change."""
+    if given["run_dir"] is None:
+        raise ValueError("Name the run to score: run_dir=DIR.")
+    if not (path := Path(str(given["run_dir"]), "config.json").expanduser()).is_file():
+        raise FileNotFoundError(f"{path} does not exist. Give the run_dir of a `node-train train`.")
+    config = migrations.config(read_json(path))
+    if "_target_" not in (config.get("task") or {}):
+        raise ValueError(f"{path} names no task. Score a run of nt.fit in Python, after nt.load.")
+    trust = given["trust"] or []
+    for name, where in named_code({group: config.get(group) for group in _GROUPS[:3]}):
+        code = ":".join(name.rsplit(".", 1))
+        is_allowed = name in known_code or is_known_safe(code)
+        if not (is_allowed or is_trusted(code, [trust] if isinstance(trust, str) else trust)):
+            raise ValueError(
+                f"{path} names the code {name!r} under {where}. If you know it and trust it, give "
+                "its module as 'trust=[MODULE]'."
+            )
+    changed = {key.split(".")[0] for key in typed}
+    if "data" in changed and "data" not in config["task"]:
+        raise ValueError(f"The task of {given['run_dir']} reads no file, so it takes no data keys.")
+    source = given | {"task": given["task"] | {"data": given["data"]}}
+    for key in sorted(typed):
+        if key.split(".")[0] in ("batch_size", "data", "solver", "task"):
+            config = _with_key(config, source, re.sub(r"^data\b", "task.data", key).split("."))
+    changes = {"changes_data": "data.path" in typed, "changes_solver": "solver" in changed}
+    return {"training": config, **changes}
 
 
 def named_code(node: Any, where: str = "") -> Iterator[tuple[str, str]]:

@@ -31,7 +31,7 @@ _AMPLE = 65
 _FEWEST_STEPS = 5
 # The keys that say which rows there are. A sweep may be continued with others.
 _ROW_KEYS = ("budgets", "checkpoints", "models", "variants", "model", "baseline")
-_NEUTRAL_KEYS = ("run_dir", "resume", "progress")
+_NEUTRAL_KEYS = ("run_dir", "resume", "progress", "last_step")
 
 
 def _listed(value: Any) -> list[Any]:
@@ -111,6 +111,7 @@ class _Sweep:
         if not (folder / "plan.json").exists():
             # Tuned as for a long run, which is what the sweep stands in for.
             config |= {"target": None, "time": False, "resume": False, "tuned_steps": None}
+            config["last_step"] = self._config["last_step"]
             config |= {"reserved": config["budget"]} if keys.get("budget") == 1 else {}
             outcome = jobs.in_fresh_process("plan", config | keys, quiet=True)
             if outcome.failure:
@@ -132,6 +133,8 @@ class _Sweep:
         # The folder is named after the plan as it was stored, so that it is found again.
         pinned["strategy"] = migrations.candidate(pinned["strategy"])
         config |= pinned | {"budget": plan["budget_bytes"], "resume": True, "scored": False}
+        if plan.get("batch_step", 1) > 1:
+            config["batch_step"] = plan["batch_step"]
         return folder, jobs.in_fresh_process("train", config, quiet=True).failure
 
     def budget_range(self, model: str) -> Iterator[Budget]:

@@ -45,6 +45,10 @@ def run(config: Config) -> float | None:
         return _score(finished.summary)
     if no_room:
         raise no_room
+    if step := config.get("batch_step"):
+        # A sweep times the batch that it has planned for, which its few steps might not reach.
+        batch = task.batches(step) if callable(task.batches) else task.batches[step - 1]  # pyright: ignore[reportIndexIssue]
+        task = dataclasses.replace(task, batches=[batch])
     model = task.model
     # A snapshot holds every weight, and the earlier run may be gone by then.
     if config["init_from"] and not (

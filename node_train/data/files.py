@@ -11,13 +11,14 @@ MAX_TEXT_BYTES = 1 * GIB
 MAX_NPZ_BYTES = 4 * GIB
 
 
-def existing(path: str | Path, limit_bytes: int) -> Path:
+def existing(path: str | Path, limit_bytes: int | None) -> Path:
     path = Path(path).expanduser()
     if not path.exists():
         raise FileNotFoundError(f"There is no file {path} (looked for {path.absolute()}).")
     if not path.is_file():
         raise ValueError(f"{path} is not an ordinary file. Give the path of the data file itself.")
-    check_size(path, path.stat().st_size, limit_bytes)
+    if limit_bytes:
+        check_size(path, path.stat().st_size, limit_bytes)
     return path
 
 

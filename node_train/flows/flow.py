@@ -1,4 +1,4 @@
-"""A density that is carried along an ODE from the data at t=0 to a standard normal at t=1."""
+"""A density that is carried along an ODE from the data at t=0 to a simple one at t=1."""
 
 import functools
 import math
@@ -16,6 +16,7 @@ from ..backend.cpu.wide_convolution import with_channels_last
 from ..checks import require_count
 from ..integrator import Integrator
 from ..training import Output
+from ..zoo.conditions import Condition
 from . import traces
 
 _TRACES = ("exact", "hutchinson")
@@ -45,7 +46,7 @@ class _Dynamics(eqx.Module):
 
 @final
 class Flow(eqx.Module):
-    """A continuous normalising flow from the data at t=0 to a standard normal at t=1.
+    """A continuous normalising flow from the data at t=0 to a simple one at t=1.
 
     Build it as `nt.Flow(field, shape, ...)`, and train it with `nt.fit(flow, nt.Flow.loss, ...)`.
     By default the trace is exact and there are no penalties.
@@ -63,6 +64,9 @@ class Flow(eqx.Module):
             (Finlay et al. 2020). It rules out the exact traces that take one pass.
         hamilton_jacobi: The weight of the penalty on the squared residual of optimal transport. It
             needs a potential.
+        base: The distribution at t=1, by default a standard normal. `base.sample(key)` returns one
+            sample, and `base.log_prob(z)` its log-density. A distribution of one number is used for
+            each number of a sample. Its floating-point arrays are trained with the field.
     """
 
     field: Callable
@@ -72,6 +76,7 @@ class Flow(eqx.Module):
     kinetic: float = 0.0
     jacobian: float = 0.0
     hamilton_jacobi: float = 0.0
+    base: Any = None
 
     def __check_init__(self) -> None:
         for length in self.shape:
@@ -84,6 +89,8 @@ class Flow(eqx.Module):
                 raise ValueError(f"{name} must be a number from 0, not {weight!r}.")
         if self.hamilton_jacobi and not hasattr(self.field, "time_derivative"):
             raise ValueError("hamilton_jacobi needs a potential, such as mlp_potential.")
+        if self.base is not None and not all(hasattr(self.base, x) for x in ("sample", "log_prob")):
+            raise ValueError("base needs the methods sample(key) and log_prob(z).")
 
     def loss(self, batch: Any, *, key: PRNGKeyArray) -> Output:
         """Return each sample's negative log-likelihood plus its weighted penalties.
@@ -143,7 +150,28 @@ class Flow(eqx.Module):
         start = x, zero, dict.fromkeys(penalties, zero)
         solution = self.integrator.end(dynamics, start, 0.0, 1.0, args=args, adjoint=adjoint)
         z, log_volume, found = jax.tree.map(lambda y: y[0], solution.ys)
-        return jax.scipy.stats.norm.logpdf(z).sum() + log_volume, found, solution
+        return self._base_log_prob(z) + log_volume, found, solution
+
+    def _is_base_scalar(self) -> bool:
+        shape = jax.eval_shape(lambda: self.base.sample(jr.key(0))).shape
+        if shape not in ((), self.shape):
+            raise ValueError(
+                f"base.sample(key) must give one number or the shape {self.shape}, not {shape}."
+            )
+        return not shape
+
+    def _base_log_prob(self, z: Float[Array, "*shape"]) -> Float[Array, ""]:
+        if self.base is None:
+            return jax.scipy.stats.norm.logpdf(z).sum()
+        rows = z.ravel() if self._is_base_scalar() else z[None]
+        return jax.vmap(lambda row: self.base.log_prob(row))(rows).sum()
+
+    def _base_samples(self, count: int, key: PRNGKeyArray) -> Float[Array, "count *shape"]:
+        if self.base is None:
+            return jr.normal(key, (count, *self.shape))
+        keys = jr.split(key, count * (math.prod(self.shape) if self._is_base_scalar() else 1))
+        drawn = jax.vmap(lambda key: self.base.sample(key))(keys)
+        return jnp.asarray(drawn, float).reshape(count, *self.shape)
 
     @eqx.filter_jit
     def log_prob(
@@ -155,8 +183,7 @@ class Flow(eqx.Module):
 
         Args:
             x: A sample, or a batch with any leading axes.
-            condition: A condition for each sample, with the same leading axes, or one label for
-                all.
+            condition: A condition for each sample, with the same leading axes, or one for all.
             probes: 0 for the exact trace, or else how many probes an unbiased estimate averages.
                 They follow from the sample, so the same sample gets the same score. The default is
                 0 for samples of up to 256 numbers, and 4 beyond.
@@ -179,7 +206,9 @@ class Flow(eqx.Module):
             log_prob, _, solution = self._solve(dynamics, (), None, x, condition, drawn)
             return jnp.where(diffrax.is_okay(solution.result), log_prob, jnp.nan)
 
-        found = _in_pieces(one, rows, _for_each(condition, leading), size * (count or size))
+        found = _in_pieces(
+            one, rows, _for_each(condition, leading, self.field), size * (count or size)
+        )
         return found.reshape(leading)
 
     @eqx.filter_jit
@@ -191,7 +220,7 @@ class Flow(eqx.Module):
         Args:
             count: How many to draw. Without it, the result is one sample with no batch axis.
             key: The random key.
-            condition: A condition for each sample, or one label for all.
+            condition: A condition for each sample, or one for all.
         """
         leading, field = () if count is None else (count,), with_channels_last(self.field)
 
@@ -199,8 +228,8 @@ class Flow(eqx.Module):
             solution: Any = self.integrator.end(field, z, 1.0, 0.0, args=condition)
             return jnp.where(diffrax.is_okay(solution.result), solution.ys[0], jnp.nan)
 
-        z = jr.normal(key, (math.prod(leading), *self.shape))
-        found = _in_pieces(one, z, _for_each(condition, leading), math.prod(self.shape))
+        z = self._base_samples(math.prod(leading), key)
+        found = _in_pieces(one, z, _for_each(condition, leading, self.field), math.prod(self.shape))
         return found.reshape((*leading, *self.shape))
 
 
@@ -210,17 +239,34 @@ def _key_of(x: Array) -> PRNGKeyArray:
     return jr.key(jnp.sum(bits, dtype=jnp.uint32))
 
 
-def _for_each(condition: PyTree, leading: tuple[int, ...]) -> PyTree:
-    """Return the condition with a row for each sample, along one axis."""
+def _for_each(condition: PyTree, leading: tuple[int, ...], field: Callable) -> PyTree:
+    """Return the condition with a row for each sample, along one axis.
+
+    An array that starts with the `leading` axes, or with 1 in their place, has a row for each
+    sample. Any other array is one condition for all, as is one that has the size which a network
+    of the zoo reads.
+    """
+    nodes = jax.tree.leaves(field, is_leaf=lambda node: isinstance(node, Condition))
+    layers = [node for node in nodes if isinstance(node, Condition)]
+    sizes = [1 if layer.is_label else layer.weight.shape[1] for layer in layers]
+    if not type(field).__module__.startswith("node_train.zoo"):
+        sizes = []  # The user's own field may hand its networks something else.
 
     def rows(x: Any) -> Array:
-        x = jnp.asarray(x) if jnp.ndim(x) else jnp.full(leading, x)
-        if x.shape[: len(leading)] != leading:
+        x = jnp.asarray(x)
+        first = x.shape[: len(leading)]
+        is_for_each = len(first) == len(leading) and all(
+            own in (1, wanted) for own, wanted in zip(first, leading, strict=True)
+        )
+        if sizes and not is_for_each and x.size not in sizes:
             raise ValueError(
-                f"Give a condition for each sample: its shape must start with {leading}, but is "
-                f"{x.shape}."
+                f"Give one condition of {sizes[0]} number(s), or one for each sample, whose shape "
+                f"starts with {leading}. This one has the shape {x.shape}."
             )
-        return x.reshape(math.prod(leading), *x.shape[len(leading) :])
+        if not is_for_each or (x.size in sizes and math.prod(x.shape[len(leading) :]) != x.size):
+            x = jnp.expand_dims(x, range(len(leading)))
+        own = x.shape[len(leading) :]
+        return jnp.broadcast_to(x, leading + own).reshape(math.prod(leading), *own)
 
     return jax.tree.map(rows, condition, is_leaf=lambda x: isinstance(x, list))
 

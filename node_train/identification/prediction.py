@@ -47,8 +47,8 @@ class Model(Protocol):
         ...
 
 
-def predict(model: Model, data: Mapping[str, Any]) -> pd.DataFrame:
-    """Simulates each series in `data["path"]` from its opening rows, at all of its times.
+def _free_runs(model: Model, data: Mapping[str, Any]) -> tuple[Source, SeriesData, np.ndarray]:
+    """Simulate each series in `data["path"]` from its opening rows, at all of its times.
 
     Data keys that are not given are those of training. Rows before a series' first observation
     are NaN, unless the model starts from doses or from the first row's columns.
@@ -91,6 +91,23 @@ def predict(model: Model, data: Mapping[str, Any]) -> pd.DataFrame:
     if skipped := np.count_nonzero(~rows):
         doubts.append(f"{skipped} row(s) come before a first observation, and are left blank.")
     _warn(doubts)
+    return source, records, values
+
+
+def free_run_errors(model: Model, data: Mapping[str, Any]) -> dict[str, float]:
+    """Return each column's root mean square error over the rows after the opening ones."""
+    source, records, values = _free_runs(model, data)
+    errors = (values - records.observed)[~model.opening_rows(records)]
+    if np.isnan(errors).all():
+        raise ValueError(f"{source.path} has no observation to score after its opening rows.")
+    columns = zip(records.observed_names, errors.T, strict=True)
+    seen = {name: x[~np.isnan(x)] for name, x in columns}
+    return {f"rmse_{name}": float(np.mean(x**2) ** 0.5) for name, x in seen.items() if x.size}
+
+
+def predict(model: Model, data: Mapping[str, Any]) -> pd.DataFrame:
+    """Return the free run of each series in `data["path"]`, as a table."""
+    source, records, values = _free_runs(model, data)
     table = pd.DataFrame(values, columns=list(records.observed_names))
     times = records.times if records.dates is None else records.dates
     table.insert(0, source.time_name, times, allow_duplicates=True)

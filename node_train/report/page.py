@@ -18,7 +18,8 @@ from . import plots, sweep
 from .diagnoses import diagnose
 from .run import Run
 
-_SHOWN_EVENTS = 20
+_SHOWN_EVENTS, _SHOWN_SHAPES = 20, 6
+_PICTURES = {"fit.png": "Free runs and their residuals", "rollout.png": "A test rollout"}
 
 
 def write_report(folder: Path) -> tuple[Path, list[str]]:
@@ -27,8 +28,11 @@ def write_report(folder: Path) -> tuple[Path, list[str]]:
         content = _of_sweep(folder)
     elif (folder / "plan.json").exists():
         content = _of_run(Run.read(folder))
-        if (folder / "fit.png").exists():
-            content["fit"] = base64.b64encode((folder / "fit.png").read_bytes()).decode()
+        content["pictures"] = {
+            title: base64.b64encode((folder / name).read_bytes()).decode()
+            for name, title in _PICTURES.items()
+            if (folder / name).exists()
+        }
     else:
         raise FileNotFoundError(
             f"{folder} has no plan.json or sweep.json. Give the run_dir of a run or a sweep."
@@ -96,6 +100,10 @@ def _of_run(run: Run) -> dict[str, Any]:
     for name, values in run.metrics.items():
         if values.notna().any():
             facts[f"Last {name}"] = f"{values.dropna().iloc[-1]:.4g}"
+    shapes = run.by_shape()
+    verdicts += [
+        f"A step takes {row[1]} on a batch of {row[-1]}." for row in shapes[1:_SHOWN_SHAPES]
+    ]
     told = [f"Step {e.step}: {e.message}" for e in run.events if e.message]
     if len(told) > _SHOWN_EVENTS:
         told[_SHOWN_EVENTS:] = [f"{len(told) - _SHOWN_EVENTS} more are in events.jsonl."]
@@ -104,7 +112,7 @@ def _of_run(run: Run) -> dict[str, Any]:
         "verdicts": verdicts,
         "findings": findings,
         "facts": facts,
-        "table": run.scores.get("table"),
+        "tables": [run.scores.get("table"), shapes],
         "figures": (plots.of_training(run) if len(run.steps) else {}) | _breakdowns(run),
         "plan": messages.describe(plan.to_json()),
         "notes": told,
@@ -154,6 +162,6 @@ def _of_sweep(folder: Path) -> dict[str, Any]:
     return content | {
         "kind": "Sweep",
         "verdicts": sweep.recommendations(rows),
-        "table": sweep.table(rows),
+        "tables": [sweep.table(rows)],
         "config": json.dumps(stored["config"], indent=2, ensure_ascii=False),
     }

@@ -9,6 +9,7 @@ import pandas as pd
 from ..runs import migrations
 from ..runs.folder import read_json, read_lines
 from ..runs.records import Event, PlanRecord, Summary
+from ..units import format_bytes, format_seconds
 
 _FIGURES = (
     "step loss step_s data_s memory_wait_s forward_s updates_in_call solver_steps_mean "
@@ -29,6 +30,8 @@ class Run:
     metrics: Any
     # Of a series run: its choices, free-run scores and warnings.
     scores: dict[str, Any] = dataclasses.field(default_factory=dict)
+    # The dtypes and shapes of each update's batch, as far as the log has them.
+    batches: Any = None
 
     @classmethod
     def read(cls, folder: Path) -> "Run":
@@ -46,12 +49,26 @@ class Run:
             steps=pd.DataFrame(records, columns=_FIGURES.split()).astype(float),
             metrics=pd.DataFrame([record.get("metrics", {}) for record in records]).astype(float),
             scores=optional("scores.json"),
+            batches=pd.Series([record.get("batch") for record in records], dtype="string").ffill(),
         )
 
     @property
     def steady(self) -> Any:
         """The updates that were neither warm-up nor skipped."""
         return self.steps[(self.steps.warmup == 0) & (self.steps.skipped == 0)]
+
+    def by_shape(self) -> list[list[str]]:
+        """Return a table of the updates' times for each shape of batch, if there are several."""
+        table = []
+        for shape, steps in self.steps.groupby(self.batches, sort=False):
+            steady = steps[(steps.warmup == 0) & (steps.skipped == 0)]
+            median = format_seconds((steady if len(steady) else steps).step_s.median())
+            times = [median + " (warm-up)" * steady.empty, format_seconds(steps.step_s.sum())]
+            table.append(
+                [str(len(steps)), *times, format_bytes(steps.predicted_bytes.max()), shape]
+            )
+        header = ["Updates", "Median step", "In all", "Predicted peak", "Batch"]
+        return [header, *table] if len(table) > 1 else []
 
     def time_parts(self) -> dict[str, float]:
         """Seconds over the whole run. The steps' time is shared out by the forward timings."""

@@ -164,11 +164,16 @@ class Recorder:
         self.event(step, "warning", message)
 
     def plan(self, step: int, record: PlanRecord, reason: str | None = None) -> None:
-        self.last_plan, self._plans = record, self._plans + 1
+        self._plans += 1
+        self.replace_plan(record)
+        self.event(step, "plan", reason, plan={"version": FORMAT_VERSION} | record.to_json())
+
+    def replace_plan(self, record: PlanRecord) -> None:
+        """Make `record` the plan that plan.json and the summary give."""
+        self.last_plan = record
         if self.folder:
             with self.writing("plan.json"):
                 write_json(self.folder / "plan.json", record.to_json())
-        self.event(step, "plan", reason, plan={"version": FORMAT_VERSION} | record.to_json())
 
     def step(self, record: StepRecord) -> None:
         self._pending.append(record)

@@ -26,7 +26,13 @@ class _Record:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PlanRecord(_Record):
-    _OPTIONAL = ("largest_batch", "largest_unsplit_batch", "host_peak_bytes", "step_s")
+    _OPTIONAL = (
+        "largest_batch",
+        "largest_unsplit_batch",
+        "host_peak_bytes",
+        "step_s",
+        "batch_step",
+    )
 
     strategy: str
     adjoint: dict[str, Any]
@@ -60,16 +66,20 @@ class PlanRecord(_Record):
     largest_batch: int | None = None
     largest_unsplit_batch: int | None = None
     host_peak_bytes: int | None = None
+    # The step whose batch it planned for, which is the largest.
+    batch_step: int | None = None
     # By device, if a dry run was timed.
     step_s: dict[str, float] | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StepRecord(_Record):
-    _OPTIONAL = ("stage", "metrics", "validation", "skip_reason", "failed_samples")
+    _OPTIONAL = ("stage", "batch", "metrics", "validation", "skip_reason", "failed_samples")
 
     step: int
     stage: str | None = None
+    # The dtypes and shapes of the batch, where they differ from those of the line before.
+    batch: str | None = None
     loss: float | None
     metrics: dict[str, float | None] | None = None
     validation: dict[str, float] | None = None

@@ -18,6 +18,7 @@ import safetensors
 import safetensors.numpy
 from jaxtyping import PyTree
 
+from ..integrator import allowing_steps
 from . import checksums, migrations, structure
 from .folder import FORMAT_VERSION, read_json, require_known_version, write_atomically
 from .trust import is_known_safe, is_trusted
@@ -135,8 +136,8 @@ def require_same(changes: list[str]) -> None:
         )
 
 
-def write_model(run_dir: Path, model: PyTree, step: int, reached: int | None = None) -> None:
-    """`model` is that of `step`, in a run that has got as far as the step `reached`."""
+def description(model: PyTree) -> dict[str, Any]:
+    """Return the metadata from which `load` rebuilds a model around its arrays."""
     keys = [
         structure.tensor_name(path)
         for path, x in jax.tree.leaves_with_path(model)
@@ -144,8 +145,12 @@ def write_model(run_dir: Path, model: PyTree, step: int, reached: int | None = N
     ]
     described = structure.describe(model)
     code = {path: checksums.of_code(structure.find(path)) for path in _users_code(described)}
-    metadata = {"step": step, "structure": described, "random_keys": keys, "code": code}
-    metadata["reached"] = step if reached is None else reached
+    return {"structure": described, "random_keys": keys, "code": code}
+
+
+def write_model(run_dir: Path, model: PyTree, step: int, reached: int | None = None) -> None:
+    """`model` is that of `step`, in a run that has got as far as the step `reached`."""
+    metadata = {"step": step, **description(model), "reached": step if reached is None else reached}
     write(run_dir / MODEL_FILE, model, metadata)
 
 
@@ -153,10 +158,47 @@ def _users_code(described: Any) -> list[str]:
     return sorted(path for path in structure.named_code(described) if not is_known_safe(path))
 
 
-def read_model(run_dir: Path) -> tuple[Tensors, dict[str, Any]]:
-    if not (path := run_dir / MODEL_FILE).is_file():
-        raise FileNotFoundError(f"{path} does not exist. Give the run_dir of a training run.")
-    return read(path)
+def read_model(source: Path) -> tuple[Tensors, dict[str, Any]]:
+    """Return the arrays and the description of the model in a run's folder, or in a snapshot."""
+    path = source if source.is_file() or source.suffix == ".safetensors" else source / MODEL_FILE
+    if not path.is_file():
+        raise FileNotFoundError(
+            f"{path} does not exist. Give the run_dir of a training run, or one of its snapshots."
+        )
+    tensors, metadata = read(path)
+    if "structure" not in metadata:
+        raise ValueError(
+            f"{path} holds only the rounds of a least-squares fit, and no model. Load its run_dir."
+        )
+    if not {"method", "execution"} & metadata.keys():
+        return tensors, metadata
+    model, averages = (_under(name, tensors) for name in ("model", "average"))
+    # Where weights are averaged, that is the model which is validated and saved.
+    model |= {name: x.astype(model[name].dtype) for name, x in averages.items()}
+    return model, {"random_keys": []} | metadata
+
+
+def _under(part: str, tensors: Tensors) -> Tensors:
+    """Return the tensors of one part of a snapshot, by their names inside that."""
+    names = ((name, *name.partition(".")) for name in tensors)
+    return {inner: tensors[name] for name, first, _, inner in names if first == part}
+
+
+def snapshot_path(run_dir: Path, chosen: int | str) -> Path:
+    """Return the snapshot that a step number, a file name or a path stands for."""
+    stored = _snapshots(run_dir)
+    name = _snapshot_name(chosen) if isinstance(chosen, int) else str(chosen)
+    for path in (run_dir / "snapshots" / name, run_dir / name, Path(name).expanduser()):
+        for each in filter(Path.is_file, (path, path.with_name(f"{path.name}.safetensors"))):
+            return each
+    steps = [int(path.stem.partition("-")[2]) for path in stored]
+    raise FileNotFoundError(
+        f"{run_dir} has no snapshot {chosen}. It has those of the steps {steps}."
+    )
+
+
+def _snapshot_name(step: int) -> str:
+    return f"step-{step:09d}.safetensors"
 
 
 def needs_float64(tensors: Tensors) -> bool:
@@ -165,10 +207,11 @@ def needs_float64(tensors: Tensors) -> bool:
 
 
 def load(run_dir: str | os.PathLike, *, like: PyTree = None, trust: Sequence[str] = ()) -> PyTree:
-    """The model that a run trained: the best on validation, or else the latest.
+    """Return the model that a run trained: the best on validation, or else the latest.
 
     Args:
-        run_dir: The run's folder.
+        run_dir: The run's folder. Or a file in its folder `snapshots`, for the model of that step,
+            with averaged weights if the run has `ema`.
         like: A model built in the same way, whose arrays are replaced. Nothing is imported then.
             A model with parts that have no importable name, such as a local class, needs it.
         trust: The code that the file may name, beyond the layers, solvers and activations of
@@ -194,7 +237,9 @@ def load(run_dir: str | os.PathLike, *, like: PyTree = None, trust: Sequence[str
     arrays |= {name: jax.random.wrap_key_data(arrays[name]) for name in metadata["random_keys"]}
     try:
         _require_trusted_and_unchanged(metadata, trust)
-        return structure.rebuild(metadata["structure"], arrays)
+        model = structure.rebuild(metadata["structure"], arrays)
+        # A snapshot has the model's first settings, and training may have raised this one since.
+        return allowing_steps(model, metadata.get("execution", {}).get("max_steps"))
     except structure.UndescribedError as error:
         raise ValueError(
             f"The model contains {error}, which cannot be imported here. {_USE_LIKE}"
@@ -228,7 +273,7 @@ def _snapshots(run_dir: Path) -> list[Path]:
 
 
 def write_snapshot(run_dir: Path, tree: PyTree, metadata: Mapping[str, Any], keep: int) -> None:
-    path = run_dir / "snapshots" / f"step-{metadata['step']:09d}.safetensors"
+    path = run_dir / "snapshots" / _snapshot_name(metadata["step"])
     path.parent.mkdir(exist_ok=True)
     write(path, tree, metadata)
     for stale in [

@@ -1,6 +1,6 @@
 """Classifies signals or images by letting features flow along an ODE."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, final
 
 import diffrax
@@ -17,10 +17,17 @@ from ..data.spread import moments
 from ..integrator import Integrator
 from ..runs.migrations import REVISION, task_settings
 from ..sizes import built
-from .classifier_task import Classified, classifier_task
+from .classifier_task import Classified, classifier_task, scored_on
 from .origin import from_origin
-from .samples import channel_scales, moved_parts, takes, three_parts
-from .task import Task, shuffled
+from .samples import (
+    channel_scales,
+    moved_parts,
+    new_samples,
+    require_sample_shape,
+    takes,
+    three_parts,
+)
+from .task import NewData, Task, shuffled
 
 
 @final
@@ -154,6 +161,20 @@ def build(
         return Labelled(_shifted(x, most_places, rng) if most_places else x, y)
 
     return classifier_task(model, _classify, batches, checked, held_out, "mistakes.png")
+
+
+def _on_new_data(model: Classifier, keys: Mapping[str, Any]) -> NewData:
+    path = keys["data"]["path"]
+    part = new_samples(read_labelled(**keys["data"]), model.labels, path)
+    lift = model.lift
+    require_sample_shape(part.x, (lift.in_channels, *[None] * lift.num_spatial_dims), path)
+    features = jax.eval_shape(lift.__call__, part.x[0].astype(float)).size
+    if not model.pool and features != model.readout.in_features:
+        require_sample_shape(part.x, (), path)
+    return scored_on(model, _classify, part, "mistakes.png")
+
+
+build.on_new_data = _on_new_data  # pyright: ignore[reportFunctionMemberAccess]
 
 
 def _pooled_scales(x: np.ndarray) -> tuple[tuple[float, ...], ...]:

@@ -16,7 +16,8 @@ from ..data.labelled import Labelled
 from ..training import Evaluation
 from .origin import at_origin
 from .pictures import draw_guesses
-from .task import Task
+from .samples import moved_parts
+from .task import NewData, Task
 
 
 class Classified(NamedTuple):
@@ -74,6 +75,15 @@ def classifier_task(
     validation = checked and Evaluation(measure, checked, _scores)
     test = Evaluation(measure, held_out, test_scores)
     return Task(model, loss, batches, validation, test, present)
+
+
+def scored_on(
+    model: Any, classify: Callable[[Any, Array], Classified], part: Labelled, picture: str
+) -> NewData:
+    """Return the scoring of a trained classifier on samples that have been numbered as its own."""
+    (part,) = moved_parts([part], model.origin)
+    task: Any = classifier_task(model, classify, lambda _: part, None, part, picture)
+    return NewData(task.test, task.present)
 
 
 def _scores(rows: dict[str, np.ndarray]) -> dict[str, float]:

@@ -1,6 +1,6 @@
 """A continuous normalising flow on the rows of a table."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, final
 
 import diffrax
@@ -18,10 +18,11 @@ from ..flows.traces import Traced
 from ..integrator import Integrator
 from ..runs.migrations import REVISION, task_settings
 from ..solvers import sparse_divergence
+from ..training import Evaluation
 from . import toys
 from .flow_task import Encoded, flow_task
-from .origin import from_origin, moved, origin_of
-from .task import Task, shuffled, split
+from .origin import at_origin, from_origin, moved, origin_of
+from .task import NewData, Task, shuffled, split
 
 _DIVERGENCES = ("exact", "hutchinson", "sparse")
 _DATA_KEYS = ("toy", "path", "columns", "decimal")
@@ -138,3 +139,16 @@ def build(
         return {"gaussian_nll": _gaussian_nll(train, held_out)}
 
     return flow_task(model, encode, measure, batches, checked, held_out, baselines=baselines)
+
+
+def _on_new_data(model: Flow, keys: Mapping[str, Any]) -> NewData:
+    data = keys["data"]
+    rows = read_table(data["path"], list(model.columns), decimal=data.get("decimal"))[1]
+
+    def measure(model: Flow, x: Array) -> dict[str, Array]:
+        return {"nll": -at_origin(model).log_prob(x)}
+
+    return NewData(Evaluation(measure, moved(rows, model.origin, 1)))
+
+
+build.on_new_data = _on_new_data  # pyright: ignore[reportFunctionMemberAccess]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, final
 
@@ -29,11 +29,12 @@ from ..flows import Flow
 from ..integrator import Integrator
 from ..runs.migrations import REVISION, task_settings
 from ..sizes import require_room
+from ..training import Evaluation
 from .flow_task import Encoded, flow_task
 from .pictures import MOST_PANELS, draw_samples
 from .pixels import PixelMap
-from .samples import takes, three_parts
-from .task import Task, shuffled
+from .samples import new_samples, require_sample_shape, takes, three_parts
+from .task import NewData, Task, shuffled
 
 # Validation only ranks a run's models, and a tight solve is slow.
 _MOST_VALIDATED, _MOST_FOR_MOMENTS, _RANDOM_IMAGES = 128, 4096, 64
@@ -247,6 +248,17 @@ def build(
         unit=_unit(model),
         present=_present,
     )
+
+
+def _on_new_data(model: ImageFlow, keys: Mapping[str, Any]) -> NewData:
+    path = keys["data"]["path"]
+    part = new_samples(_read(bool(model.labels), True, **keys["data"])[0], model.labels, path)
+    shape = channels_first(np.empty((1, *model.shape)), model.axes).shape[1:]
+    require_sample_shape(part.x, shape, path)
+    return NewData(Evaluation(_measure, part))
+
+
+build.on_new_data = _on_new_data  # pyright: ignore[reportFunctionMemberAccess]
 
 
 def _present(model: ImageFlow, run_dir: Path) -> None:

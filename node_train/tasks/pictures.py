@@ -1,7 +1,7 @@
-"""The pictures with which classifiers and image flows end."""
+"""The pictures with which classifiers, image flows and surrogates end."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -54,3 +54,50 @@ def draw_guesses(
     captions = [names[truth[i]] + f" as {names[guesses[i]]}" * bool(wrong[i]) for i in shown]
     title = f"{wrong.sum()} of {len(wrong)} test samples are mistaken, and those come first"
     draw_samples(data.x[shown].astype(float), captions, title, path)
+
+
+def draw_rollout(
+    truth: Float[np.ndarray, "leads *space"],
+    prediction: Float[np.ndarray, "leads *space"],
+    leads: Sequence[int],
+    name: str,
+    errors: Mapping[str, Float[np.ndarray, " all_leads"]],
+    path: Path,
+) -> None:
+    """Draw one channel's truth, prediction and error, above each forecast's error by lead time.
+
+    A signal is one image of place against lead time, and a plane has a row for each of the `leads`.
+    """
+    from matplotlib.figure import Figure
+
+    is_signal = truth.ndim == 2
+    rows = [(truth, prediction)] if is_signal else list(zip(truth, prediction, strict=True))
+    figure = Figure(figsize=(11, 2.6 * (len(rows) + 1)), layout="constrained")
+    grid = figure.add_gridspec(len(rows) + 1, 3)
+    extent: Any = (-0.5, truth.shape[1] - 0.5, leads[-1] + 0.5, 0.5) if is_signal else None
+    for row, (true, predicted) in enumerate(rows):
+        error = predicted - true
+        most = np.abs(error[np.isfinite(error)]).max(initial=0) or 1
+        usual = {"vmin": true.min(), "vmax": true.max()}
+        images = {
+            "Truth": (true, usual),
+            "Prediction": (predicted, usual),
+            "Error": (error, {"vmin": -most, "vmax": most, "cmap": "RdBu_r"}),
+        }
+        for column, (title, (image, style)) in enumerate(images.items()):
+            panel = figure.add_subplot(grid[row, column])
+            figure.colorbar(panel.imshow(image, aspect="auto", extent=extent, **style))
+            panel.set_title(title if is_signal else f"{title} at lead {leads[row]}")
+            if is_signal:
+                panel.set(xlabel="place", ylabel="lead time")
+    panel = figure.add_subplot(grid[-1, :])
+    for forecast, values in errors.items():
+        shown = np.where(values > 0, values, np.nan)
+        panel.plot(np.arange(1, len(values) + 1), shown, ".-", label=forecast)
+    if any((np.isfinite(values) & (values > 0)).any() for values in errors.values()):
+        panel.set_yscale("log")
+    panel.set(xlabel="lead time in frames", ylabel="nRMSE of all test rollouts")
+    panel.legend()
+    figure.suptitle(f"The first test rollout of {name}", parse_math=False)
+    figure.savefig(path, dpi=80)
+    print(f"Drew {path}")

@@ -25,6 +25,28 @@ def three_parts(
     return train, checked, held_out
 
 
+def new_samples(samples: Samples, labels: Sequence[Any], path: Any) -> Labelled:
+    """Return a file's test part, or else its samples, with each class numbered as in `labels`."""
+    x, y = samples.test or samples.train
+    if y is None:
+        return Labelled(x, None)
+    if unseen := sorted(set(np.take(samples.labels, y).tolist()) - set(labels)):
+        raise ValueError(
+            f"{path} has the labels {unseen}, and the model knows only {list(labels)}."
+        )
+    return Labelled(x, np.searchsorted(labels, samples.labels)[y])
+
+
+def require_sample_shape(x: np.ndarray, shape: tuple[int | None, ...], path: Any) -> None:
+    """Refuse samples whose shape is not `shape`, in which None stands for any length."""
+    pairs = zip(shape, x.shape[1:], strict=False)
+    if x.ndim != 1 + len(shape) or any(wanted not in (None, own) for wanted, own in pairs):
+        raise ValueError(
+            f"{path}: its samples have the shape {x.shape[1:]} with the channels first, which is "
+            "not what the model was trained on. Check data.axes."
+        )
+
+
 def channel_scales(
     x: Shaped[np.ndarray, "samples channels *space"],
 ) -> tuple[tuple[float, ...], ...]:

@@ -9,13 +9,15 @@ import jax
 
 from ..identification.gradient.descent import gradient_descent
 from ..identification.least_squares.fit import LeastSquares
+from ..identification.prediction import free_run_errors
 from ..identification.preparation import read_problem, uses_least_squares
 from ..identification.problem import SeriesProblem
+from ..identification.readers import Source
 from ..integrator import Integrator
 from ..runs.migrations import REVISION, task_settings
 from ..training import FitOptions
 from ..waiting import say
-from .task import Choice, Finished, Fitter, Task
+from .task import Choice, Finished, Fitter, NewData, Task
 
 
 def build(
@@ -103,7 +105,15 @@ def _choose(keys: Mapping[str, Any], fit_keys: Sequence[str], needs_task: bool) 
     return Choice(keys=by_gradients, note=note)
 
 
+def _on_new_data(model: Any, keys: Mapping[str, Any]) -> NewData:
+    # The other keys of training chose its parts of another file.
+    names = {field.name for field in dataclasses.fields(Source)}
+    data = {key: value for key, value in keys["data"].items() if key in names and value is not None}
+    return NewData(free_run_errors(model, data))
+
+
 build.choose = _choose  # pyright: ignore[reportFunctionMemberAccess]
+build.on_new_data = _on_new_data  # pyright: ignore[reportFunctionMemberAccess]
 
 
 def _fit_by_least_squares(problem: SeriesProblem, *, options: FitOptions, **run: Any) -> Finished:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, final
 
 import diffrax
@@ -18,11 +18,18 @@ from ..data.labelled import SERIES, Labelled, read_labelled
 from ..data.spread import moments, pieces
 from ..integrator import Integrator
 from ..runs.migrations import REVISION, task_settings
-from .classifier_task import Classified, classifier_task
+from .classifier_task import Classified, classifier_task, scored_on
 from .levels import Levels, features_of, fitted_levels
 from .origin import from_origin
-from .samples import channel_scales, moved_parts, takes, three_parts
-from .task import Task, shuffled
+from .samples import (
+    channel_scales,
+    moved_parts,
+    new_samples,
+    require_sample_shape,
+    takes,
+    three_parts,
+)
+from .task import NewData, Task, shuffled
 
 # Over a series of median length, time moves about as far as a standardised channel does.
 _TIME_SPAN = 8.0
@@ -257,3 +264,15 @@ def build(
         return Classified(of_levels + of_path, solution, weight * jnp.sum(of_path**2))
 
     return classifier_task(model, classify, batches, checked, held_out, "paths.png")
+
+
+def _on_new_data(model: SeriesClassifier, keys: Mapping[str, Any]) -> NewData:
+    path = keys["data"]["path"]
+    samples = read_labelled(**keys["data"], layouts=SERIES, has_gaps=True)
+    x, y = new_samples(samples, model.labels, path)
+    require_sample_shape(x, (len(model.mean), None), path)
+    part = Labelled(dropped(x, keys.get("drop", 0.0), np.random.default_rng(0)), y)
+    return scored_on(model, lambda model, x: Classified(*model.solve(x.T)), part, "paths.png")
+
+
+build.on_new_data = _on_new_data  # pyright: ignore[reportFunctionMemberAccess]

@@ -33,6 +33,18 @@ class Finished(NamedTuple):
     present: Callable[[Path], None]
 
 
+class NewData(NamedTuple):
+    """How a trained model is scored on a file that it has not seen.
+
+    A builder whose model keeps something of its data, such as a scaling, has an attribute
+    `on_new_data(model, keys)` that returns this. `keys` are the builder's own.
+    """
+
+    # Or the scores themselves.
+    test: Evaluation | Mapping[str, float]
+    present: Callable[[PyTree, Path], None] | None = None
+
+
 class Choice(NamedTuple):
     """What a builder will return, as far as can be told before any data is read.
 

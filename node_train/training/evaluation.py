@@ -38,11 +38,14 @@ class Evaluation:
             takes `key=`, it gets one sample at a time, whose key is the same in every scoring.
         data: Arrays that start with a sample axis. They stay on the host.
         summarise: Turns all samples' rows into named numbers. The default takes means.
+        load: Turns some rows of `data` into the batch that `measure` gets. It runs on the host, so
+            `data` can be the indices of samples that are too large to hold together.
     """
 
     measure: Callable[..., Mapping[str, ArrayLike]]
     data: PyTree[ArrayLike]
     summarise: Callable[[dict[str, np.ndarray]], Mapping[str, float]] | None = None
+    load: Callable[[PyTree], PyTree] | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -99,9 +102,7 @@ class Evaluator:
         compiled: dict[int, tuple[Program, Executable | None]] = {}
 
         def needed_bytes(size: int, options: CompileOptions) -> int | None:
-            local, piece = update.devices.for_scoring(
-                state.of_model(), _piece(evaluation.data, 0, size)
-            )
+            local, piece = update.devices.for_scoring(state.of_model(), _piece(evaluation, 0, size))
             parts = held | {"evaluated samples": device_bytes(piece)}
             program = Program(
                 measure, (local, piece), held=parts, target=target, defined_by=evaluation.measure
@@ -135,7 +136,7 @@ class Evaluator:
         count = sample_count(other.data)
         if other.measure != self.evaluation.measure or not count:
             return None
-        own, wanted = _piece(self.evaluation.data, 0, 1), _piece(other.data, 0, 1)
+        own, wanted = _piece(self.evaluation, 0, 1), _piece(other, 0, 1)
         same_tree = jax.tree.structure(own) == jax.tree.structure(wanted)
         is_alike = same_tree and signature(own) == signature(wanted)
         suits = is_alike and self.piece_samples == min(count, largest_piece)
@@ -157,7 +158,7 @@ class Evaluator:
         """Run one piece, so that the library code which it needs is in memory."""
         if self.executable.has_effects:
             return
-        piece = _piece(self.evaluation.data, 0, self.piece_samples)
+        piece = _piece(self.evaluation, 0, self.piece_samples)
         arrays, _ = split(self.update.devices.for_scoring(state, piece))
         jax.block_until_ready(self.executable.on_arrays(arrays))
 
@@ -167,7 +168,7 @@ class Evaluator:
         count, pieces = sample_count(data) or 0, []
         for start in range(0, count, self.piece_samples):
             state, piece = self.update.devices.for_scoring(
-                state, _piece(data, start, self.piece_samples)
+                state, _piece(self.evaluation, start, self.piece_samples)
             )
             call = functools.partial(self.executable, state, piece)
             pieces.append(jax.tree.map(np.array, memory.run(call)))
@@ -176,8 +177,9 @@ class Evaluator:
         return {name: float(value) for name, value in summary.items()}
 
 
-def _piece(data: PyTree, start: int, size: int) -> tuple[PyTree, np.ndarray]:
+def _piece(evaluation: Evaluation, start: int, size: int) -> tuple[PyTree, np.ndarray]:
     """Return `size` samples from `start` on, and their indices."""
     # The last piece repeats a sample, so that it needs no other program.
-    rows = np.minimum(np.arange(start, start + size), (sample_count(data) or 0) - 1)
-    return jax.tree.map(lambda x: x[rows], data), rows.astype(np.int32)
+    rows = np.minimum(np.arange(start, start + size), (sample_count(evaluation.data) or 0) - 1)
+    piece = jax.tree.map(lambda x: x[rows], evaluation.data)
+    return to_numpy(evaluation.load(piece)) if evaluation.load else piece, rows.astype(np.int32)

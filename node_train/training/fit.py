@@ -20,6 +20,7 @@ from ..runs.snapshots import require_storable
 from ..waiting import waiting
 from . import resume
 from .batches import Batches, host_batches
+from .coming_batches import coming_batches
 from .devices import Devices
 from .evaluation import Evaluation
 from .loop import Loop, OnStep
@@ -69,6 +70,7 @@ def fit(
             solves are planned as in `nt.plan`. If it takes a `key`, it gets a new one at each step.
         optimizer: An optax optimiser.
         batches: An iterable, gone through as often as needed, or a function of the step number.
+            A function is also called ahead of time, to find the largest batch that will come.
         steps: How many updates to make, counting those before a resume.
         budget: The memory on each device for all that training keeps there, such as "8GiB".
         run_dir: An empty or new folder for the cost log, the snapshots and the model.
@@ -83,7 +85,7 @@ def fit(
         The trained model, with its plan and a summary of the run.
 
     Raises:
-        BudgetError: Before any step, if nothing fits.
+        BudgetError: Before any step, if nothing fits, or if a later batch is known not to.
         TrainingError: If updates keep failing.
     """
     require_count("steps", steps)
@@ -124,9 +126,11 @@ def fit(
         # The runner gets the only reference to the state, and `on_step` sees every update.
         handed = [progress]
         del stored, progress
+        coming = coming_batches(batches, first, done, steps, spans_hosts=devices.hosts > 1)
         runner = Runner.start(
-            setup, recorder, handed.pop(), model, first, budget, plans, may_share_calls=not on_step
+            setup, recorder, handed.pop(), model, coming, budget, plans, may_share_calls=not on_step
         )
+        del coming
         preparing.close()
         if warning := oversized(devices.first, runner.budget_bytes):
             recorder.warn(done, warning)

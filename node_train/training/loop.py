@@ -58,6 +58,7 @@ class Loop:
         self._options, self._devices = runner.setup.options, runner.setup.devices
         self._validates = "validation" in runner.setup.evaluations
         self._steps, self._saved_step, self._waited_s = recorder.steps, -1, 0.0
+        self._shape: str | None = None
 
     def run(self, batches: Iterator[PyTree]) -> str:
         """Train until the run ends, and return the status that summary.json gives for that."""
@@ -178,6 +179,9 @@ class Loop:
         data_s = time.perf_counter() - started
         outcome = runner.update(call.inputs, call.updates)
         records = self._records(outcome, data_s)
+        if call.inputs.signature != self._shape:
+            self._shape = call.inputs.signature
+            records[0] = dataclasses.replace(records[0], batch=self._shape)
         step, last, counters = runner.step, outcome.stats[-1], runner.progress.counters
         is_validated = step % self._options.validate_every == 0 or step == self._steps
         try:

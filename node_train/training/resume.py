@@ -84,7 +84,7 @@ def save(
     """Write a snapshot, and the model that `nt.load` returns."""
     state, counters = update.devices.local_copy(progress.state), progress.counters
     tree = snapshot_tree(update, state, progress.best)
-    own = {"seed": update.seed, "structure": structure.describe(tree["model"])}
+    own = {"seed": update.seed, **snapshots.description(tree["model"])}
     recorder.save_snapshot(tree, {**own, **metadata, **dataclasses.asdict(counters)})
     # The model is the smaller file, and may fit where the snapshot did not.
     model = update.layout.model(progress.best or state.to_score(), update.max_steps)

@@ -21,11 +21,13 @@ from ..planning.table import MANY_PLANS, MANY_SHAPES_ADVICE, PlanTable
 from ..planning.timing import seconds
 from ..runs.migrations import ANY_SHAPE
 from ..runs.recorder import Recorder
+from ..runs.records import PlanRecord
 from ..units import format_bytes
 from ..waiting import waiting
 from . import replanning
 from .backup import HostBackup, is_lost, make_overwritable, on_host
 from .batches import Inputs, signature
+from .coming_batches import ComingBatches, naming_batch
 from .cores import choose_cores
 from .devices import Devices
 from .run_plan import Request, RunPlan
@@ -97,12 +99,16 @@ class Runner:
         recorder: Recorder,
         progress: Progress,
         model: PyTree,
-        batch: PyTree,
+        coming: ComingBatches,
         budget: Budget,
         stored: dict[str, Any] | None,
         may_share_calls: bool,
     ) -> "Runner":
-        """Return a runner with its first plan, given the `stored` plans of a run it resumes."""
+        """Return a runner that has plans for the largest batches to come.
+
+        `stored` are the plans of the run that it resumes.
+        """
+        (step, batch), *others = coming.largest
         progress = _placed(progress, setup.devices)
         done = progress.counters.step
         inputs = Inputs.of(setup.devices, [batch], done, 1)
@@ -110,13 +116,19 @@ class Runner:
         request = replanning.first_request(setup, model, progress.state, inputs, budget, steps)
         may_share_calls &= request.may_share_calls
         request = dataclasses.replace(request, may_share_calls=may_share_calls)
-        found, request = choose_cores(setup, progress.state, batch, done, request, stored)
+        with naming_batch(step, batch, done):
+            found, request = choose_cores(setup, progress.state, batch, done, request, stored)
+        found = found.with_note(coming.note) if coming.note else found
         setup = setup.on(found.update.devices)
         progress = _placed(progress, setup.devices)
         if found.donates:
             make_overwritable(progress.state)
         runner = cls(setup, recorder, progress, request, signature(batch))
         runner._adopt(signature(batch), found, request, "Resumed." if stored else None)
+        for step, batch in others:
+            with naming_batch(step, batch, done):
+                inputs = Inputs.of(setup.devices, [batch], done, found.updates_per_call)
+                runner._plan_new_shape(progress.state, inputs)
         return runner
 
     @property
@@ -203,6 +215,9 @@ class Runner:
     def _call(self, state: TrainState, inputs: Inputs) -> tuple[TrainState, Outcome]:
         if inputs.signature not in self._plans:
             self._plan_new_shape(state, inputs)
+        if self._shape != inputs.signature and not self._calls[inputs.signature]:
+            # It was planned ahead, and plan.json has had another plan since.
+            self._recorder.replace_plan(self._record_of(self._plans[inputs.signature]))
         self._shape = inputs.signature
         while True:
             after, outcome = self._attempt(state, inputs)
@@ -371,9 +386,11 @@ class Runner:
         self._plans.adopt(shape, found)
         self._request = replanning.after_planning(request, shape, found)
         self.compile_s += found.compile_s
-        record = dataclasses.replace(found.record(), budget_bytes=self.budget_bytes)
-        self._recorder.plan(self.step, record, reason)
+        self._recorder.plan(self.step, self._record_of(found), reason)
         self._recorder.say(str(found.plan))
+
+    def _record_of(self, found: RunPlan) -> PlanRecord:
+        return dataclasses.replace(found.record(), budget_bytes=self.budget_bytes)
 
     def _record_running_out(self, predicted_bytes: int) -> None:
         self._recorder.event(self.step, "out_of_memory", predicted_bytes=predicted_bytes)

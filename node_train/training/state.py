@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from ..integrator import Integrator
+from ..integrator import allowing_steps
 
 
 class TrainState(NamedTuple):
@@ -116,16 +116,7 @@ class ModelLayout:
             for role in Role
         }
         model = self.structure.unflatten([next(sources[role]) for role in self.roles])
-
-        def raised(node: Any) -> Any:
-            is_low = isinstance(node, Integrator) and node.max_steps < (max_steps or 0)
-            return dataclasses.replace(node, max_steps=max_steps) if is_low else node
-
-        return (
-            jax.tree.map(raised, model, is_leaf=lambda node: isinstance(node, Integrator))
-            if max_steps
-            else model
-        )
+        return allowing_steps(model, max_steps)
 
     def trained(self, parameters: list[Array]) -> PyTree:
         """Return the model as the optimiser sees it, with None for all that is not trained."""

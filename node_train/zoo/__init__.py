@@ -2,11 +2,14 @@
 
 from .controlled import neural_cde
 from .conv import conv_field, conv_potential
+from .fourier import fourier_field
+from .graph import graph_field
 from .grid import reaction_diffusion
 from .known import cascaded_tanks, known_field, lotka_volterra
 from .latent import latent_ode
 from .mlp import mlp_field, mlp_potential
 from .potential import AbstractPotential
+from .residual import residual_field
 from .stochastic import neural_sde
 from .structured import (
     augmented_field,
@@ -26,6 +29,8 @@ __all__ = [
     "conv_potential",
     "corrected_linear_field",
     "driven_field",
+    "fourier_field",
+    "graph_field",
     "hamiltonian_field",
     "known_field",
     "latent_ode",
@@ -36,6 +41,7 @@ __all__ = [
     "neural_sde",
     "ot_potential",
     "reaction_diffusion",
+    "residual_field",
     "second_order_field",
     "unet_field",
 ]

@@ -1,6 +1,6 @@
-"""Fields and potentials on signals (channels, length) and images (channels, height, width)."""
+"""Convolutional fields and potentials, on states of shape (channels, *space)."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, final
 
 import equinox as eqx
@@ -10,6 +10,7 @@ import jax.random as jr
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from .conditions import Condition, condition_for, conditioned
+from .layers import Periodic, activation_of, convolved, periodic_axes, require_dims
 from .potential import AbstractPotential
 from .shapes import require_layers, require_shape
 
@@ -21,18 +22,25 @@ class TimedConv(eqx.Module):
     conv: eqx.nn.Conv
     gain: Float[Array, "..."]
     shift: Float[Array, "..."]
+    # The axes of the state that wrap round.
+    periodic: tuple[int, ...] = eqx.field(static=True, default=())
 
-    def __init__(self, dims: int, channels: int, out_channels: int, *, key: PRNGKeyArray) -> None:
+    def __init__(
+        self,
+        dims: int,
+        channels: int,
+        out_channels: int,
+        *,
+        key: PRNGKeyArray,
+        periodic: Periodic = False,
+    ) -> None:
+        self.periodic = periodic_axes(periodic, dims)
         conv_key, time_key = jr.split(key)
         self.conv = eqx.nn.Conv(dims, channels, out_channels, 3, padding=1, key=conv_key)
         self.gain, self.shift = 0.1 * jr.normal(time_key, (2, out_channels, *[1] * dims))
 
     def __call__(self, t: ArrayLike, y: Float[Array, "..."]) -> Float[Array, "..."]:
-        space = ("height", "width") if self.conv.num_spatial_dims == 2 else ("length",)
-        require_shape(y, (self.conv.in_channels, *space))
-        weight = self.conv.weight.astype(y.dtype)
-        mixed = jax.lax.conv(y[None], weight, (1,) * len(space), "SAME")[0]
-        return (mixed + jnp.asarray(self.conv.bias)) * (1 + t * self.gain) + t * self.shift
+        return convolved(self.conv, y, self.periodic) * (1 + t * self.gain) + t * self.shift
 
 
 @final
@@ -41,6 +49,7 @@ class ConvField(eqx.Module):
     condition: Condition | None = None
     # Lets the first layer tell the places apart.
     place_bias: Float[Array, "..."] | None = None
+    activation: Callable = eqx.field(static=True, default=jax.nn.silu)
 
     def __call__(
         self, t: ArrayLike, y: Float[Array, "*state"], args: Any = None
@@ -50,7 +59,7 @@ class ConvField(eqx.Module):
             require_shape(y, (len(y), *self.place_bias.shape[1:]))
             hidden += self.place_bias
         for layer in self.layers[1:]:
-            hidden = layer(t, jax.nn.silu(hidden))
+            hidden = layer(t, self.activation(hidden))
         return hidden
 
 
@@ -64,7 +73,8 @@ class LocalPotential(AbstractPotential):
     stiffness: Float[Array, " channels"]
 
     def value(self, t: ArrayLike, y: Float[Array, "*state"], args: Any = None) -> Float[Array, ""]:
-        hidden, space = jax.nn.silu(self.features(t, y, args)), tuple(range(1, y.ndim))
+        hidden = self.features.activation(self.features(t, y, args))
+        space = tuple(range(1, y.ndim))
         # Squares, so that the field grows with the state as that of a plain network does.
         return self.readout @ jnp.sum(hidden**2, space) + self.stiffness @ jnp.sum(y**2, space) / 2
 
@@ -75,6 +85,7 @@ class ConvPotential(AbstractPotential):
     residuals: tuple[eqx.nn.Linear, ...]
     readout: eqx.nn.Linear
     condition: Condition | None = None
+    activation: Callable = eqx.field(static=True, default=jnp.tanh)
 
     def value(self, t: ArrayLike, y: Float[Array, "*state"], args: Any = None) -> Float[Array, ""]:
         features = self.conv(t, y)
@@ -82,29 +93,26 @@ class ConvPotential(AbstractPotential):
         pooled = jax.nn.logsumexp(features.reshape(len(features), places), axis=1) - jnp.log(places)
         pooled = conditioned(pooled, self.condition, args)
         for layer in self.residuals:
-            pooled = pooled + jnp.tanh(layer(pooled))
+            pooled = pooled + self.activation(layer(pooled))
         # Pooling shares the gradient out over all places, which would starve a large image.
         return places * self.readout(pooled)[0]
-
-
-def require_dims(dims: int) -> None:
-    if dims not in (1, 2):
-        raise ValueError(f"dims must be 1 (signals) or 2 (images), not {dims}.")
 
 
 def _stack(
     sizes: list[int],
     dims: int,
     space: Sequence[int] | None,
-    classes: int,
-    conditions: int,
+    condition: Condition | None,
+    activation: Callable | str,
+    periodic: Periodic,
     key: PRNGKeyArray,
 ) -> ConvField:
-    keys = jr.split(key, len(sizes) - 1)
+    keys = enumerate(jr.split(key, len(sizes) - 1))
     return ConvField(
-        tuple(TimedConv(dims, *sizes[i : i + 2], key=k) for i, k in enumerate(keys)),
-        condition_for(sizes[1], classes, conditions, key),
+        tuple(TimedConv(dims, *sizes[i : i + 2], key=k, periodic=periodic) for i, k in keys),
+        condition,
         jnp.zeros((sizes[1], *space)) if space else None,
+        activation_of(activation),
     )
 
 
@@ -115,20 +123,24 @@ def conv_field(
     width: int = 16,
     depth: int = 1,
     dims: int = 2,
+    activation: Callable | str = "silu",
+    periodic: Periodic = False,
     space: Sequence[int] | None = None,
     classes: int = 0,
     conditions: int = 0,
 ) -> ConvField:
-    """Build a field on images or signals from a stack of time-conditioned convolutions.
+    """Build a field on a grid from a stack of time-conditioned convolutions.
 
     Args:
         channels: The number of channels of the state.
         key: The random key for the initial weights.
         width: The number of channels in each hidden layer.
         depth: The number of hidden layers.
-        dims: 2 for images of shape `(channels, height, width)`, or 1 for signals of shape
-            `(channels, length)`.
-        space: The size of the images or signals, such as `(height, width)`. With it, the network
+        dims: The axes of the grid, from 1 to 3. A state has the shape `(channels, *space)`.
+        activation: A function, or the name of one in `jax.nn`, such as "gelu".
+        periodic: Whether the grid wraps round, or a list that says so for each axis. Elsewhere it
+            is padded with zeros.
+        space: The size of the grid, such as `(height, width)`. With it, the network
             learns a bias for each position, and takes only states of that size.
         classes: If above zero, the model reads a label from 0 to `classes - 1` from the solve's
             `args`.
@@ -137,7 +149,9 @@ def conv_field(
     """
     require_dims(dims)
     require_layers(width, depth)
-    return _stack([channels, *[width] * depth, channels], dims, space, classes, conditions, key)
+    sizes = [channels, *[width] * depth, channels]
+    condition = condition_for(sizes[1], classes, conditions, key)
+    return _stack(sizes, dims, space, condition, activation, periodic, key)
 
 
 def conv_potential(
@@ -147,12 +161,14 @@ def conv_potential(
     width: int = 16,
     depth: int = 2,
     dims: int = 2,
+    activation: Callable | str | None = None,
+    periodic: Periodic = False,
     pooled: bool = True,
     space: Sequence[int] | None = None,
     classes: int = 0,
     conditions: int = 0,
 ) -> ConvPotential | LocalPotential:
-    """Build the field dy/dt = +grad V(t, y) on images or signals, for a convolutional potential V.
+    """Build the field dy/dt = +grad V(t, y) on a grid, for a convolutional potential V.
 
     The result is an `AbstractPotential`.
 
@@ -161,12 +177,15 @@ def conv_potential(
         key: The random key for the initial weights.
         width: The number of channels in each hidden layer.
         depth: The number of residual layers, or with `pooled=False` of convolutions.
-        dims: 2 for images of shape `(channels, height, width)`, or 1 for signals of shape
-            `(channels, length)`.
+        dims: The axes of the grid, from 1 to 3. A state has the shape `(channels, *space)`.
+        activation: A smooth function, or the name of one in `jax.nn`. The default is tanh, or with
+            `pooled=False` silu.
+        periodic: Whether the grid wraps round, or a list that says so for each axis. Elsewhere it
+            is padded with zeros.
         pooled: If true, V is one time-conditioned convolution, log-sum-exp pooling and residual
             layers. If false, V is a sum of local terms, one for each position, which can model fine
             detail.
-        space: The size of the images or signals, such as `(height, width)`. With it, the network
+        space: The size of the grid, such as `(height, width)`. With it, the network
             learns a bias for each position, and takes only states of that size. It needs
             `pooled=False`.
         classes: If above zero, the model reads a label from 0 to `classes - 1` from the solve's
@@ -180,14 +199,17 @@ def conv_potential(
     if not depth and (classes or conditions or not pooled):
         raise ValueError("A potential with a condition or with pooled=False needs a depth from 1.")
     if not pooled:
-        features = _stack([channels, *[width] * depth], dims, space, classes, conditions, conv_key)
+        sizes = [channels, *[width] * depth]
+        condition = condition_for(width, classes, conditions, conv_key)
+        features = _stack(sizes, dims, space, condition, activation or "silu", periodic, conv_key)
         readout = jr.normal(readout_key, (width,)) / width**0.5
         return LocalPotential(features, readout, jnp.zeros(channels))
     if space:
         raise ValueError("space= goes with pooled=False, as pooling cannot tell places apart.")
     return ConvPotential(
-        TimedConv(dims, channels, width, key=conv_key),
+        TimedConv(dims, channels, width, key=conv_key, periodic=periodic),
         tuple(eqx.nn.Linear(width, width, key=k) for k in keys),
         eqx.nn.Linear(width, 1, use_bias=False, key=readout_key),
         condition_for(width, classes, conditions, key),
+        activation_of(activation or jnp.tanh),
     )

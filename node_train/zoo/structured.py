@@ -1,5 +1,6 @@
 """Autonomous fields with a structure that physics suggests."""
 
+from collections.abc import Callable
 from typing import Any, final
 
 import equinox as eqx
@@ -13,8 +14,43 @@ from .shapes import require_shape
 
 
 @final
+class OwnNet(eqx.Module):
+    """Lets a user's network of one vector stand in for an `Mlp`."""
+
+    net: Callable
+    in_size: int = eqx.field(static=True)
+    out_size: int = eqx.field(static=True)
+
+    def __call__(self, x: Float[Array, " inputs"], args: Any = None) -> Float[Array, " outputs"]:
+        refuse_condition(args, "its own network in place of net=")
+        out = jnp.ravel(self.net(x))
+        if out.size != self.out_size:
+            raise ValueError(
+                f"net must map a vector of length {self.in_size} to {self.out_size} number(s), "
+                f"but gave {out.size}."
+            )
+        return out
+
+
+def _own_or_new(
+    net: Callable | None,
+    sizes: tuple[int, int],
+    key: PRNGKeyArray | None,
+    *layers: int,
+    **read: int,
+) -> Mlp | OwnNet:
+    if net is None and key is None:
+        raise ValueError("Give key= for a new network, or your own as net=.")
+    if net is None:
+        return Mlp(*sizes, *layers, key=key, **read)  # pyright: ignore[reportArgumentType]
+    if not callable(net) or any(read.values()):
+        raise ValueError("net must be a function of one vector, so it can read no condition.")
+    return OwnNet(net, *sizes)
+
+
+@final
 class HamiltonianField(eqx.Module):
-    net: Mlp
+    net: Mlp | OwnNet
     log_damping: Float[Array, " half"] | None
 
     def energy(self, y: Float[Array, "*state"], args: Any = None) -> Float[Array, ""]:
@@ -31,7 +67,7 @@ class HamiltonianField(eqx.Module):
 
 @final
 class SecondOrderField(eqx.Module):
-    net: Mlp
+    net: Mlp | OwnNet
     inputs: int = eqx.field(static=True, default=0)
 
     def __call__(
@@ -118,7 +154,8 @@ def _half(size: int) -> int:
 def hamiltonian_field(
     size: int,
     *,
-    key: PRNGKeyArray,
+    key: PRNGKeyArray | None = None,
+    net: Callable | None = None,
     width: int = 64,
     depth: int = 2,
     damped: bool = False,
@@ -133,6 +170,8 @@ def hamiltonian_field(
     Args:
         size: The length of the state, which must be even.
         key: The random key for the initial weights.
+        net: Your own network from the state to the energy, in place of a new MLP. It is trained
+            with the field, and needs no `key`.
         width: The number of units in each hidden layer.
         depth: The number of hidden layers.
         damped: Whether to learn a friction too. The energy can then only fall, and is otherwise
@@ -143,24 +182,34 @@ def hamiltonian_field(
             Give this or `classes`, not both.
     """
     log_damping = jnp.full(_half(size), -3.0, dtype=float)
-    net = Mlp(size, 1, width, depth, key=key, classes=classes, conditions=conditions)
-    return HamiltonianField(net, log_damping if damped else None)
+    energy = _own_or_new(net, (size, 1), key, width, depth, classes=classes, conditions=conditions)
+    return HamiltonianField(energy, log_damping if damped else None)
 
 
 def second_order_field(
-    size: int, *, key: PRNGKeyArray, inputs: int = 0, width: int = 64, depth: int = 2
+    size: int,
+    *,
+    key: PRNGKeyArray | None = None,
+    net: Callable | None = None,
+    inputs: int = 0,
+    width: int = 64,
+    depth: int = 2,
 ) -> SecondOrderField:
     """Build a field with a learned acceleration, on a state of positions and then velocities.
 
     Args:
         size: The length of the state, which must be even.
         key: The random key for the initial weights.
+        net: Your own network from the state, followed by any inputs, to the acceleration. It takes
+            the place of a new MLP, is trained with the field, and needs no `key`.
         inputs: The length of the input u. The solve's `args` is u itself, or a function of t that
             returns it.
         width: The number of units in each hidden layer.
         depth: The number of hidden layers.
     """
-    return SecondOrderField(Mlp(size + inputs, _half(size), width, depth, key=key), inputs)
+    return SecondOrderField(
+        _own_or_new(net, (size + inputs, _half(size)), key, width, depth), inputs
+    )
 
 
 def augmented_field(

@@ -1,5 +1,7 @@
-"""A time-conditioned U-Net, as the field of a flow on signals or images."""
+"""A time-conditioned U-Net, as the field of a flow on a grid."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, final
 
 import equinox as eqx
@@ -9,7 +11,8 @@ import jax.random as jr
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from .conditions import Condition, condition_for, conditioned
-from .conv import TimedConv, require_dims
+from .conv import TimedConv
+from .layers import Periodic, activation_of, require_dims
 from .shapes import require_layers
 
 # The width doubles with each, and a side must be a multiple of 2 to this power.
@@ -34,15 +37,11 @@ class Block(eqx.Module):
 
     entry: TimedConv
     residual: TimedConv
-
-    def __init__(self, dims: int, channels: int, out_channels: int, *, key: PRNGKeyArray) -> None:
-        entry_key, residual_key = jr.split(key)
-        self.entry = TimedConv(dims, channels, out_channels, key=entry_key)
-        self.residual = TimedConv(dims, out_channels, out_channels, key=residual_key)
+    activation: Callable = eqx.field(static=True, default=jax.nn.silu)
 
     def __call__(self, t: ArrayLike, h: Float[Array, "..."]) -> Float[Array, "..."]:
         h = self.entry(t, h)
-        return jax.nn.silu(h + self.residual(t, jax.nn.silu(h)))
+        return self.activation(h + self.residual(t, self.activation(h)))
 
 
 @final
@@ -82,10 +81,12 @@ def unet_field(
     width: int = 16,
     depth: int = 2,
     dims: int = 2,
+    activation: Callable | str = "silu",
+    periodic: Periodic = False,
     classes: int = 0,
     conditions: int = 0,
 ) -> UNetField:
-    """Build a field on images or signals from a time-conditioned U-Net.
+    """Build a field on a grid from a time-conditioned U-Net.
 
     Args:
         channels: The number of channels of the state.
@@ -93,8 +94,10 @@ def unet_field(
         width: The number of channels at full resolution. It doubles with each halving.
         depth: How often the resolution is halved. Each side of the state must be a multiple of
             `2**depth`.
-        dims: 2 for images of shape `(channels, height, width)`, or 1 for signals of shape
-            `(channels, length)`.
+        dims: The axes of the grid, from 1 to 3. A state has the shape `(channels, *space)`.
+        activation: A function, or the name of one in `jax.nn`, such as "gelu".
+        periodic: Whether the grid wraps round, or a list that says so for each axis. Elsewhere it
+            is padded with zeros.
         classes: If above zero, the model reads a label from 0 to `classes - 1` from the solve's
             `args`.
         conditions: If above zero, the model reads a vector of this length from the solve's `args`.
@@ -106,14 +109,15 @@ def unet_field(
         raise ValueError(f"depth={depth} is over the limit of {_MOST_HALVINGS}. Lower model.depth.")
     keys = iter(jr.split(key, 2 * depth + 2))
     widths = [width * 2**level for level in range(depth + 1)]
-    *down, bottom = (
-        Block(dims, before, after, key=next(keys))
-        for before, after in zip([channels, *widths[:-1]], widths, strict=True)
-    )
-    up = [
-        Block(dims, widths[level + 1] + widths[level], widths[level], key=next(keys))
-        for level in reversed(range(depth))
-    ]
-    readout = TimedConv(dims, width, channels, key=next(keys))
+    conv = functools.partial(TimedConv, dims, periodic=periodic)
+
+    def block(before: int, after: int) -> Block:
+        entry_key, residual_key = jr.split(next(keys))
+        convs = conv(before, after, key=entry_key), conv(after, after, key=residual_key)
+        return Block(*convs, activation_of(activation))
+
+    *down, bottom = map(block, [channels, *widths[:-1]], widths)
+    up = [block(widths[n + 1] + widths[n], widths[n]) for n in reversed(range(depth))]
+    readout = conv(width, channels, key=next(keys))
     condition = condition_for(widths[-1], classes, conditions, key)
     return UNetField(tuple(down), bottom, tuple(up), readout, condition)

@@ -9,13 +9,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal
 from jaxtyping import Array, Float
 
+from ..jaxprs import rewritten
 from .convolution import fewer_channels
 
 # With so few channels on one side, as in an image, it does not pay to put channels last.
@@ -87,30 +86,9 @@ def _without_negative_padding(lhs: Array, rhs: Array, params: dict[str, Any]) ->
 
 
 def with_channels_last(fn: Callable) -> Callable:
-    """Wrap `fn` so that its convolutions have channels last, for code that no plan compiles.
-
-    Convolutions inside a nested jaxpr, such as a `jit` or a loop, are not changed.
-    """
-
-    def rewritten(*args: Any) -> Any:
-        closed, like, static = eqx.filter_make_jaxpr(lambda: fn(*args))()
-        values = dict(zip(closed.jaxpr.constvars, closed.consts, strict=True))
-
-        def read(atoms: Sequence[Any]) -> list[Any]:
-            return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
-
-        for equation in closed.jaxpr.eqns:
-            primitive = equation.primitive
-            operands = read(equation.invars)
-            if primitive is jax.lax.conv_general_dilated_p:
-                found = convolve(*operands, as_product=False, **equation.params)
-            else:
-                found = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
-            results = found if primitive.multiple_results else [found]
-            values |= zip(equation.outvars, results, strict=True)
-        return eqx.combine(jax.tree.structure(like).unflatten(read(closed.jaxpr.outvars)), static)
-
-    return rewritten
+    """Wrap `fn` so that its convolutions have channels last, for code that no plan compiles."""
+    rule = functools.partial(convolve, as_product=False)
+    return rewritten(fn, {jax.lax.conv_general_dilated_p: rule})
 
 
 def _places(image: Image, kernel: Kernel, padding: Padding) -> list[int]:

@@ -121,7 +121,9 @@ class History:
         if self._results:
             metadata = {"step": reached, "method": LEAST_SQUARES, "identity": self._identity}
             metadata["search"] = self.search._asdict()
-            self.recorder.save_snapshot({"rounds": self._results}, metadata)
+            if self._model is not None:
+                metadata |= snapshots.description(self._model)
+            self.recorder.save_snapshot({"rounds": self._results, "model": self._model}, metadata)
         # While a resumed fit retraces its rounds, it passes through models that it had improved on.
         has_caught_up = reached > self._stored_model_step or self.recorder.status == "finished"
         if self._model is not None and has_caught_up:
@@ -135,8 +137,9 @@ class History:
         self.search = migrations.search_settings(stored.metadata)
         rounds: dict[int, Result] = {}
         for name, tensor in stored.tensors.items():
-            _, index, key = name.split(".")
-            rounds.setdefault(int(index), {})[key] = tensor
+            if name.startswith("rounds."):
+                _, index, key = name.split(".")
+                rounds.setdefault(int(index), {})[key] = tensor
         self._results = [rounds[index] for index in sorted(rounds)]
         self.step = self._results_step = stored.step
         self._stored_model_step = max(stored.model_step, stored.step)

@@ -1,0 +1,6 @@
+"""Reads runs of fields on a grid from a file, a few frames at a time."""
+
+from .files import GridFile, read_grid_file
+from .runs import Runs
+
+__all__ = ["GridFile", "Runs", "read_grid_file"]

@@ -1,0 +1,130 @@
+"""Finds the largest batches that a run has yet to meet, so that they are planned at its start."""
+
+import contextlib
+import itertools
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import PyTree
+
+from ..planning import BudgetError
+from .batches import Batches, signature, to_numpy
+
+# Looking ends after this time, once so many steps have been seen.
+_LOOKING_S, _LEAST_STEPS, _MOST_STEPS = 0.5, 8, 10_000
+# Several hosts have to look at the same steps, however long that takes each.
+_STEPS_ON_HOSTS = 32
+# Each is planned before the first update.
+_MOST_SHAPES = 3
+
+
+class Seen(NamedTuple):
+    step: int
+    batch: PyTree[np.ndarray]
+
+
+class ComingBatches(NamedTuple):
+    """The batches that no other is larger than along every axis, with the most bytes first."""
+
+    largest: list[Seen]
+    # For the plan: what has been looked at, unless all was alike.
+    note: str | None
+
+
+def coming_batches(
+    batches: Batches, first: PyTree, done: int, steps: int, *, spans_hosts: bool = False
+) -> ComingBatches:
+    """Look ahead from `first`, which follows step `done`, to the last of `steps`."""
+    largest, left = [Seen(done + 1, first)], steps - done
+    if left <= 1:
+        return ComingBatches(largest, None)
+    if isinstance(batches, list | tuple) and not spans_hosts:
+        listed, left = batches, min(left, len(batches))
+        batches = lambda step: listed[(step - 1) % len(listed)]  # noqa: E731
+    elif isinstance(batches, Iterable):
+        return ComingBatches(
+            largest,
+            "Only the first batch has been seen, as an iterator cannot be read ahead. A later "
+            "batch of a larger shape is planned when it comes, and may not fit.",
+        )
+    count, started, shapes = 1, time.monotonic(), {signature(first)}
+    for seen in _looked_at(batches, done + 1, done + left):
+        count += 1
+        if signature(seen.batch) not in shapes:
+            shapes.add(signature(seen.batch))
+            largest = _with_batch(largest, seen)
+        is_late = count >= _LEAST_STEPS and time.monotonic() - started > _LOOKING_S
+        if count >= _STEPS_ON_HOSTS if spans_hosts else is_late or count >= _MOST_STEPS:
+            break
+    words = []
+    if largest[0].batch is not first:
+        step, batch = largest[0]
+        words.append(
+            f"It is for the largest batch to come, that of step {step}: {signature(batch)}."
+        )
+    if len(shapes) > 1 and count < left:
+        words.append(f"Of the later batches, {count - 1} from all over the run have been seen.")
+    return ComingBatches(largest, " ".join(words) or None)
+
+
+@contextlib.contextmanager
+def naming_batch(step: int, batch: PyTree, done: int) -> Iterator[None]:
+    """Have a refusal in this block say which batch it is for, unless that is the next."""
+    try:
+        yield
+    except BudgetError as error:
+        if step == done + 1:
+            raise
+        cause = f"The batch of step {step} will hold {signature(batch)}."
+        raise BudgetError(f"{cause} {error}", error.minimum_bytes) from None
+
+
+def _looked_at(batches: Callable[[int], PyTree], first: int, last: int) -> Iterator[Seen]:
+    """Yield the batches after step `first`: the last, and then ever more of those between."""
+    for step in itertools.chain([last] * (last > first), _halving(first, last)):
+        try:
+            batch = to_numpy(batches(step), copy=True)
+            # A function that draws from a loader would lose every batch that is looked at.
+            is_drawn = step == last and not _are_equal(batch, to_numpy(batches(step)))
+        except Exception:
+            # The user's function may raise anything. Training goes as far as that step, saves and
+            # raises it then.
+            continue
+        yield Seen(step, batch)
+        if is_drawn:
+            return
+
+
+def _halving(first: int, last: int) -> Iterator[int]:
+    """Yield each step between the two, always in the middle of a longest gap."""
+    gaps = [(first, last)]
+    for low, high in gaps:
+        if high - low > 1:
+            yield (middle := (low + high) // 2)
+            gaps += [(low, middle), (middle, high)]
+
+
+def _are_equal(a: PyTree, b: PyTree) -> bool:
+    pairs = zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=False)
+    return signature(a) == signature(b) and all(x.tobytes() == y.tobytes() for x, y in pairs)
+
+
+def _size_bytes(batch: PyTree) -> int:
+    return sum(x.nbytes for x in jax.tree.leaves(batch))
+
+
+def _is_within(small: PyTree, large: PyTree) -> bool:
+    if jax.tree.structure(small) != jax.tree.structure(large):
+        return False
+    pairs = zip(jax.tree.leaves(small), jax.tree.leaves(large), strict=True)
+    return all(x.ndim == y.ndim and np.all(np.less_equal(x.shape, y.shape)) for x, y in pairs)
+
+
+def _with_batch(largest: list[Seen], new: Seen) -> list[Seen]:
+    if any(_is_within(new.batch, each.batch) for each in largest):
+        return largest
+    kept = [each for each in largest if not _is_within(each.batch, new.batch)]
+    return sorted([*kept, new], key=lambda each: -_size_bytes(each.batch))[:_MOST_SHAPES]
