@@ -70,6 +70,7 @@ nav:
       - data.md
       - tutorial.md
       - fitting.md
+      - surrogates.md
       - flows.md
       - stiff.md
   - Reference:

@@ -25,7 +25,7 @@ from node_train.tasks import Integrator, simulated
 from node_train.training.backup import HostBackup
 from node_train.training.dry_run import dry_run
 
-from . import workloads
+from . import surrogates, workloads
 from .gpu_speed_checks import (
     FULL_SHARE,
     SPEEDS,
@@ -270,6 +270,22 @@ def updates_of(experiment, budget):
     return check
 
 
+def long_rollouts(small, scratch):
+    """A 256x256 field trains on 200 frames in a fifth of the memory of stock diffrax."""
+    folder = scratch / "rollouts"
+    folder.mkdir()
+    sizes, toy = (8, 6) if small else (), ["model.width=2", "model.depth=1"] * small
+    keys = [*surrogates.rollout_keys(folder, *sizes), "solver=bosh3", "steps=5", *toy]
+    runs = {}
+    for name, run in surrogates.against_diffrax(folder, keys):
+        runs[name] = held_budget(run, run["parts"]) | {x: run[x] for x in ("step_s", "loss")}
+        yield runs
+    stock, own = runs.values()
+    is_alike = abs(own["loss"] / stock["loss"] - 1) < 1e-2
+    is_small = small or surrogates.SHARE * own["peak_bytes"] <= stock["peak_bytes"]
+    yield {"passed": own["passed"] and is_alike and is_small}
+
+
 def full_card(small, scratch):
     """A budget above JAX's usual 75% of the card can really be filled."""
     budget = nt.reserve("95%")
@@ -329,6 +345,7 @@ ALONE = (
     uncapped_unet,
     reserved,
     full_card,
+    long_rollouts,
     host_copies,
     command_buffers,
     deferred_products,

@@ -75,3 +75,39 @@ def test_the_manuals_own_task_runs_from_its_folder(tmp_path):
     keys = ["experiment=rings", "steps=2", "strategy=stages", "solver=euler", "run_dir=run"]
     assert "Ring 1 has" in command("train", "--config-dir", "conf", *keys, cwd=folder)
     assert np.isfinite(nt.load(folder / "run").log_prob(np.ones(2), 1))
+
+
+@pytest.mark.parametrize("count", [3, 5])
+def test_one_vector_is_the_condition_of_every_sample(count):
+    key, observed = jax.random.key(0), np.array([0.1, 0.2, 0.3], np.float32)
+    field = nt.zoo.mlp_field(2, key=key, width=4, depth=1, conditions=3)
+    flow = nt.Flow(field, (2,), nt.Integrator(diffrax.Euler(), dt=0.5))
+    each = np.tile(observed, (count, 1))
+    x = flow.sample(count, key=key, condition=each)
+    np.testing.assert_allclose(flow.sample(count, key=key, condition=observed), x, rtol=1e-6)
+    np.testing.assert_allclose(flow.log_prob(x, observed), flow.log_prob(x, each), rtol=1e-6)
+    with pytest.raises(ValueError, match="one condition of 3"):
+        flow.log_prob(x, each[:2])
+
+
+class Laplace(eqx.Module):
+    centre: jax.Array
+
+    def sample(self, key):
+        return self.centre + jax.random.laplace(key, self.centre.shape)
+
+    def log_prob(self, z):
+        return jnp.sum(-jnp.abs(z - self.centre) - jnp.log(2))
+
+
+@pytest.mark.parametrize("shape", [(), (2,)])
+def test_a_flow_takes_a_base_distribution(shape):
+    # It moves every sample by 1, so the data are Laplace around 2.
+    integrator, base = nt.Integrator(diffrax.Euler(), dt=0.5), Laplace(jnp.full(shape, 3.0))
+    flow = nt.Flow(lambda t, y, _: jnp.ones(2), (2,), integrator, base=base)
+    x = flow.sample(4000, key=jax.random.key(0))
+    np.testing.assert_allclose([x.mean(0), x.var(0)], 2, rtol=0.1)
+    expected = -np.abs(x[:5] - 2).sum(1) - np.log(4)
+    np.testing.assert_allclose(flow.log_prob(x[:5]), expected, rtol=1e-5)
+    exported = jax.export.export(jax.jit(lambda x: flow.log_prob(x)))(x[:5])
+    np.testing.assert_allclose(exported.call(x[:5]), expected, rtol=1e-5)

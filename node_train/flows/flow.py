@@ -243,8 +243,8 @@ def _for_each(condition: PyTree, leading: tuple[int, ...], field: Callable) -> P
     """Return the condition with a row for each sample, along one axis.
 
     An array that starts with the `leading` axes, or with 1 in their place, has a row for each
-    sample. Any other array is one condition for all, as is one that has the size which a network
-    of the zoo reads.
+    sample. Any other array of floats is one condition for all, as is an array that has the size
+    which a network of the zoo reads.
     """
     nodes = jax.tree.leaves(field, is_leaf=lambda node: isinstance(node, Condition))
     layers = [node for node in nodes if isinstance(node, Condition)]
@@ -262,6 +262,11 @@ def _for_each(condition: PyTree, leading: tuple[int, ...], field: Callable) -> P
             raise ValueError(
                 f"Give one condition of {sizes[0]} number(s), or one for each sample, whose shape "
                 f"starts with {leading}. This one has the shape {x.shape}."
+            )
+        if not (sizes or is_for_each) and x.ndim and jnp.issubdtype(x.dtype, jnp.integer):
+            raise ValueError(
+                f"Give a condition for each sample, whose shape starts with {leading}, or with 1 "
+                f"if all share it. These labels have the shape {x.shape}."
             )
         if not is_for_each or (x.size in sizes and math.prod(x.shape[len(leading) :]) != x.size):
             x = jnp.expand_dims(x, range(len(leading)))

@@ -108,6 +108,10 @@ class _SolveCall(NamedTuple):
     users: tuple[str, ...] = ()
     others: tuple[str, ...] = ()
 
+    def lies_within(self, call: "_SolveCall") -> bool:
+        """Return whether `call` has all these lines, and perhaps those of a loop between them."""
+        return all(set(own) <= set(whole) for own, whole in zip(self, call, strict=True))
+
 
 def _solve_calls(jaxpr: Jaxpr, outer: _SolveCall) -> Iterator[tuple[_SolveCall, bool]]:
     """Yield each forward pass of a `diffeqsolve`, and whether it is marked."""
@@ -242,7 +246,8 @@ class TracedStep:
         marked = {call: (call.users + call.others)[0] for call, is_marked in calls if is_marked}
         planned = list(marked.values())
         # What JAX hoists out of a loop has the lines of its planned solve, and no mark.
-        if own := dict.fromkeys((x.users + x.others)[0] for x, _ in calls if x not in marked):
+        alone = (x for x, _ in calls if not any(map(x.lies_within, marked)))
+        if own := dict.fromkeys((x.users + x.others)[0] for x in alone):
             notes.append(f"Solves that name their own adjoint are left alone: {', '.join(own)}.")
         if not (solves := _solves_in(traced.jaxpr)):
             return cls(program, (NO_STRATEGY,), traced, [NO_SOLVE], planned, notes, loops)

@@ -60,7 +60,8 @@ def _rising(run: Run) -> str | None:
 
 def _rejected(run: Run) -> str | None:
     rejected = run.steady.rejected_steps_mean
-    share = rejected.sum() / run.steady.solver_steps_mean.sum()
+    # A loss need not return any solution.
+    share = rejected.sum() / max(run.steady.solver_steps_mean.sum(), 1)
     if share > 0.3 and rejected.mean() > 5:
         return (
             f"{share:.0%} of solver steps are thrown away. If the field jumps, tell the controller "

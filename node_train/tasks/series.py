@@ -9,6 +9,7 @@ import jax
 
 from ..identification.gradient.descent import gradient_descent
 from ..identification.least_squares.fit import LeastSquares
+from ..identification.parts import SELECTORS
 from ..identification.prediction import free_run_errors
 from ..identification.preparation import read_problem, uses_least_squares
 from ..identification.problem import SeriesProblem
@@ -107,7 +108,7 @@ def _choose(keys: Mapping[str, Any], fit_keys: Sequence[str], needs_task: bool) 
 
 def _on_new_data(model: Any, keys: Mapping[str, Any]) -> NewData:
     # The other keys of training chose its parts of another file.
-    names = {field.name for field in dataclasses.fields(Source)}
+    names = {field.name for field in dataclasses.fields(Source)} | {*SELECTORS}
     data = {key: value for key, value in keys["data"].items() if key in names and value is not None}
     return NewData(free_run_errors(model, data))
 

@@ -1,6 +1,8 @@
 """Finds the largest batches that a run has yet to meet, so that they are planned at its start."""
 
 import contextlib
+import dis
+import inspect
 import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -44,11 +46,11 @@ def coming_batches(
     if isinstance(batches, list | tuple) and not spans_hosts:
         listed, left = batches, min(left, len(batches))
         batches = lambda step: listed[(step - 1) % len(listed)]  # noqa: E731
-    elif isinstance(batches, Iterable):
+    elif isinstance(batches, Iterable) or _ignores_its_argument(batches):
         return ComingBatches(
             largest,
-            "Only the first batch has been seen, as an iterator cannot be read ahead. A later "
-            "batch of a larger shape is planned when it comes, and may not fit.",
+            "Only the first batch has been seen, as the batches are not a function of the step. "
+            "A later one of a larger shape is planned when it comes, and may not fit.",
         )
     count, started, shapes = 1, time.monotonic(), {signature(first)}
     for seen in _looked_at(batches, done + 1, done + left):
@@ -82,12 +84,23 @@ def naming_batch(step: int, batch: PyTree, done: int) -> Iterator[None]:
         raise BudgetError(f"{cause} {error}", error.minimum_bytes) from None
 
 
+def _ignores_its_argument(function: Callable) -> bool:
+    """Return whether a function is known not to read its argument, like `lambda _: next(it)`."""
+    code = getattr(function, "__code__", None)
+    if code is None or code.co_argcount <= inspect.ismethod(function):
+        return False
+    name = code.co_varnames[inspect.ismethod(function)]
+    # From Python 3.13, one instruction can name two variables.
+    used = jax.tree.leaves([x.argval for x in dis.get_instructions(code) if "FAST" in x.opname])
+    return name not in (*used, *code.co_cellvars)
+
+
 def _looked_at(batches: Callable[[int], PyTree], first: int, last: int) -> Iterator[Seen]:
     """Yield the batches after step `first`: the last, and then ever more of those between."""
     for step in itertools.chain([last] * (last > first), _halving(first, last)):
         try:
             batch = to_numpy(batches(step), copy=True)
-            # A function that draws from a loader would lose every batch that is looked at.
+            # A function with a state of its own loses a draw for each batch that is looked at.
             is_drawn = step == last and not _are_equal(batch, to_numpy(batches(step)))
         except Exception:
             # The user's function may raise anything. Training goes as far as that step, saves and
