@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import itertools
 import random
 import statistics
 import tempfile
@@ -64,7 +65,8 @@ def overhead(folder):
 
     with mock.patch.object(replanning, "plan_run", plan_run):
         steps = 200 * (BLOCK + 4)
-        nt.fit(*rest, pausing, steps=steps, budget="1GiB", run_dir=folder, options=OPTIONS)
+        loader = map(pausing, itertools.count(1))
+        nt.fit(*rest, loader, steps=steps, budget="1GiB", run_dir=folder, options=OPTIONS)
     fit_s = times.pop("fit")
     for name, values in times.items():
         low, middle, high = statistics.quantiles(np.divide(fit_s, values) - 1)
@@ -87,7 +89,8 @@ def long_run(folder):
             resident[step] = round(resident_bytes() / MIB, 1)
         return batches(step)
 
-    nt.fit(*rest, watched, steps=10_000, budget="1GiB", run_dir=folder, options=OPTIONS)
+    loader = map(watched, itertools.count(1))
+    nt.fit(*rest, loader, steps=10_000, budget="1GiB", run_dir=folder, options=OPTIONS)
     plans = sum(event["kind"] == "plan" for event in read_lines(folder / "events.jsonl"))
     print(f"resident MiB by step {resident}, {plans} plan, {len(compiled)} later compilations")
 

@@ -11,7 +11,7 @@ from node_train.cli import main
 
 EXPERIMENTS = sorted(path.stem for path in (ROOT / "conf/experiment").glob("*.yaml"))
 _WIDE = ("classify", "flow", "grid", "lynx_hare", "mnist1d", "spring", "stiff_grid")
-MARKS = dict.fromkeys([*_WIDE, "image_flow", "classify_series"], pytest.mark.wide)
+MARKS = dict.fromkeys([*_WIDE, "image_flow", "classify_series", "trajectories"], pytest.mark.wide)
 MARKS |= dict.fromkeys(["cifar_flow", "large_potential"], pytest.mark.release)
 PICTURES = {"mnist": "mistakes.png", "image_flow": "samples.png", "classify_series": "paths.png"}
 
@@ -37,9 +37,11 @@ def with_data(experiment):
     np.savez("images.npz", x=rng.integers(256, size=(60, 8, 8), dtype=np.uint8), y=t % 3)
     gaps = np.where(rng.random((60, 9, 2)) < 0.2, np.nan, 0)
     np.savez("series.npz", x=rng.normal(size=gaps.shape) + gaps, y=t % 3)
+    np.savez("runs.npz", x=rng.normal(size=(5, 3, 1, 6, 6)).cumsum(1))
     images = ["data.path=images.npz", "model.width=4", "batch_size=4", "strategy=stages"]
     keys = dict.fromkeys(["mnist", "image_flow", "cifar_flow", "large_potential"], images) | {
         "classify_series": ["data.path=series.npz", "task.drop=0.3", "strategy=stages"],
+        "trajectories": ["data.path=runs.npz", *images[1:], "task.horizon=1"],
         "classify": ["data.path=data.npz"],
         "mnist1d": ["data.path=data.npz"],
         "lynx_hare": ["data.path=data.csv"],
@@ -57,7 +59,7 @@ def test_every_experiment_trains(experiment, tmp_path):
     main(["train", *with_data(experiment), *small, "steps=2", "run_dir=run"])
     assert [record["skipped"] for record in lines("run/steps.jsonl")] == [False, False]
     metrics = json.loads((tmp_path / "run/summary.json").read_text())["metrics"]
-    scored = {"test_accuracy", "test_rmse", "test_nll", "test_bits_per_dim"} & {
+    scored = {"test_accuracy", "test_rmse", "test_nrmse", "test_nll", "test_bits_per_dim"} & {
         k for k, v in metrics.items() if v is not None
     }
     assert len(scored) == (experiment != "lynx_hare")

@@ -1,6 +1,8 @@
 """A run is planned for the largest batch that will come, and says if it cannot know that."""
 
 import json
+import sys
+import threading
 
 import jax.numpy as jnp
 import numpy as np
@@ -46,6 +48,14 @@ def test_a_loader_is_not_read_ahead_and_a_function_with_a_state_hardly():
     assert next(loader)[0] == 1
     found = coming_batches(lambda step: np.tile(next(loader), step), first, 0, 50)
     assert shapes(found) == [(50, (100,))] and next(loader)[0] == 4
+
+
+def test_a_function_that_waits_for_its_data_does_not_hold_up_the_start(monkeypatch):
+    monkeypatch.setattr(sys.modules[coming_batches.__module__], "_LONGEST_CALL_S", 0.1)
+    is_made = threading.Event()
+    found = coming_batches(lambda step: is_made.wait(60) * np.ones(step), np.ones(1), 0, 50)
+    is_made.set()
+    assert shapes(found) == [(1, (1,))] and "Only the first batch" in found.note
 
 
 def square(weight, batch):

@@ -6,17 +6,18 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import KEY
-from test_zoo import MODELS, make
+from test_zoo import MODELS, make, shaken
 
 from node_train import zoo
 
-# These take a vector as `inputs`, or a path.
+# These take a vector as `inputs`, a path or edges.
 DRIVEN = (
     "second_order_field",
     "driven_field",
     "corrected_linear_field",
     "known_field",
     "neural_cde",
+    "graph_field",
 )
 
 
@@ -28,6 +29,7 @@ def test_a_label_or_a_vector_changes_the_field_and_is_never_dropped(name):
     pairs = {"classes": jnp.array([0, 2]), "conditions": jnp.eye(3)[:2]}
     for kind, conditions in pairs.items():
         model = getattr(zoo, name)(size, key=KEY, width=4, **options, **{kind: 3})
+        model = shaken(model) if name == "residual_field" else model
         first, second = jax.jit(jax.vmap(lambda c, net=model: net(0.3, y, c)))(conditions)
         assert np.abs(first - second).max() > 1e-5
         with pytest.raises(ValueError, match="as `args`"):

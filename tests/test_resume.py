@@ -82,7 +82,7 @@ def test_a_signal_saves_and_the_run_continues_exactly(whole, tmp_path, number, r
 
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(raised):
-        train(tmp_path, 10, **RUN | {"batches": batches, "snapshot_every": 99})
+        train(tmp_path, 10, **RUN | {"batches": map(batches, range(1, 11)), "snapshot_every": 99})
     signal.signal(signal.SIGINT, previous)
     summary = json.loads((tmp_path / "summary.json").read_text())
     assert summary["status"] == "interrupted" and summary["steps"] < 10
@@ -242,7 +242,8 @@ def test_a_signal_saves_while_the_loader_is_stalled(tmp_path, number):
         requeue(*arguments)
 
     with handling(number, saved_then_requeue), pytest.raises(SystemExit, match="requeued"):
-        train(tmp_path, 9, batches=batches, on_step=lambda row, model: seen.append(row))
+        loader = map(batches, range(1, 10))
+        train(tmp_path, 9, batches=loader, on_step=lambda row, model: seen.append(row))
     assert json.loads((tmp_path / "summary.json").read_text())["status"] == "interrupted"
 
 

@@ -60,7 +60,7 @@ def test_a_random_score_does_not_depend_on_the_size_of_the_pieces():
 
 def optimiser(rate, **keys):
     config = {"optimizer": {"_target_": "optax.sgd", "learning_rate": rate}}
-    return build_optimizer({"clip": None, "decay_steps": None} | config | keys)
+    return build_optimizer(dict.fromkeys(["clip", "warmup_steps", "decay_steps"]) | config | keys)
 
 
 def test_runs_with_other_rates_compile_the_same_update_and_a_resume_takes_the_new_rate(tmp_path):

@@ -159,13 +159,13 @@ def test_a_field_on_a_grid_takes_its_activation_and_wraps_round_the_periodic_axe
     space, periodic = (6, 8, 4)[:dims], [True, False, True][:dims]
     options = {key: space if key == "space" else x for key, x in ON_GRIDS[name].items()}
     options |= {"key": KEY, "width": 2, "depth": 1, "dims": dims, "periodic": periodic}
-    y = np.random.default_rng(0).normal(size=(2, *space)).astype(np.float32)
+    y = jax.random.normal(KEY, (2, *space))
 
     @eqx.filter_jit
     def rates(activation):
         model = shaken(getattr(zoo, name.split(",")[0])(2, activation=activation, **options))
         # A U-Net halves the grid, and so commutes only with even shifts.
-        shifted = [jnp.roll(model(0.3, np.roll(y, 2, n + 1)), -2, n + 1) for n in range(dims)]
+        shifted = [jnp.roll(model(0.3, jnp.roll(y, 2, n + 1)), -2, n + 1) for n in range(dims)]
         return model(0.3, y), shifted
 
     rate, shifted = rates("softplus")

@@ -4,6 +4,7 @@ import contextlib
 import dis
 import inspect
 import itertools
+import queue
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
@@ -13,14 +14,20 @@ import numpy as np
 from jaxtyping import PyTree
 
 from ..planning import BudgetError
-from .batches import Batches, signature, to_numpy
+from .batches import Batches, Prefetcher, signature, to_numpy
 
 # Looking ends after this time, once so many steps have been seen.
 _LOOKING_S, _LEAST_STEPS, _MOST_STEPS = 0.5, 8, 10_000
+# A function may wait for data that are made while training runs.
+_LONGEST_CALL_S = 20
 # Several hosts have to look at the same steps, however long that takes each.
 _STEPS_ON_HOSTS = 32
 # Each is planned before the first update.
 _MOST_SHAPES = 3
+_ONLY_FIRST = (
+    "Only the first batch has been seen, as {}. A later one of a larger shape is planned when it "
+    "comes, and may not fit."
+)
 
 
 class Seen(NamedTuple):
@@ -48,12 +55,12 @@ def coming_batches(
         batches = lambda step: listed[(step - 1) % len(listed)]  # noqa: E731
     elif isinstance(batches, Iterable) or _ignores_its_argument(batches):
         return ComingBatches(
-            largest,
-            "Only the first batch has been seen, as the batches are not a function of the step. "
-            "A later one of a larger shape is planned when it comes, and may not fit.",
+            largest, _ONLY_FIRST.format("the batches are not a function of the step")
         )
     count, started, shapes = 1, time.monotonic(), {signature(first)}
-    for seen in _looked_at(batches, done + 1, done + left):
+    for seen in _looked_at(
+        batches, done + 1, done + left, None if spans_hosts else _LONGEST_CALL_S
+    ):
         count += 1
         if signature(seen.batch) not in shapes:
             shapes.add(signature(seen.batch))
@@ -61,6 +68,8 @@ def coming_batches(
         is_late = count >= _LEAST_STEPS and time.monotonic() - started > _LOOKING_S
         if count >= _STEPS_ON_HOSTS if spans_hosts else is_late or count >= _MOST_STEPS:
             break
+    if count == 1 < left:
+        return ComingBatches(largest, _ONLY_FIRST.format("the later ones cannot be had yet"))
     words = []
     if largest[0].batch is not first:
         step, batch = largest[0]
@@ -95,13 +104,23 @@ def _ignores_its_argument(function: Callable) -> bool:
     return name not in (*used, *code.co_cellvars)
 
 
-def _looked_at(batches: Callable[[int], PyTree], first: int, last: int) -> Iterator[Seen]:
+def _looked_at(
+    batches: Callable[[int], PyTree], first: int, last: int, timeout_s: float | None
+) -> Iterator[Seen]:
     """Yield the batches after step `first`: the last, and then ever more of those between."""
+
+    def fetched(step: int) -> PyTree:
+        own = (to_numpy(batches(step), copy=True) for _ in range(1))
+        with contextlib.closing(Prefetcher(own)) as feed:
+            return feed.take(timeout_s)
+
     for step in itertools.chain([last] * (last > first), _halving(first, last)):
         try:
-            batch = to_numpy(batches(step), copy=True)
+            batch = fetched(step)
             # A function with a state of its own loses a draw for each batch that is looked at.
-            is_drawn = step == last and not _are_equal(batch, to_numpy(batches(step)))
+            is_drawn = step == last and not _are_equal(batch, fetched(step))
+        except queue.Empty:
+            return
         except Exception:
             # The user's function may raise anything. Training goes as far as that step, saves and
             # raises it then.
