@@ -59,9 +59,11 @@ def against_diffrax(folder, keys):
 
 
 def rows(folder, keys):
-    for name, run in against_diffrax(folder, [*SMALL_MODEL, "steps=2", *keys]):
+    for name, run in against_diffrax(folder, [*SMALL_MODEL, "steps=5", *keys]):
         sizes = (run[f"{key}_bytes"] / MIB for key in ("budget", "predicted", "peak"))
-        parts = ", ".join(f"{part} {size / MIB:.0f}" for part, size in run["parts"].items())
+        parts = ", ".join(
+            f"{part} {size / MIB:.0f}" for part, size in run["parts"].items() if size > MIB
+        )
         yield name, *map(round, sizes), f"{run['step_s']:.1f}", f"{run['loss']:.6f}", parts
 
 
