@@ -56,6 +56,7 @@ def convolved(
     reach = conv.weight.shape[-1] // 2
     if periodic and reach:
         y = jnp.pad(y, [(reach * (axis in periodic),) * 2 for axis in range(y.ndim)], "wrap")
-    zeros = [(reach * (axis not in periodic),) * 2 for axis in range(1, y.ndim)]
-    mixed = jax.lax.conv(y[None], conv.weight.astype(y.dtype), (1,) * len(zeros), zeros)[0]
+    zeros = [(0, 0) if axis in periodic else (reach, reach) for axis in range(1, y.ndim)]
+    weight = conv.weight.astype(y.dtype)
+    mixed = jax.lax.conv_general_dilated(y[None], weight, (1,) * len(zeros), zeros)[0]
     return mixed + jnp.asarray(conv.bias)

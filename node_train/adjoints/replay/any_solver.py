@@ -121,7 +121,7 @@ class AnySolver:
             if self._records_rejections:
                 error = select(t1 > t0, fixed[0], zeros_like(fixed[0]))
                 is_finite = _all_finite((moving[:2], error))
-            window = put(window, slot, Window(residuals, interpolant, is_finite))
+            window = put(window, slot, Window([*residuals], interpolant, is_finite))
         y1, dense, floats = moving
         error, others, result = fixed
         return Trial(y1, eqx.combine(floats, others), error, [y1, dense], result), window
