@@ -10,7 +10,7 @@ from helpers import ROOT
 from random_steps import CONVOLUTIONS, SINGULAR, Step
 
 # NODE_TRAIN_PROGRAMS=N runs the first N steps in place of this sample.
-SAMPLE = [0, 16, 26, 6, 31, 38, 13, 39, 40, 23, 52, 56]
+SAMPLE = [0, 16, 26, 6, 31, 38, 13, 39, 40, 23, 52, 56, 2001, 2005, 2007]
 SEEDS = list(range(int(os.environ.get("NODE_TRAIN_PROGRAMS", 0)))) or SAMPLE
 # Each process takes a few, since starting one costs a third as much as a step.
 GROUPS = [SEEDS[start : start + 3] for start in range(0, len(SEEDS), 3)]
@@ -34,3 +34,5 @@ def test_drawn_steps_are_right_under_the_compilers_default_flags(seeds, record_p
     results = [json.loads(line) for line in output.splitlines()]
     record_property("results", results)
     assert [result["step"]["seed"] for result in results if result["passed"]] == seeds, results
+    if 2001 in seeds:
+        assert any("deferred" in result["plan"] for result in results)

@@ -90,6 +90,26 @@ def test_the_least_budget_covers_scratch_space_that_no_estimate_knows():
     assert predicted + 4 * 2**20 < peak <= budget < 1.5 * peak
 
 
+DEFERRED = """
+import functools, json, jax, node_train as nt
+from benchmarks.against_scan import gradient_of, problem, solved
+from benchmarks.measure import peak_growth_bytes
+
+step, args = gradient_of(functools.partial(solved, 400)), problem(8, 64, 512)
+# One call cannot pay for tuning, so the first candidate wins whatever the machine's timings.
+plan = nt.plan(step, *args, budget="24MiB", steps=1, progress=False)
+held = sum(x.nbytes for x in jax.tree.leaves(args) if isinstance(x, jax.Array))
+peak = held + peak_growth_bytes(lambda: plan.step(*args))
+print(json.dumps([str(plan.candidate), plan.predicted_bytes, peak, plan.budget_bytes]))
+"""
+
+
+@pytest.mark.wide
+def test_deferred_products_keep_to_a_budget_that_they_fill():
+    candidate, predicted, peak, budget = in_fresh_process(DEFERRED)
+    assert "deferred" in candidate and budget / 2 < predicted and peak <= budget
+
+
 UNSEEN = """
 import json, sys, diffrax, jax, jax.numpy as jnp, node_train as nt
 from benchmarks.measure import peak_growth_bytes
