@@ -188,6 +188,6 @@ def test_a_repeated_command_loads_its_step_and_trains_the_same(tmp_path):
     own_cache = {"JAX_COMPILATION_CACHE_DIR": "", "NODE_TRAIN_CACHE": str(tmp_path / "cache")}
     first, again = last_uses("first"), last_uses("again")
     assert first.keys() == again.keys()
-    # The counter of solver steps, and the update.
-    assert sum(again[name] != first[name] for name in first) >= 2
+    # The counter of solver steps, the update, the loss alone and the validation.
+    assert sum(again[name] != first[name] for name in first) >= 4
     assert losses(tmp_path / "again") == losses(tmp_path / "first")

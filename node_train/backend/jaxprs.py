@@ -21,7 +21,7 @@ from jax.extend.core import (
     jaxpr_as_fun,
     jaxprs_in_params,
 )
-from jax.interpreters import batching
+from jax.interpreters import batching, partial_eval
 
 # The primitives that only call the jaxpr which they hold.
 CALLS = ("jit", "closed_call", "eval_jaxpr", "remat2", "custom_jvp_call", "custom_vjp_call")
@@ -102,6 +102,13 @@ def constants(node: Any) -> Iterator[Any]:
         for equation in node.eqns:
             yield from (v.val for v in equation.invars if isinstance(v, Literal) and v.aval.shape)  # pyright: ignore
             yield from constants(list(equation.params.values()))
+
+
+def evaluate_live(closed: Any, args: Sequence[Any]) -> list[Any]:
+    """Evaluate a closed jaxpr, without the equations that have no effect and feed no output."""
+    jaxpr = unclosed(closed)
+    live, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
+    return jax.core.eval_jaxpr(live, closed.consts, *args)
 
 
 def rewritten(fn: Callable, rules: Mapping[Primitive, Callable]) -> Callable:

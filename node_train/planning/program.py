@@ -151,6 +151,21 @@ class Program:
         traced = self._traced(step, self._donated)
         return dataclasses.replace(traced, trace_s=marked.trace_s + traced.trace_s)
 
+    def without_dead_callbacks(self, traced: Traced) -> Traced:
+        """Return the same step, without the run-time checks of values that nothing reads.
+
+        `jit` prunes nothing when it keeps unused arguments, and even a dead callback keeps a
+        program out of the compilation cache. Taking a gradient prunes them already.
+        """
+        if not jaxprs.has_any(traced.jaxpr, "pure_callback"):
+            return traced
+
+        def step(*arrays: Any) -> tuple[list[Any], Static, None]:
+            outputs = jaxprs.evaluate_live(traced.closed, arrays)
+            return outputs, Static((traced.outputs, traced.passed_on)), None
+
+        return self._traced(step, self._donated)
+
     def _traced(self, step: Callable, donated: tuple[int, ...]) -> Traced:
         jitted = jax.jit(step, donate_argnums=donated, keep_unused=True)
         started = time.perf_counter()
