@@ -299,7 +299,8 @@ def full_card(small, scratch):
 def estimate_without_gpu(small, scratch):
     """To be compared with what `uncapped_grid` predicted on the card."""
     target = None if small else str(scratch / "target.txt")
-    dry = dry_run(*grid_problem(small), steps=8, budget=BUDGET, options=OPTIONS, target=target)
+    keys = {"steps": 8, "last_step": 8, "budget": BUDGET, "options": OPTIONS}
+    dry = dry_run(*grid_problem(small), **keys, target=target)
     return {
         "device": dry.run_plan.plan.device,
         "estimated_bytes": dry.run_plan.plan.predicted_bytes,

@@ -158,6 +158,7 @@ def test_a_plan_for_a_target_counts_the_steps_of_a_large_batch_on_a_few_samples(
         return nt.solve(field, y0, [0, 1], dt=0.125, batched=True).ys[:, -1].sum()
 
     keys = {"steps": 1, "budget": "16GiB", "options": nt.FitOptions(progress=False)}
-    plan = dry_run(field, loss, optax.sgd(0.1), [batch], **keys, target="h100").run_plan.plan
+    dry = dry_run(field, loss, optax.sgd(0.1), [batch], **keys, last_step=1, target="h100")
+    plan = dry.run_plan.plan
     assert solved[0] < len(batch) / 4
     assert (plan.solves[0].samples, plan.solver_steps) == (len(batch), 8)
