@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn, Literal
 
-from ..backend.jaxprs import as_written
+from ..backend.jaxprs import as_written, unclosed
 
 
 class Operation(NamedTuple):
@@ -47,7 +47,7 @@ class Listing:
 
     def _inline(self, closed: Any, inputs: list[int]) -> list[int]:
         """Append the operations of a closed jaxpr, and return the numbers of its results."""
-        jaxpr = getattr(closed, "jaxpr", closed)
+        jaxpr = unclosed(closed)
         numbers = dict(zip(jaxpr.constvars, map(self._give, closed.consts), strict=True))
         numbers |= zip(jaxpr.invars, inputs, strict=True)
 

@@ -11,14 +11,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive
 from jax.interpreters import ad, mlir
 from jax.ref import AbstractRef
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Int
 
-from .jaxprs import CALLS, equations, equations_under, register_batching, unclosed
+from .jaxprs import CALLS, as_written, equations, equations_under, register_batching, unclosed
 from .scans import count_operands
 
 # `Counts` has a row for each solve in the order of the program, with zeros for one that did not
@@ -98,10 +97,7 @@ class _Evaluator:
             count = sum(each.primitive is MARK for each in equations_under(equation))
             rule = _RULES.get(equation.primitive.name) if count else None
             # A plan names the user's line behind each array.
-            source = equation.source_info
-            names = source_info_util.current_name_stack() + source.name_stack
-            context = source_info_util.user_context(source.traceback, name_stack=names)
-            with context, equation.ctx.manager:
+            with as_written(equation):
                 outputs, found = (rule or _Evaluator._opaque)(
                     self, equation, read(equation.invars), count
                 )

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
+from ..adjoints.trees import size_bytes
 from ..planning import BudgetError
 from .batches import Batches, Prefetcher, signature, to_numpy
 
@@ -144,10 +145,6 @@ def _are_equal(a: PyTree, b: PyTree) -> bool:
     return signature(a) == signature(b) and all(x.tobytes() == y.tobytes() for x, y in pairs)
 
 
-def _size_bytes(batch: PyTree) -> int:
-    return sum(x.nbytes for x in jax.tree.leaves(batch))
-
-
 def _is_within(small: PyTree, large: PyTree) -> bool:
     if jax.tree.structure(small) != jax.tree.structure(large):
         return False
@@ -159,4 +156,4 @@ def _with_batch(largest: list[Seen], new: Seen) -> list[Seen]:
     if any(_is_within(new.batch, each.batch) for each in largest):
         return largest
     kept = [each for each in largest if not _is_within(each.batch, new.batch)]
-    return sorted([*kept, new], key=lambda each: -_size_bytes(each.batch))[:_MOST_SHAPES]
+    return sorted([*kept, new], key=lambda each: -size_bytes(each.batch))[:_MOST_SHAPES]

@@ -7,9 +7,7 @@ import jax
 import optax
 from jaxtyping import PyTree
 
-from ..backend.compile_options import CompileOptions
-from ..backend.cpu.memory import CpuMemory
-from ..backend.gpu.memory import GpuMemory
+from ..backend.compile_options import PLAIN, CompileOptions
 from ..planning.budget import Budget
 from ..planning.device import Device, device_bytes
 from .devices import Devices
@@ -30,13 +28,13 @@ def score(
     # Scoring takes from an update only its layout, its devices and its seed.
     nothing = optax.with_extra_args_support(optax.identity())
     update = Update(evaluation.measure, nothing, layout, None, (), devices, seed, False, None)
-    budget_bytes = Device(jax.tree.leaves(state), None).budget_bytes(budget)
-    options = CompileOptions(0) if devices.is_accelerator else CompileOptions.CHANNELS_LAST
+    device = Device(jax.tree.leaves(state))
+    budget_bytes = device.budget_bytes(budget)
+    options = PLAIN if devices.is_accelerator else CompileOptions.CHANNELS_LAST
     held = {"parameters": device_bytes(state)}
     evaluator = Evaluator.compile(
         evaluation, update, state, held, most_samples, budget_bytes, None, options
     )
-    memory = GpuMemory(devices.local) if devices.is_accelerator else CpuMemory(budget_bytes, 1)
-    with contextlib.closing(memory):
+    with contextlib.closing(device.memory(budget_bytes)) as memory:
         memory.expect(evaluator.executable.footprint)
         return evaluator.score(state, memory)

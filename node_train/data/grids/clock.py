@@ -1,5 +1,6 @@
 """Checks that the frames of a file are evenly spaced, and finds their times of day."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,11 @@ class Clock(NamedTuple):
     step_days: float | None = None
     # The share of its day that has passed at the first frame.
     first_phase: float = 0.0
+
+
+def is_same_step(first: float, second: float) -> bool:
+    """Return whether two times between frames are equal, up to the digits that files keep."""
+    return math.isclose(first, second, rel_tol=_TOLERANCE)
 
 
 def is_dated(times: np.ndarray) -> bool:

@@ -1,7 +1,6 @@
 """Opens the runs in an NPZ file, or in a file that xarray reads."""
 
 import functools
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ import numpy as np
 
 from .. import npz
 from . import axes as axes_of
-from .clock import Clock, clock_of, is_dated
+from .clock import Clock, clock_of, is_dated, is_same_step
 from .runs import Runs, Variable
 
 # A smaller array is read at once, since a compressed one may be a single chunk.
@@ -79,7 +78,7 @@ def _require_one_grid(runs: Runs, first: Runs) -> None:
             "Make them alike."
         )
     steps = runs.clock.step, first.clock.step
-    if steps[0] and steps[1] and not math.isclose(steps[0], steps[1], rel_tol=0.01):
+    if steps[0] and steps[1] and not is_same_step(steps[0], steps[1]):
         raise ValueError(
             f"{runs.name}: its frames are {steps[0]:g} apart, and those for training {steps[1]:g}. "
             "Save both at one step."
@@ -140,7 +139,7 @@ def _from_npz(path: Path, variables: list[str], axes: str | None) -> GridFile:
 def _shared_clock(times: np.ndarray, where: str) -> Clock:
     """Return the one clock of times that have a row for each run, or a single row."""
     first, *others = (clock_of(row, where) for row in times)
-    if any(not math.isclose(each.step or 0, first.step or 0, rel_tol=0.01) for each in others):
+    if any(not is_same_step(each.step or 0, first.step or 0) for each in others):
         raise ValueError(f"{where}: the times are uneven between runs. Save all at one step.")
     # The runs may begin at different times of day.
     return first if all(each == first for each in others) else Clock(first.step)

@@ -79,9 +79,14 @@ class Runs:
     def frames(self, run: int, start: int, stop: int) -> Float[np.ndarray, "times channels *space"]:
         return np.concatenate([each.frames(run, start, stop) for each in self.variables], 1)
 
+    @property
+    def frame_size(self) -> int:
+        """How many numbers one frame holds."""
+        return len(self.channels) * math.prod(self.space)
+
     def blocks(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
         """Yield the bounds of stretches that are small enough to read, and share their ends."""
-        size = max(_BLOCK_SIZE // (len(self.channels) * math.prod(self.space)), 1)
+        size = max(_BLOCK_SIZE // self.frame_size, 1)
         for first in range(start, max(stop - 1, start + 1), size):
             yield first, min(first + size + 1, stop)
 

@@ -103,7 +103,7 @@ class Rollouts:
                 f"{part.source.name}: task.lead={lead} needs {lead + 1} frames, but a held-out "
                 f"part has {part.length}. Lower it, or raise task.test."
             )
-        frame_bytes = 4 * len(model.channels) * np.prod(part.source.space)
+        frame_bytes = 4 * part.source.frame_size
         longest = min(_LEAD, part.length // 2) if part.is_stretch else part.length - 1
         self.lead = lead or max(int(min(longest, _MOST_LEAD_BYTES // frame_bytes)), 1)
         starts = part.starts(self.lead)

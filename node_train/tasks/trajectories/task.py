@@ -10,7 +10,7 @@ import jax.random as jr
 import numpy as np
 
 from ...checks import require_count
-from ...data.grids import GridFile, Runs, read_grid_file
+from ...data.grids import GridFile, Runs, is_same_step, read_grid_file
 from ...integrator import Integrator
 from ...waiting import say
 from ..samples import takes
@@ -174,7 +174,7 @@ def _require_alike(part: Part, model: Surrogate, data: Mapping[str, Any]) -> Non
     if source.channels != model.channels and sorted(source.channels) == sorted(model.channels):
         raise ValueError(f"{source.name}: list data.variables as in training, {model.channels}.")
     step = source.clock.step
-    if step and model.step and not math.isclose(step, model.step, rel_tol=0.01):
+    if step and model.step and not is_same_step(step, model.step):
         raise ValueError(
             f"{source.name}: its frames are {step:g} apart, and those of training {model.step:g}. "
             "Resample it."

@@ -53,7 +53,7 @@ def growing_windows(
     part: Part, model: Surrogate, horizon: int, grow_steps: int, batch_size: int, seed: int
 ) -> Callable[[int], Windows]:
     """Return each step's batch. The horizons have equal shares of the first `grow_steps` steps."""
-    frame_bytes = 4 * len(part.source.channels) * math.prod(part.source.space)
+    frame_bytes = 4 * part.source.frame_size
     sizes = {"batch_size": batch_size, "task.horizon": horizon}
     require_room("A batch", batch_size * (1 + horizon) * frame_bytes, sizes)
     horizons = horizons_up_to(horizon) if grow_steps else [horizon]
