@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import gc
 import weakref
+from unittest import mock
 
 import diffrax
 import equinox as eqx
@@ -17,6 +18,7 @@ from jax.experimental import io_callback
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import node_train as nt
+from node_train.backend import lowering
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*That makes 5")
 
@@ -192,3 +194,17 @@ def test_fit_calls_back_once_for_each_update_and_each_scoring():
     nt.fit(jnp.array(1.0), loss, optax.sgd(0.1), batches, **keys)
     # The validation is scored after the last update, and once more for the summary.
     assert heard == [1, 2, 3, 4, 5, 9, 9]
+
+
+def test_a_step_with_no_gradient_keeps_only_the_checks_that_it_reads():
+    def compiled(throw):
+        def step(y0):
+            return nt.solve(lambda t, y, _: -y, y0, jnp.linspace(0, 1, 5), dt=0.25, throw=throw).ys
+
+        with mock.patch.object(lowering, "lower", wraps=lowering.lower) as lower:
+            found = nt.jit(step, progress=False)(jnp.ones(2))
+        np.testing.assert_allclose(found[:, 0], np.exp(-np.linspace(0, 1, 5)), rtol=1e-4)
+        # JAX keeps no program whose text has a callback, even if XLA would drop that.
+        return lower.call_args.args[0].lower().as_text()
+
+    assert "callback" in compiled(throw=True) and "callback" not in compiled(throw=False)

@@ -104,11 +104,9 @@ def constants(node: Any) -> Iterator[Any]:
             yield from constants(list(equation.params.values()))
 
 
-def evaluate_live(closed: Any, args: Sequence[Any]) -> list[Any]:
-    """Evaluate a closed jaxpr, without the equations that have no effect and feed no output."""
-    jaxpr = unclosed(closed)
-    live, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
-    return jax.core.eval_jaxpr(live, closed.consts, *args)
+def without_dead_code(jaxpr: Jaxpr) -> Jaxpr:
+    """Return `jaxpr` without the equations that have no effect and feed no output."""
+    return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
 
 
 def rewritten(fn: Callable, rules: Mapping[Primitive, Callable]) -> Callable:

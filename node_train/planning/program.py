@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
@@ -151,21 +152,6 @@ class Program:
         traced = self._traced(step, self._donated)
         return dataclasses.replace(traced, trace_s=marked.trace_s + traced.trace_s)
 
-    def without_dead_callbacks(self, traced: Traced) -> Traced:
-        """Return the same step, without the run-time checks of values that nothing reads.
-
-        `jit` prunes nothing when it keeps unused arguments, and even a dead callback keeps a
-        program out of the compilation cache. Taking a gradient prunes them already.
-        """
-        if not jaxprs.has_any(traced.jaxpr, "pure_callback"):
-            return traced
-
-        def step(*arrays: Any) -> tuple[list[Any], Static, None]:
-            outputs = jaxprs.evaluate_live(traced.closed, arrays)
-            return outputs, Static((traced.outputs, traced.passed_on)), None
-
-        return self._traced(step, self._donated)
-
     def _traced(self, step: Callable, donated: tuple[int, ...]) -> Traced:
         jitted = jax.jit(step, donate_argnums=donated, keep_unused=True)
         started = time.perf_counter()
@@ -181,7 +167,27 @@ class Program:
         return guess + margin_bytes(guess, self.device.platform)
 
     def lower(self, traced: Traced, options: CompileOptions) -> Any:
-        return lowering.lower(traced.lowerable, options, keeps_callbacks=traced.keeps_effects)
+        lowerable = self._without_dead_callbacks(traced)
+        return lowering.lower(lowerable, options, keeps_callbacks=traced.keeps_effects)
+
+    def _without_dead_callbacks(self, traced: Traced) -> Any:
+        """Return the step to lower, pruned if it only checks values that nothing reads.
+
+        `jit` prunes nothing when it keeps unused arguments, and even a dead callback keeps a
+        program out of the compilation cache.
+        """
+        whole = traced.lowerable
+        if not jaxprs.has_any(traced.jaxpr, "pure_callback"):
+            return whole
+        if jaxprs.has_any(live := jaxprs.without_dead_code(traced.jaxpr), "pure_callback"):
+            return whole
+
+        def step(*arrays: Any) -> PyTree:
+            return whole.out_tree.unflatten(
+                jax.core.eval_jaxpr(live, traced.closed.consts, *arrays)
+            )
+
+        return self._traced(step, whole.donate_argnums).lowerable
 
     def compile(
         self,

@@ -213,7 +213,7 @@ def trace_unplanned(program: Program) -> Traced:
     """Trace a program with the first adjoint that can take its derivatives, at a modest size."""
     replay = Stages(window=4, checkpoints=16, expected_steps=64)
     attempts = [_Attempt((Checkpoint(None),)), *_attempts([(replay,), (FORWARD,), (DIRECT,)])[1:]]
-    return program.without_dead_callbacks(_first_that_traces(program, attempts)[1])
+    return _first_that_traces(program, attempts)[1]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

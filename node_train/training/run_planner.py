@@ -165,7 +165,7 @@ class RunPrograms:
             program = Program(self.update(splits).forward, args, held=self.memory.held)
             self._forwards[key] = None
             with only_informative():
-                traced = program.without_dead_callbacks(program.trace(candidate.adjoint()))
+                traced = program.trace(candidate.adjoint())
                 if not effects.has_effects(traced.jaxpr):
                     self._forwards[key] = program.compile(traced, candidate.options)
         found = self._forwards.get(key)
