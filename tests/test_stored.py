@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import ROOT, events, lines, losses
+from helpers import ROOT, command, events, lines, losses
 
 import node_train as nt
 from node_train.cli import main
@@ -92,7 +92,12 @@ def test_a_released_run_predicts_and_reports(run, name):
 def test_a_released_run_resumes_with_its_command(run, name):
     # As if the run had been killed before its last snapshot.
     Path(name, "snapshots/step-000000006.safetensors").unlink()
-    main([*RUNS[run]["command"].split(), "resume=true"])
+    words = [*RUNS[run]["command"].split(), "resume=true"]
+    if name in IMAGE_FLOWS:
+        # Their probes follow from a state's last bits, so they need the flags that the release had.
+        command(*words, XLA_FLAGS="")
+    else:
+        main(words)
     assert events(name, "plan")[-1]["step"] == 3
     np.testing.assert_allclose(losses(name), losses(STORED / run), rtol=1e-3)
     np.testing.assert_allclose(prediction(run), RUNS[run]["prediction"], rtol=2e-3, atol=1e-4)
